@@ -1,0 +1,22 @@
+"""Declares the C extension; everything else is in pyproject.toml."""
+
+import sys
+from glob import glob
+
+from setuptools import Extension, setup
+
+setup(
+    ext_modules=[
+        Extension(
+            "shardkit.images._native",
+            sorted(glob("shardkit/images/native/*.c")),
+            depends=glob("shardkit/images/native/*.h"),
+            define_macros=[("Py_LIMITED_API", "0x030B0000")],
+            py_limited_api=True,
+            # A fused multiply-add would round the resize weights differently from torch.
+            extra_compile_args=[] if sys.platform == "win32" else ["-O3", "-ffp-contract=off"],
+            optional=True,  # With no compiler the install goes on, and every image is decoded whole.
+        )
+    ],
+    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+)

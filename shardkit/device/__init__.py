@@ -1,0 +1,1 @@
+"""Per-batch work in the training process, on the batch's own device."""

@@ -1,0 +1,1 @@
+"""The JPEG seek index, decoding, resizing and encoding."""

@@ -1,0 +1,1 @@
+"""Order, reader, transform plan, workers and WebLoader."""

@@ -1,0 +1,47 @@
+"""Field kinds. The manifest gives each field one, and it alone decides how a batch is put together."""
+
+import enum
+
+
+class Kind(enum.StrEnum):
+    #                                  in a record                          in a batch
+    IMAGE = "image"  #                 encoded bytes                        (N, C, H, W)
+    CLASS = "class"  #                 int into the classes                 int64 (N,)
+    TEXT = "text"  #                   str or None                          list
+    INT = "int"  #                     int                                  int64 (N,)
+    FLOAT = "float"  #                 float, NaN where missing             float32 (N,)
+    BOOL = "bool"  #                   bool                                 bool (N,)
+    VALUE = "value"  #                 anything that msgpack holds          list
+    ARRAY = "array"  #                 NumPy array of any shape, or None    list of tensors
+    TENSOR = "tensor"  #               NumPy array of one shape and type    stacked
+    MASK = "mask"  #                   (H, W) uint8 or uint16 class ids     int64 (N, H, W)
+    BOXES = "boxes"  #                 K x [x1, y1, x2, y2] in pixels       list of float32 (K, 4)
+    OBJECT_CLASS = "object_class"  #   K ints into the classes              list of int64 (K,)
+    OBJECT_MASKS = "object_masks"  #   K run-length lists (see rle.py)      list of uint8 (K, H, W)
+    OBJECT_INT = "object_int"  #       K ints                               list of int64 (K,)
+    OBJECT_FLOAT = "object_float"  #   K floats                             list of float32 (K,)
+    OBJECT_VALUE = "object_value"  #   K values                             list of lists
+
+    @property
+    def per_object(self) -> bool:
+        """Whether the field has one entry a box, which goes when its box does."""
+        return self is Kind.BOXES or self.startswith("object_")
+
+    @property
+    def geometric(self) -> bool:
+        """Whether the field must move when the image does."""
+        return self in (Kind.BOXES, Kind.MASK, Kind.OBJECT_MASKS)
+
+
+# These names mean one thing each. A source key that means something else takes a trailing underscore,
+# as does one named "target", which the loader builds on request.
+RESERVED = {
+    "image": Kind.IMAGE,
+    "label": Kind.CLASS,
+    "filename": Kind.TEXT,
+    "boxes": Kind.BOXES,
+    "labels": Kind.OBJECT_CLASS,
+    "masks": Kind.OBJECT_MASKS,
+    "mask": Kind.MASK,
+}
+NO_CLASS = 255  # fills the mask of an image that has none

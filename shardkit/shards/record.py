@@ -1,0 +1,123 @@
+"""One sample as tar members, and back."""
+
+import io
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import msgpack
+import numpy as np
+
+from shardkit.errors import DamageError
+from shardkit.shards.fields import Kind
+
+_OWN_MEMBER = (Kind.IMAGE, Kind.CLASS, Kind.MASK)
+_ARRAYS = (Kind.ARRAY, Kind.TENSOR)
+
+
+class Record(NamedTuple):
+    image: memoryview  # still encoded
+    seek: memoryview | bytes  # empty where there is no seek index
+    values: dict[str, Any]  # by field name, in the form that fields.py gives
+
+
+class Layout(Protocol):
+    """Reads a sample's bytes. It is sent to workers, so it holds no storage and no secret."""
+
+    @property
+    def upright(self) -> bool:
+        """Whether EXIF rotation was applied before the images were stored."""
+
+    def parse(self, data: memoryview, wanted: Collection[str]) -> Record:
+        """At least the wanted fields. Raises `DamageError` with the cause alone; callers add the place."""
+
+    def identify(self, data: memoryview) -> tuple[str | None, str | None]:
+        """The key and the source file's name, as far as they can be read from bytes that may be damaged."""
+
+
+def text_field(fields: Mapping[str, Kind]) -> str | None:
+    """The field that is also stored as `.txt`, where CLIP trainers look for it."""
+    return next((name for name in ("text", "caption") if fields.get(name) is Kind.TEXT), None)
+
+
+def to_members(fields: Mapping[str, Kind], values: Mapping[str, Any]) -> dict[str, bytes]:
+    """Every member but the image and its seek index, by extension. All samples get the same ones."""
+    members = {}
+    if "label" in fields:
+        members["cls"] = b"%d" % values["label"]
+    if name := text_field(fields):
+        members["txt"] = (values.get(name) or "").encode(errors="replace")
+    packed = {name: values.get(name) for name, kind in fields.items() if kind not in _OWN_MEMBER}
+    for name, value in packed.items():
+        if fields[name] in _ARRAYS and value is not None:
+            packed[name] = {"dtype": value.dtype.str, "shape": value.shape, "data": value.tobytes()}
+    members["mp"] = msgpack.packb(packed)
+    if "mask" in fields:
+        from PIL import Image
+
+        png = io.BytesIO()
+        Image.fromarray(values["mask"]).save(png, "PNG", compress_level=3)
+        members["mask.png"] = png.getvalue()
+    return members
+
+
+@dataclass(frozen=True)
+class NativeLayout:
+    """The samples that `shardkit write` packs: plain USTAR members named KEY.EXTENSION."""
+
+    fields: Mapping[str, Kind]
+    upright = True
+
+    def parse(self, data: memoryview, wanted: Collection[str]) -> Record:
+        values: dict[str, Any] = {}
+        image, seek = None, data[:0]
+        try:
+            for extension, body in _members(data):
+                if extension == b"seek":
+                    seek = body
+                elif extension == b"cls":
+                    values["label"] = int(bytes(body))
+                elif extension == b"mp":
+                    if any(self.fields[name] not in _OWN_MEMBER for name in wanted):
+                        values.update(self._unpack(body, wanted))
+                elif extension == b"mask.png":
+                    if "mask" in wanted:
+                        from PIL import Image
+
+                        values["mask"] = np.array(Image.open(io.BytesIO(body), formats=["PNG"]))
+                elif extension != b"txt":
+                    image = body
+        except (ValueError, TypeError, KeyError, OSError, SyntaxError, msgpack.UnpackException) as error:
+            raise DamageError(f"its members cannot be read ({error})") from None
+        if image is None or any(name != "image" and name not in values for name in wanted):
+            raise DamageError("it lacks a field that the manifest lists")
+        return Record(image, seek, values)
+
+    def identify(self, data: memoryview) -> tuple[str | None, str | None]:
+        key = bytes(data[:100]).partition(b".")[0]
+        try:
+            body = next(body for extension, body in _members(data) if extension == b"mp")
+            filename = str(self._unpack(body, ())["filename"])
+        except (StopIteration, ValueError, TypeError, KeyError, msgpack.UnpackException):
+            filename = None
+        return key.decode() if key.isdigit() else None, filename
+
+    def _unpack(self, body: memoryview, wanted: Collection[str]) -> dict[str, Any]:
+        values = dict(msgpack.unpackb(body, strict_map_key=False))
+        for name in wanted:
+            if self.fields[name] in _ARRAYS and (array := values[name]) is not None:
+                values[name] = np.frombuffer(array["data"], array["dtype"]).reshape(array["shape"]).copy()
+        return values
+
+
+def _members(data: memoryview) -> list[tuple[bytes, memoryview]]:
+    members, at = [], 0
+    while at < len(data):
+        header = bytes(data[at : at + 135])
+        size = int(header[124:], 8)
+        at += 512
+        if size < 0 or at + size > len(data):
+            raise ValueError("a member runs past the end of its sample")
+        members.append((header[header.index(b".") + 1 : header.index(0)], data[at : at + size]))
+        at += (size + 511) & -512
+    return members

@@ -1,0 +1,1 @@
+"""One module an input format, each giving the same samples."""

@@ -1,0 +1,1 @@
+"""The statistics accumulator and the fold over a dataset."""

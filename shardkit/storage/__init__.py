@@ -1,0 +1,1 @@
+"""Local disks and object stores: read a range, write a file."""

@@ -1,0 +1,96 @@
+"""A directory on a local or mounted disk."""
+
+import contextlib
+import os
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from shardkit.errors import DamageError, MissingFileError, ShardkitError
+from shardkit.storage.folder import Entry
+
+PARTIAL = ".partial"  # ends the hidden name of a file that is still being written
+
+
+class LocalFolder:
+    concurrency = 4
+    gap = 0
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser().absolute()  # The program may change directory later.
+
+    def describe(self, name: str = "") -> str:
+        return str(self.path / name)
+
+    def child(self, name: str) -> "LocalFolder":
+        return LocalFolder(self.path / name)
+
+    def entries(self, *, recursive: bool = False) -> Iterator[Entry]:
+        with contextlib.suppress(MissingFileError), self._explained("list", ""), os.scandir(self.path) as found:
+            for item in found:
+                if item.is_file():
+                    with contextlib.suppress(MissingFileError):  # Removed since it was listed.
+                        yield self.stat(item.name)
+                elif recursive and item.is_dir():
+                    for entry in self.child(item.name).entries(recursive=True):
+                        yield entry._replace(name=f"{item.name}/{entry.name}")
+
+    def stat(self, name: str) -> Entry:
+        with self._explained("read", name):
+            status = os.stat(self.path / name)
+        return Entry(name, status.st_size, str(status.st_mtime_ns))
+
+    def read(self, name: str) -> bytes:
+        with self._explained("read", name):
+            return (self.path / name).read_bytes()
+
+    def read_into(self, name: str, offset: int, out: memoryview) -> None:
+        with self._explained("read", name), open(os.path.join(self.path, name), "rb", buffering=0) as file:
+            file.seek(offset)
+            done = 0
+            while done < len(out):
+                if not (count := file.readinto(out[done:])):
+                    raise DamageError(
+                        f"{self.describe(name)} is truncated: it has {os.fstat(file.fileno()).st_size:,} "
+                        f"bytes and needs {offset + len(out):,}. Copy or write it again."
+                    )
+                done += count
+
+    @contextlib.contextmanager
+    def create(self, name: str) -> Iterator[BinaryIO]:
+        final = self.path / name
+        partial = final.with_name(f".{final.name}.{uuid.uuid4().hex[:8]}{PARTIAL}")
+        with self._explained("write", name):
+            final.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                with open(partial, "xb") as file:
+                    yield file
+                    file.flush()
+                    os.fsync(file.fileno())
+                os.replace(partial, final)
+            finally:
+                partial.unlink(missing_ok=True)
+
+    def claim(self, name: str, data: bytes) -> bool:
+        with self._explained("write", name):
+            self.path.mkdir(parents=True, exist_ok=True)
+            try:
+                with open(self.path / name, "xb") as file:
+                    file.write(data)
+            except FileExistsError:
+                return False
+        return True
+
+    def remove(self, name: str) -> None:
+        with self._explained("remove", name):
+            (self.path / name).unlink(missing_ok=True)
+
+    @contextlib.contextmanager
+    def _explained(self, verb: str, name: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if verb != "write" and isinstance(error, FileNotFoundError | NotADirectoryError):
+                raise MissingFileError(f"{self.describe(name)} does not exist.") from None
+            raise ShardkitError(f"Cannot {verb} {self.describe(name)}: {error.strerror or error}.") from None

@@ -1,0 +1,1 @@
+"""Prepare samples, pack shards, commit the dataset."""

@@ -1,0 +1,26 @@
+import os
+from pathlib import Path
+
+import pytest
+
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+
+SHARED = Path(os.environ.get("SHARDKIT_TEST_DATA") or Path(__file__).parents[2] / "shared" / "data")
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of real images and annotations."""
+    if not SHARED.is_dir():
+        if os.environ.get("SHARDKIT_REQUIRE_ALL"):
+            pytest.fail(f"the real test data is required, and {SHARED} does not exist")
+        pytest.skip("no real test data: put it in ../shared/data, or set SHARDKIT_TEST_DATA")
+    return SHARED
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("no CUDA device")
