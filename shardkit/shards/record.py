@@ -35,6 +35,11 @@ class Layout(Protocol):
         """The key and the source file's name, as far as they can be read from bytes that may be damaged."""
 
 
+def sample_key(position: int) -> str:
+    """The key of the sample at this position of its dataset."""
+    return f"{position:09d}"
+
+
 def text_field(fields: Mapping[str, Kind]) -> str | None:
     """The field that is also stored as `.txt`, where CLIP trainers look for it."""
     return next((name for name in ("text", "caption") if fields.get(name) is Kind.TEXT), None)

@@ -1,0 +1,132 @@
+"""The samples of one place, read a block at a time."""
+
+from collections.abc import Callable, Mapping
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardkit.errors import DamageError
+from shardkit.shards.fields import Kind
+from shardkit.shards.index import BLOCK_ROW, BLOCKS_NAME, SAMPLE_ROW, Rows, checksum, index_name
+from shardkit.shards.manifest import MANIFEST_NAME, ImageSummary, Manifest, fingerprint, parse_manifest
+from shardkit.shards.record import Layout, NativeLayout, sample_key
+from shardkit.storage.folder import Folder
+
+Allocate = Callable[[int], memoryview]
+Members = NDArray[np.int64]  # samples by their place in a block, ascending
+AGAIN = "Copy or write the dataset again; `shardkit verify` lists all damage."
+
+
+class Part(Protocol):
+    """Safe to use from many threads."""
+
+    name: str  # for messages
+    layout: Layout
+    classes: list[str]
+    fields: Mapping[str, Kind]
+    images: ImageSummary  # all zeros where nothing is known
+    fingerprint: str
+    counts: NDArray[np.int64]  # the samples in each block
+    checksummed: bool  # whether the rows hold checksums
+    concurrency: int
+
+    def fetch(self, block: int, members: Members, allocate: Allocate) -> Rows:
+        """Read some of a block's samples into one buffer from `allocate`. Returns their rows in it."""
+
+    def describe(self, block: int, member: int) -> str:
+        """Where a sample is stored, for a message."""
+
+
+class NativePart:
+    """A folder that `shardkit write` made."""
+
+    checksummed = True
+
+    def __init__(self, folder: Folder) -> None:
+        self.folder = folder
+        self.name = folder.describe()
+        self.manifest = manifest = parse_manifest(folder.read(MANIFEST_NAME), folder.describe(MANIFEST_NAME))
+        self.blocks = _read_blocks(folder, manifest)
+        self.fields: Mapping[str, Kind] = manifest.fields
+        self.layout: Layout = NativeLayout(manifest.fields)
+        self.classes = manifest.classes
+        self.images = manifest.images
+        self.fingerprint = manifest.fingerprint
+        self.concurrency = folder.concurrency
+        self.counts = self.blocks["count"].astype(np.int64)
+        self._block_firsts = np.cumsum(self.counts) - self.counts
+        self._shard_firsts = np.cumsum([0] + [shard.nsamples for shard in manifest.shards])
+
+    def fetch(self, block: int, members: Members, allocate: Allocate) -> Rows:
+        shard = self.manifest.shards[self.blocks["shard"][block]]
+        return read_rows(self.folder, shard.url, self.rows(block)[members], allocate)
+
+    def describe(self, block: int, member: int) -> str:
+        shard = self.manifest.shards[self.blocks["shard"][block]]
+        return f"{self.folder.describe(shard.url)}, key {sample_key(self._block_firsts[block] + member)}"
+
+    def rows(self, block: int) -> Rows:
+        shard, count, offset, length, expected = self.blocks[block].item()
+        name = index_name(self.manifest.shards[shard].url)
+        first = int(self._block_firsts[block] - self._shard_firsts[shard])
+        data = bytearray(count * SAMPLE_ROW.itemsize)
+        self.folder.read_into(name, first * SAMPLE_ROW.itemsize, memoryview(data))
+        rows = np.frombuffer(data, SAMPLE_ROW)
+        if checksum(data) != expected or not _fills(rows, offset, length):
+            raise DamageError(
+                f"{self.folder.describe(name)} does not match the manifest: it is damaged, or the dataset "
+                "was replaced after it was opened."
+            )
+        return rows
+
+
+def read_rows(folder: Folder, name: str, rows: Rows, allocate: Allocate) -> Rows:
+    """Read ascending ranges of one file in as few reads as pay. Returns the rows, moved into the buffer."""
+    starts = rows["offset"].astype(np.int64)
+    ends = starts + rows["length"].astype(np.int64)
+    cuts = [0, *(np.flatnonzero(starts[1:] - ends[:-1] > folder.gap) + 1).tolist(), len(rows)]
+    runs = [(a, b, int(starts[a]), int(ends[b - 1] - starts[a])) for a, b in zip(cuts, cuts[1:])]  # noqa: RUF007
+    buffer = allocate(sum(length for *_, length in runs))
+    moved, at = rows.copy(), 0
+    for first, stop, offset, length in runs:
+        folder.read_into(name, offset, buffer[at : at + length])
+        moved["offset"][first:stop] = starts[first:stop] - offset + at
+        at += length
+    return moved
+
+
+def _fills(rows: Rows, offset: int, length: int) -> bool:
+    """Whether the rows lie end to end and cover just this range."""
+    if (rows["length"] > length).any():
+        return False
+    ends = np.cumsum(rows["length"]) + np.uint64(offset)
+    return int(ends[-1]) == offset + length and np.array_equal(ends - rows["length"], rows["offset"])
+
+
+def _read_blocks(folder: Folder, manifest: Manifest) -> Rows:
+    data = folder.read(BLOCKS_NAME)
+    if fingerprint(data, manifest.classes, manifest.fields) == manifest.fingerprint and not (
+        len(data) % BLOCK_ROW.itemsize
+    ):
+        blocks = np.frombuffer(data, BLOCK_ROW)
+        if _fit(blocks, manifest):
+            return blocks
+    raise DamageError(
+        f"{folder.describe(BLOCKS_NAME)} does not match {MANIFEST_NAME}: one of them is damaged, was edited, "
+        "or belongs to another dataset. Copy or write the dataset again."
+    )
+
+
+def _fit(blocks: Rows, manifest: Manifest) -> bool:
+    shards = blocks["shard"].astype(np.int64)
+    if (shards >= len(manifest.shards)).any() or (np.diff(shards) < 0).any() or not blocks["count"].all():
+        return False
+    sizes = np.array([shard.filesize for shard in manifest.shards], dtype=np.uint64)[shards]
+    held = np.bincount(shards, blocks["count"], len(manifest.shards))
+    return bool(
+        (blocks["offset"] <= sizes).all()
+        and (blocks["length"] <= sizes - blocks["offset"]).all()
+        and (blocks["length"] // 512 >= blocks["count"]).all()
+        and held.tolist() == [shard.nsamples for shard in manifest.shards]
+    )
