@@ -1,0 +1,87 @@
+"""Which files of a folder are images, and folders that hold nothing else."""
+
+import os
+import warnings
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from shardkit.errors import ShardkitError
+
+# A file with one of these endings is meant as an image, so one that cannot be read is an error.
+IMAGE_ENDINGS = frozenset(
+    "jpg jpeg jpe jfif mpo png apng webp bmp gif tif tiff ppm pgm pbm pnm jp2 j2k tga avif heic heif".split()  # noqa: SIM905
+)
+# Not worth opening: annotated datasets hold one of these for every image.
+_OTHER_ENDINGS = frozenset(
+    "json jsonl xml txt csv tsv yaml yml md py ipynb html pdf zip tar gz npy npz pt mat db ini ico".split()  # noqa: SIM905
+)
+# Pillow recognises these, and has no decoder for them or starts another program.
+_NOT_DECODED = ("BUFR", "EPS", "GRIB", "HDF5", "MPEG", "WMF")
+_LITTER = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN")
+
+
+@dataclass
+class Listing:
+    """The files under a folder, as sorted relative paths with forward slashes."""
+
+    root: Path
+    images: list[str] = field(default_factory=list)
+    others: list[str] = field(default_factory=list)
+
+
+def ending(name: str) -> str:
+    """The extension in lower case, without its dot."""
+    _, dot, last = name.rpartition(".")
+    return last.lower() if dot and "/" not in last else ""
+
+
+def find_images(root: Path) -> list[str]:
+    """Every image under `root`, as sorted relative paths."""
+    return list_folder(root).images
+
+
+def list_folder(root: Path) -> Listing:
+    listing = Listing(root)
+    pending: list[tuple[str, tuple[tuple[int, int], ...]]] = [("", ())]
+    while pending:
+        prefix, above = pending.pop()
+        folder = os.path.join(root, prefix)
+        try:
+            status = os.stat(folder)
+            identity = (status.st_dev, status.st_ino)
+            if status.st_ino and identity in above:  # a link to a folder that holds it
+                continue
+            with os.scandir(folder) as entries:
+                for entry in entries:
+                    if entry.name.startswith(".") or entry.name in _LITTER:
+                        continue
+                    if entry.is_dir():
+                        pending.append((f"{prefix}{entry.name}/", (*above, identity)))
+                    elif entry.is_file() or not os.path.exists(entry):  # a broken link is reported later
+                        (listing.images if is_image(entry.path) else listing.others).append(
+                            prefix + entry.name
+                        )
+        except OSError as error:
+            where = error.filename or folder
+            raise ShardkitError(f"cannot list {where}: {error.strerror}. Check the path.") from None
+    listing.images.sort()
+    listing.others.sort()
+    return listing
+
+
+def is_image(path: str) -> bool:
+    extension = ending(path)
+    if extension in IMAGE_ENDINGS or extension in _OTHER_ENDINGS:
+        return extension in IMAGE_ENDINGS
+    from PIL import Image
+
+    try:
+        with open(path, "rb") as file, warnings.catch_warnings():
+            if file.read(8).startswith((b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n")):
+                return True
+            warnings.simplefilter("ignore")
+            return Image.open(file).format not in _NOT_DECODED
+    except Image.DecompressionBombError:
+        return True
+    except Exception:  # Pillow's probes fail in many ways on files that are not images
+        return False
