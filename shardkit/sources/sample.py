@@ -50,3 +50,8 @@ class Source:
     roots: list[Path] = field(default_factory=list)  # what is read; the destination may not lie inside
     notes: list[str] = field(default_factory=list)  # lines for the summary
     problems: list[Problem] = field(default_factory=list)  # their samples are not in `splits`
+    # By split, the fields that its samples do not have, such as the label of a test split.
+    absent: dict[str, set[str]] = field(default_factory=dict)
+
+    def fields_of(self, split: str) -> dict[str, Kind]:
+        return {name: kind for name, kind in self.fields.items() if name not in self.absent.get(split, ())}
