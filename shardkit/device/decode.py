@@ -1,0 +1,125 @@
+"""Decodes a batch of JPEGs on the device, with nvJPEG on CUDA, and crops and resizes them there."""
+
+import functools
+import io
+from collections.abc import Callable
+
+import numpy as np
+import simplejpeg
+import torch
+from numpy.typing import NDArray
+from PIL import Image
+from torchvision.transforms import InterpolationMode
+from torchvision.transforms.v2.functional import resize
+
+from shardkit.device import kernels
+from shardkit.device.transfer import upload
+from shardkit.errors import DamageError, printable, warn_once
+from shardkit.images.encoded import Encoded
+from shardkit.images.view import View
+
+Decoder = Callable[[list[torch.Tensor]], list[torch.Tensor]]
+
+
+def decode_batch(items: list[Encoded], device: torch.device) -> torch.Tensor | list[torch.Tensor]:
+    """RGB uint8 images: a channels_last batch where their sizes agree, and otherwise a list."""
+    jpegs = [item.data for item in items if item.data.ndim == 1]
+    decoded = iter(_decode(jpegs, device))
+    images = [next(decoded) if item.data.ndim == 1 else _upload_pixels(item.data, device) for item in items]
+    views = [item.view for item in items]
+    for i, (image, view) in enumerate(zip(images, views)):
+        if view.top + view.height > image.shape[1] or view.left + view.width > image.shape[2]:
+            raise DamageError(
+                f"image {i} of a batch decodes to {image.shape[1]}x{image.shape[2]}, smaller than its "
+                "shard says. Run `shardkit verify` on the dataset."
+            )
+    if len({(view.out_height, view.out_width) for view in views}) == 1:
+        return _apply_views(images, views)
+    return [_apply_views([image], [view])[0] for image, view in zip(images, views)]
+
+
+def _decode(jpegs: list[NDArray[np.uint8]], device: torch.device) -> list[torch.Tensor]:
+    if not jpegs:
+        return []
+    decoder = _decoder(device) if device.type in ("cpu", "cuda") else None
+    if decoder is not None:
+        if device.type == "cuda":
+            # nvJPEG writes from its own stream, into memory that this one has freed but may still read.
+            torch.cuda.current_stream(device).record_event().synchronize()
+        try:
+            return decoder([torch.from_numpy(np.require(jpeg, requirements="CW")) for jpeg in jpegs])
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError:
+            # One file fails the whole call. Halving finds it, and leaves the others in large batches.
+            if half := len(jpegs) // 2:
+                return _decode(jpegs[:half], device) + _decode(jpegs[half:], device)
+    return [_upload_pixels(_decode_on_host(jpeg), device) for jpeg in jpegs]
+
+
+def _decode_on_host(jpeg: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    try:
+        return simplejpeg.decode_jpeg(jpeg)
+    except (ValueError, KeyError):
+        pass
+    try:
+        with Image.open(io.BytesIO(jpeg.tobytes()), formats=["JPEG"]) as image:
+            return np.array(image.convert("RGB"))
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise DamageError(
+            f'a JPEG cannot be decoded ({printable(error)}). Load without decode="device" to learn which.'
+        ) from None
+
+
+def _upload_pixels(pixels: NDArray[np.uint8], device: torch.device) -> torch.Tensor:
+    image = upload(torch.from_numpy(np.require(pixels, requirements="CW")), device)
+    return image.view(*image.shape[:2], -1).permute(2, 0, 1).expand(3, -1, -1)
+
+
+def _libraries(device: torch.device) -> list[Decoder]:
+    def by_torchcodec(jpegs: list[torch.Tensor]) -> list[torch.Tensor]:
+        from torchcodec.decoders import decode_jpeg
+
+        return list(decode_jpeg(jpegs, mode="RGB", device=device))
+
+    def by_torchvision(jpegs: list[torch.Tensor]) -> list[torch.Tensor]:
+        from torchvision.io import ImageReadMode, decode_jpeg
+
+        return decode_jpeg(jpegs, mode=ImageReadMode.RGB, device=device)
+
+    return [by_torchcodec, by_torchvision]
+
+
+@functools.cache
+def _decoder(device: torch.device) -> Decoder | None:
+    """The first library that decodes a trial JPEG on this device: either may be missing, or lack nvJPEG."""
+    trial = simplejpeg.encode_jpeg(np.zeros((16, 16, 3), np.uint8))
+    for decoder in _libraries(device):
+        try:
+            decoder([torch.frombuffer(bytearray(trial), dtype=torch.uint8)])
+        except (ImportError, OSError, RuntimeError):
+            continue
+        return decoder
+    if device.type == "cuda":
+        warn_once(
+            'decode="device" finds no nvJPEG, so one thread decodes every image, which is slow. '
+            "Install a CUDA build of torchcodec, or leave decode out."
+        )
+    return None
+
+
+def _apply_views(images: list[torch.Tensor], views: list[View]) -> torch.Tensor:
+    device = images[0].device
+    shape = (len(images), 3, views[0].out_height, views[0].out_width)
+    out = torch.empty(shape, dtype=torch.uint8, device=device, memory_format=torch.channels_last)
+    if kernels.attempt("views", device, images, views, out) is not None:
+        return out
+    for i, (image, view) in enumerate(zip(images, views)):
+        image = image[:, view.top : view.top + view.height, view.left : view.left + view.width]
+        if view.mirror_before:
+            image = image.flip(-1)
+        mode = InterpolationMode.BICUBIC if view.bicubic else InterpolationMode.BILINEAR
+        image = resize(image, [view.resized_height, view.resized_width], mode, antialias=True)
+        image = image.narrow(1, view.window_top, view.out_height).narrow(2, view.window_left, view.out_width)
+        out[i] = image.flip(-1) if view.mirror_after else image
+    return out

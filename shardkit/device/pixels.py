@@ -1,0 +1,119 @@
+"""Runs a recipe on a batch: by the fused kernel where there is one, and otherwise in plain torch."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from shardkit.device import kernels
+from shardkit.device import recipe as r
+from shardkit.device.transfer import upload
+from shardkit.errors import OptionError
+
+Images = torch.Tensor | list[torch.Tensor]
+
+_CACHED_VALUES = 200_000  # The CPU works on about this many at a time, so that each step finds them in cache.
+
+
+def describe_images(owner: str, images: Any) -> tuple[torch.dtype, int, NDArray[np.int64]]:
+    """A batch's type, its channels, and (height, width) for each image, or once for a stacked batch."""
+    if isinstance(images, torch.Tensor) and images.ndim == 4:
+        return images.dtype, images.shape[1], np.array([tuple(images.shape[2:])])
+    if isinstance(images, list | tuple) and all(isinstance(i, torch.Tensor) and i.ndim == 3 for i in images):
+        if len({(image.dtype, len(image), image.device) for image in images}) != 1:
+            raise OptionError(f"{owner} needs the images of a list to agree in type, channels and device.")
+        return images[0].dtype, len(images[0]), np.array([tuple(image.shape[1:]) for image in images])
+    found = (
+        f"a tensor of shape {tuple(images.shape)}"
+        if isinstance(images, torch.Tensor)
+        else type(images).__name__
+    )
+    raise OptionError(
+        f"{owner} takes an (N, C, H, W) tensor or a list of (C, H, W) tensors, and got {found}."
+    )
+
+
+def apply_recipe(
+    images: Images, recipe: r.Recipe, draws: NDArray[np.float32] | None, memory_format: torch.memory_format
+) -> Images:
+    """`draws` has a row for each image, and may be None for a recipe that only converts and normalises."""
+    if isinstance(images, torch.Tensor):
+        return _apply(images, recipe, draws, memory_format)
+    if recipe.crop is None or draws is None:
+        rows = [None] * len(images) if draws is None else draws[:, None]
+        return [_apply(image[None], recipe, row, memory_format)[0] for image, row in zip(images, rows)]
+    height, width = recipe.crop
+    corners = draws[:, [r.TOP, r.LEFT]].astype(int).tolist()
+    crops = [image[:, y : y + height, x : x + width] for image, (y, x) in zip(images, corners)]
+    draws = draws.copy()
+    draws[:, [r.TOP, r.LEFT]] = 0
+    return _apply(torch.stack(crops), recipe._replace(crop=None), draws, memory_format)
+
+
+def _apply(
+    images: torch.Tensor,
+    recipe: r.Recipe,
+    draws: NDArray[np.float32] | None,
+    memory_format: torch.memory_format,
+) -> torch.Tensor:
+    count, channels = images.shape[:2]
+    shape = (count, channels, *(recipe.crop or images.shape[2:]))
+    out = torch.empty(shape, dtype=recipe.dtype, device=images.device, memory_format=memory_format)
+    if not out.numel():
+        return out
+    tracked = images.requires_grad and torch.is_grad_enabled()
+    fits = channels in (1, 3) and images.dtype != torch.float64 and not tracked
+    if fits and kernels.attempt("pixels", images.device, images, recipe, draws, out) is not None:
+        return out
+    step = max(1, _CACHED_VALUES // out[0].numel()) if images.is_cpu and not tracked else count
+    for i in range(0, count, step):
+        _in_torch(
+            images[i : i + step], recipe, None if draws is None else draws[i : i + step], out[i : i + step]
+        )
+    return out
+
+
+def _in_torch(
+    images: torch.Tensor, recipe: r.Recipe, draws: NDArray[np.float32] | None, out: torch.Tensor
+) -> None:
+    channels, height, width = out.shape[1:]
+    x = torch.empty(out.shape, dtype=torch.promote_types(out.dtype, torch.float32), device=out.device)
+    if draws is None or not (recipe.crop or recipe.flips):
+        x.copy_(images)
+    else:
+        for i, (top, left, flip) in enumerate(draws[:, [r.TOP, r.LEFT, r.FLIP]].astype(int).tolist()):
+            x[i] = images[i, :, top : top + height, left : left + width]
+            if flip:
+                x[i] = x[i].flip(-1)
+    x *= recipe.scale
+
+    def spread(values: Any, *shape: int) -> torch.Tensor:
+        return upload(torch.tensor(values, dtype=x.dtype, device="cpu"), x.device).view(*shape, 1, 1)
+
+    if draws is not None:
+        for i in range(len(recipe.jitters)):
+            kinds, factors = draws[:, r.ORDER + i], draws[:, r.FACTOR + i]
+            if channels == 1:
+                factors = np.where(kinds == r.SATURATION, 1, factors)
+            # Each jitter blends the image with something: black, its mean grey, or its own grey.
+            blend = None
+            if (kinds != r.BRIGHTNESS).any():
+                gray = _gray(x)
+                blend = gray.mean((2, 3), keepdim=True) * spread((1 - factors) * (kinds == r.CONTRAST), -1, 1)
+                if (kinds == r.SATURATION).any():
+                    blend = blend + gray * spread((1 - factors) * (kinds == r.SATURATION), -1, 1)
+            x *= spread(factors, -1, 1)
+            if blend is not None:
+                x += blend
+            x.clamp_(0, 1)
+        if draws[:, r.GRAY].any():
+            x = torch.where(spread(draws[:, r.GRAY], -1, 1) > 0, _gray(x), x)
+    gain, bias = recipe.affine(channels)
+    out.copy_(x.mul_(spread(gain, -1)).add_(spread(bias, -1)))
+
+
+def _gray(x: torch.Tensor) -> torch.Tensor:
+    if x.shape[1] == 1:
+        return x
+    return (x[:, :1] * r.LUMA[0]).add_(x[:, 1:2], alpha=r.LUMA[1]).add_(x[:, 2:], alpha=r.LUMA[2])

@@ -1,0 +1,214 @@
+"""The last stage of the loader: a host batch goes to the device, and is converted and augmented there."""
+
+import contextlib
+import random
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from shardkit.device.augment import Augment
+from shardkit.device.decode import decode_batch
+from shardkit.device.objects import move_annotations
+from shardkit.device.pixels import Images, apply_recipe, describe_images
+from shardkit.device.recipe import COLUMNS
+from shardkit.device.tail import Tail
+from shardkit.device.transfer import checked_device, upload_all
+from shardkit.draws import uniforms
+from shardkit.errors import OptionError
+from shardkit.images.encoded import Encoded
+from shardkit.shards.fields import Kind
+
+
+@dataclass
+class Pending:
+    """A batch on its way. It can be dropped at any time."""
+
+    batch: dict[str, Any]
+    seed: int
+    draws: NDArray[np.float32] | None = None
+    arrived: torch.cuda.Event | None = None
+    blocks: list[torch.Tensor] = field(default_factory=list)  # what the side stream allocated
+
+
+class DeviceStage:
+    """`send` runs ahead of the training loop, in one thread, and `receive` runs in the loop's own.
+
+    With CUDA, `send` copies on a side stream and `receive` launches the conversion, so the batches that wait
+    are still uint8. On the CPU `send` does both. Other backends are not safe across threads, so there
+    `receive` does both. A user's own `augment` always runs in `receive`, like the rest of their code.
+    """
+
+    def __init__(
+        self,
+        *,
+        device: str | torch.device | None,
+        memory_format: torch.memory_format = torch.channels_last,
+        tail: Sequence[Any],
+        augment: Callable[[Any], Any] | None,
+        fields: Mapping[str, Kind],
+    ) -> None:
+        self.device = checked_device(device)
+        if memory_format not in (torch.channels_last, torch.contiguous_format):
+            raise OptionError(
+                f"memory_format must be torch.channels_last or contiguous_format, not {memory_format!r}."
+            )
+        if augment is not None and (not callable(augment) or isinstance(augment, type)):
+            raise OptionError(f"augment must be sk.Augment(...) or a function of a batch, not {augment!r}.")
+        self._memory_format = memory_format
+        self._tail = Tail(tail)
+        fused = isinstance(augment, Augment) and type(augment).__call__ is Augment.__call__
+        self._augment = augment if fused and isinstance(augment, Augment) else None
+        self._hook = None if fused else augment
+        self._fields = dict(fields)
+        self._stream: torch.cuda.Stream | None = None
+        if self._augment and self._tail.normalises and (self._augment._colours or self._augment._normalises):
+            fault = "jitter colours" if self._augment._colours else "normalise again"
+            raise OptionError(
+                f"augment runs after transform, so it would {fault} after Normalize. "
+                "Take Normalize out of transform, and give Augment its mean= and std=."
+            )
+
+    def check(self, channels: int | None, size: Sequence[int] | None) -> None:
+        """Refuse now what images with these channels and this (height, width) would make fail later."""
+        if channels is not None:
+            self._tail.check(channels)
+        if self._augment:
+            self._augment._check(channels, size)
+
+    def describe(self) -> list[str]:
+        lines = []
+        if self.device.type == "cuda":
+            lines.append(f"copy to {self.device} through pinned memory, on a side stream")
+        elif self.device.type != "cpu":
+            lines.append(f"copy to {self.device}")
+        for step in self._tail.steps:
+            converts = not hasattr(step, "std")
+            lines.append(f"ToDtype({step.dtype}, scale={step.scale})" if converts else repr(step))
+        if self._augment or self._hook is not None:
+            shown = getattr(self._hook, "__name__", None) or repr(self._augment or self._hook)
+            lines.append(" ".join(shown.split()))
+        return lines
+
+    def start(self) -> None:
+        """Call in the training thread before a pass: only that thread knows which GPU a bare "cuda" means."""
+        if self.device.type == "cuda" and self._stream is None:
+            index = torch.cuda.current_device() if self.device.index is None else self.device.index
+            self.device = torch.device("cuda", index)
+            self._stream = torch.cuda.Stream(self.device)
+
+    def send(self, batch: dict[str, Any], seeds: NDArray[np.uint64]) -> Pending:
+        self.start()
+        pending = Pending(dict(batch), int(np.bitwise_xor.reduce(seeds)))
+        if batch.get("image") is not None and (self._augment or self._tail.steps):
+            self._plan(pending, seeds)
+        if self._stream is not None:
+            with torch.cuda.device(self.device), torch.cuda.stream(self._stream):
+                self._transfer(pending)
+                pending.arrived = self._stream.record_event()
+        elif self.device.type == "cpu":
+            self._transfer(pending)
+            self._convert(pending)
+        return pending
+
+    def receive(self, pending: Pending) -> dict[str, Any]:
+        if pending.arrived is not None:
+            stream = torch.cuda.current_stream(self.device)
+            stream.wait_event(pending.arrived)
+            # Otherwise a later batch could be copied into this memory while the model still reads it.
+            for block in pending.blocks:
+                if block.layout == torch.strided:
+                    block.record_stream(stream)
+            self._convert(pending)
+        elif self.device.type != "cpu":
+            self._transfer(pending)
+            self._convert(pending)
+        batch, pending.batch, pending.blocks = pending.batch, {}, []
+        if self._hook is not None and batch.get("image") is not None:
+            with _seeded(pending.seed, self.device):
+                batch["image"] = self._hook(batch["image"])
+            if batch["image"] is None:
+                raise OptionError("augment returned None. It must return the batch of images.")
+        return batch
+
+    def _plan(self, pending: Pending, seeds: NDArray[np.uint64]) -> None:
+        """Draw Augment's parameters, and move the annotations while dropping a box needs no device."""
+        images = pending.batch["image"]
+        if _is_encoded(images):
+            channels, sizes = 3, np.array([(item.view.out_height, item.view.out_width) for item in images])
+        else:
+            _, channels, sizes = describe_images(
+                "Augment" if self._augment else "ToDtype or Normalize", images
+            )
+        self.check(channels, None)
+        if self._augment:
+            pending.draws = self._augment._draw(uniforms(seeds, COLUMNS), sizes)
+            if self._augment._crop or self._augment._flip:
+                each = [(height, width) for height, width in np.broadcast_to(sizes, (len(seeds), 2)).tolist()]
+                move_annotations(pending.batch, self._fields, pending.draws, each, self._augment._crop)
+
+    def _transfer(self, pending: Pending) -> None:
+        batch = pending.batch
+        if _is_encoded(batch.get("image")):
+            batch["image"] = decode_batch(batch["image"], self.device)
+        if self.device.type != "cpu":
+            pending.batch = upload_all(batch, self.device, pending.blocks)
+
+    def _convert(self, pending: Pending) -> None:
+        batch = pending.batch
+        if batch.get("image") is not None:
+            batch["image"] = self._converted(batch["image"], pending.draws)
+        for name, kind in self._fields.items():
+            if kind is Kind.MASK and name in batch:
+                batch[name] = _each(
+                    batch[name], lambda mask: mask if mask.is_floating_point() else mask.long()
+                )
+
+    def _converted(self, images: Images, draws: NDArray[np.float32] | None) -> Images:
+        if self._augment or self._tail.steps:
+            unfused, recipe = self._tail.fold(images[0].dtype)
+            for step in unfused:
+                images = _each(images, step)
+            if self._augment:
+                recipe = self._augment._recipe(images[0].dtype, recipe)
+            if recipe is not None:
+                return apply_recipe(images, recipe, draws, self._memory_format)
+        if self._memory_format == torch.contiguous_format:
+            return _each(images, torch.Tensor.contiguous)
+        if isinstance(images, torch.Tensor) and images.ndim == 4:
+            return images.contiguous(memory_format=torch.channels_last)
+        return images
+
+
+def _is_encoded(images: Any) -> bool:
+    return isinstance(images, list) and bool(images) and isinstance(images[0], Encoded)
+
+
+def _each(value: Any, function: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    if isinstance(value, list):
+        return [_each(item, function) for item in value]
+    return function(value) if isinstance(value, torch.Tensor) else value
+
+
+@contextlib.contextmanager
+def _seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """Seed the global generators for a while, so that a user's `augment` resumes exactly too."""
+    generators = [torch.default_generator]
+    if device.type == "cuda":
+        generators.append(torch.cuda.default_generators[device.index])
+    saved = [generator.get_state() for generator in generators]
+    python, numpy = random.getstate(), np.random.get_state()
+    for generator in generators:
+        generator.manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(seed >> 32)
+    try:
+        yield
+    finally:
+        for generator, state in zip(generators, saved):
+            generator.set_state(state)
+        random.setstate(python)
+        np.random.set_state(numpy)

@@ -1,0 +1,75 @@
+"""Host to device, through pinned memory, without waiting for the device."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from shardkit.errors import OptionError
+
+_SMALL = 1 << 16  # bytes; below this, a copy of its own costs more than the data
+
+
+def checked_device(device: Any) -> torch.device:
+    """The device that a user named, if this machine has it. Creates no CUDA context."""
+    try:
+        found = torch.device("cpu" if device is None else device)
+        module = torch.get_device_module(found)
+    except (RuntimeError, TypeError):
+        raise OptionError(
+            f'device={device!r} is not a device. Use "cpu", "cuda", "cuda:1" or "mps".'
+        ) from None
+    if found.type == "cpu":
+        return torch.device("cpu")
+    if not module.is_available():
+        why = (
+            "this build of torch has no CUDA"
+            if found.type == "cuda" and not torch.backends.cuda.is_built()
+            else None
+        )
+        raise OptionError(
+            f'device="{found}" was asked for, but {why or f"torch finds no {found.type.upper()} GPU here"}. '
+            "Leave device out to stay on the CPU."
+        )
+    if (found.index or 0) >= module.device_count():
+        raise OptionError(
+            f'device="{found}" was asked for, but torch finds {module.device_count()} here, numbered from 0.'
+        )
+    return found
+
+
+def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """A tensor on the device, in its own layout, copied on the current stream. The source is free at once."""
+    if device.type != "cuda" or not tensor.is_cpu or tensor.requires_grad or tensor.layout != torch.strided:
+        return tensor.to(device)
+    # torch keeps a pinned block from reuse until the copies that read it have ended.
+    pinned = torch.empty_like(tensor, pin_memory=True)
+    try:
+        # torch would share this copy out to all its threads, and wait for those that workers keep off a core.
+        np.copyto(pinned.numpy(), tensor.numpy())
+    except (TypeError, RuntimeError):  # NumPy lacks the type.
+        pinned.copy_(tensor)
+    return pinned.to(device, non_blocking=True)
+
+
+def upload_all(value: Any, device: torch.device, blocks: list[torch.Tensor]) -> Any:
+    """A value with all the tensors in it uploaded. Each new allocation on the device is added to `blocks`."""
+    if isinstance(value, torch.Tensor):
+        blocks.append(upload(value, device))
+        return blocks[-1]
+    if isinstance(value, dict):
+        return {key: upload_all(item, device, blocks) for key, item in value.items()}
+    if type(value) not in (list, tuple):
+        if isinstance(value, tuple) and hasattr(value, "_make"):
+            return value._make(upload_all(item, device, blocks) for item in value)
+        return value
+    if len(value) > 1 and all(_is_small(item) and item.dtype == value[0].dtype for item in value):
+        flat = upload_all(torch.cat([item.reshape(-1) for item in value]), device, blocks)
+        # Unlike split's views, these share no version counter, so autograd lets each be changed in place.
+        pieces = flat.unsafe_split_with_sizes([item.numel() for item in value])
+        return type(value)(piece.view(item.shape) for piece, item in zip(pieces, value))
+    return type(value)(upload_all(item, device, blocks) for item in value)
+
+
+def _is_small(item: Any) -> bool:
+    return type(item) is torch.Tensor and item.is_cpu and item.is_contiguous() and item.nbytes < _SMALL
