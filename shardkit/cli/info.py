@@ -1,0 +1,120 @@
+"""Show a dataset's samples, size, classes, fields and image sizes."""
+
+import argparse
+from collections import Counter
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from shardkit.cli.options import add_data, human_bytes, print_json, storage_options
+from shardkit.errors import MissingFileError, printable
+
+if TYPE_CHECKING:
+    from shardkit.shards.catalog import Catalog
+
+_CLASSES_SHOWN = 30
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_data(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    from shardkit.shards.catalog import open_catalog
+
+    options = storage_options(args)
+    splits = _splits(args.data[0], options) if len(args.data) == 1 else {}
+    found = {
+        name: _facts(open_catalog(data, storage_options=options))
+        for name, data in (splits or {"": args.data}).items()
+    }
+    if args.json:
+        print_json(_together(found) if splits else found[""])
+    else:
+        print("\n\n".join("\n".join(map(printable, _lines(facts))) for facts in found.values()))
+
+
+def _splits(location: str, options: Mapping[str, Any] | None) -> dict[str, str]:
+    """Where the splits are, if this is the destination of a write that made some."""
+    from shardkit.storage.folder import open_folder
+    from shardkit.writer.names import TIMM_NAME
+    from shardkit.writer.others import splits_written
+
+    if location.endswith((".tar", ".tgz", ".gz", "}", "*")) or location.startswith("pipe:"):
+        return {}
+    try:
+        names = splits_written(open_folder(location, options).read(TIMM_NAME))
+    except MissingFileError:
+        return {}
+    return {name: f"{location.rstrip('/')}/{name}" for name in names or ()}
+
+
+def _facts(catalog: "Catalog") -> dict[str, Any]:
+    """Other people's tars have no manifest, so what only a manifest tells is None for them."""
+    from shardkit.shards.part import NativePart
+
+    manifests = [part.manifest for part in catalog.parts if isinstance(part, NativePart)]
+    facts: dict[str, Any] = {
+        "name": catalog.name,
+        "samples": catalog.samples,
+        "shards": sum(len(manifest.shards) for manifest in manifests),
+        "bytes": sum(shard.filesize for manifest in manifests for shard in manifest.shards),
+        "fingerprint": catalog.fingerprint,
+        "fields": catalog.fields,
+        "classes": catalog.classes,
+        "class_counts": None,
+        "images": None,
+    }
+    if len(manifests) == len(catalog.parts):
+        images = [manifest.images for manifest in manifests]
+        sizes: Counter[tuple[int, int]] = Counter()
+        for summary in images:
+            sizes.update({(height, width): count for height, width, count in summary.common})
+        facts["class_counts"] = list(map(sum, zip(*(manifest.class_counts for manifest in manifests))))
+        facts["images"] = {
+            "smallest": list(map(min, zip(*(summary.smallest for summary in images)))),
+            "largest": list(map(max, zip(*(summary.largest for summary in images)))),
+            "common": [[*size, count] for size, count in sizes.most_common(5)],
+            "encodings": dict(sum((Counter(summary.encodings) for summary in images), Counter())),
+            "sixteen_bit": sum(summary.sixteen_bit for summary in images),
+            "indexed": sum(summary.indexed for summary in images),
+        }
+    return facts
+
+
+def _together(splits: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    totals = {key: sum(facts[key] for facts in splits.values()) for key in ("samples", "shards", "bytes")}
+    fields = {name: kind for facts in splits.values() for name, kind in facts["fields"].items()}
+    return {**totals, "fields": fields, "classes": next(iter(splits.values()))["classes"], "splits": splits}
+
+
+def _lines(facts: dict[str, Any]) -> list[str]:
+    lines = [
+        facts["name"],
+        f"  samples    {facts['samples']:,}",
+        f"  shards     {facts['shards']:,} ({human_bytes(facts['bytes'])})",
+        f"  fields     {', '.join(f'{name} ({kind})' for name, kind in facts['fields'].items())}",
+    ]
+    if images := facts["images"]:
+        (low_h, low_w), (high_h, high_w) = images["smallest"], images["largest"]
+        if images["smallest"] == images["largest"]:
+            lines.append(f"  sizes      all {low_h}x{low_w} (height x width)")
+        else:
+            common = ", ".join(f"{height}x{width} ({count:,})" for height, width, count in images["common"])
+            lines.append(f"  sizes      height {low_h} to {high_h}, width {low_w} to {high_w}")
+            lines.append(f"  commonest  {common}")
+        kinds = [f"{name} {count:,}" for name, count in images["encodings"].items()]
+        remarks = {"with a seek index": images["indexed"], "in 16 bits": images["sixteen_bit"]}
+        extras = "".join(f"; {count:,} {what}" for what, count in remarks.items() if count)
+        lines.append(f"  encodings  {', '.join(kinds)}{extras}")
+    if classes := facts["classes"]:
+        counts = facts["class_counts"] if {"label", "labels"} & facts["fields"].keys() else None
+        unit = "images" if "label" in facts["fields"] else "objects"
+        lines.append(f"  classes    {len(classes):,}" + (f", with their {unit}" if counts else ""))
+        width = max(len(printable(name)) for name in classes[:_CLASSES_SHOWN])
+        for number, name in enumerate(classes[:_CLASSES_SHOWN]):
+            count = f"{counts[number]:>9,}" if counts else ""
+            lines.append(f"    {number:>3}  {printable(name):<{width}}{count}".rstrip())
+        if len(classes) > _CLASSES_SHOWN:
+            spread = f"; all have from {min(counts):,} to {max(counts):,} {unit}" if counts else ""
+            lines.append(f"    ... and {len(classes) - _CLASSES_SHOWN:,} more, which --json lists{spread}")
+    return lines

@@ -1,0 +1,204 @@
+"""Whose the destination is: claiming it, continuing in it, and clearing an earlier dataset out of it."""
+
+import contextlib
+import json
+import os
+import uuid
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from posixpath import basename, dirname, join
+from typing import Any
+
+from shardkit.errors import DamageError, MissingFileError, ShardkitError
+from shardkit.shards.index import index_name
+from shardkit.shards.manifest import MANIFEST_NAME, parse_manifest
+from shardkit.storage.folder import Folder
+from shardkit.storage.local import LocalFolder
+from shardkit.writer.job import Job
+from shardkit.writer.names import FIXED_NAMES, JOB_NAME, TIMM_NAME, is_output, is_partial
+from shardkit.writer.others import splits_written
+
+
+class Destination:
+    """Every folder that a job writes to holds its job file until the manifests are in place."""
+
+    def __init__(self, folder: Folder, *, overwrite: bool) -> None:
+        self.folder = folder
+        self._overwrite = overwrite
+        self._run = uuid.uuid4().hex
+        self._places: list[str] = []
+        self._existed = not isinstance(folder, LocalFolder) or folder.path.exists()
+
+    def refuse_if_taken(self) -> None:
+        """What can be told before the source is read, which may take minutes."""
+        if isinstance(self.folder, LocalFolder) and self.folder.path.is_file():
+            raise ShardkitError(f"{self.folder.describe()} is a file. Give a folder to write the shards in.")
+        if self._record("") is None and not self._overwrite:
+            for entry in self.folder.entries(recursive=True):
+                if not any(part.startswith(".") for part in entry.name.split("/")):
+                    raise ShardkitError(
+                        f"{self.folder.describe()} already holds files, such as {entry.name}. Choose an empty "
+                        "folder, or pass --overwrite to replace what shardkit wrote there."
+                    )
+
+    def refuse_if_inside(self, roots: Iterable[Path], splits: Iterable[str]) -> None:
+        if not isinstance(self.folder, LocalFolder):
+            return
+        for place in {"", *splits}:
+            path = (self.folder.path / place).resolve()
+            for root in roots:
+                # Tars are sources too, and those in the destination could be taken for an old dataset.
+                holder = root.resolve().parent if is_output(root.name) else root.resolve()
+                if path == holder or path.is_relative_to(root.resolve()):
+                    raise ShardkitError(
+                        f"The destination {self.folder.describe(place)} lies inside the source {root}. "
+                        "Choose a folder outside it."
+                    )
+
+    def claim(self, job: Job, roots: Iterable[Path], rehearse: Callable[[], None]) -> None:
+        """`rehearse` runs before any shard is removed, and raises if the source would not be written."""
+        self._places = list(dict.fromkeys(["", *(split.name for split in job.splits)]))
+        record = {"options": job.options, "source": job.source, "folders": self._places, "run": self._run}
+        record = json.loads(json.dumps(record))
+        begun = self._record("")
+        if begun is not None and all(begun.get(key) == record[key] for key in ("options", "source")):
+            self._refuse_strangers(record)
+        elif self._overwrite:
+            self._clear(begun, roots, rehearse)
+        elif begun is not None:
+            raise self._other_job("", begun, record)
+        else:
+            self.refuse_if_taken()
+            for place in self._places:
+                if not self.folder.claim(join(place, JOB_NAME), json.dumps(record).encode()):
+                    raise self._other_job(place, self._record(place) or {}, record)
+            return
+        for place in self._places:
+            self._put(place, record)
+        for name in self._names():
+            if is_partial(name) and dirname(name) in self._places:
+                self.folder.remove(name)
+
+    def check_still_ours(self, place: str) -> None:
+        if (self._record(place) or {}).get("run") != self._run:
+            raise ShardkitError(
+                f"Another write has taken over {self.folder.describe(place)}, so this one stops. "
+                "Run one write at a time for each destination."
+            )
+
+    def release(self) -> None:
+        """The datasets are whole. Receipts go from the last, so that a kill here leaves a run to continue."""
+        for name in sorted(self._names(), reverse=True):
+            if name.endswith(".receipt") and is_output(name) and dirname(name) in self._places:
+                self.folder.remove(name)
+        for place in reversed(self._places):
+            self.folder.remove(join(place, JOB_NAME))
+
+    def abandon(self) -> bool:
+        """After a failure: with no shard finished, leave no trace. Returns whether there is work to keep."""
+        if (self._record("") or {}).get("run") != self._run:
+            return False
+        names = [name for name in self._names() if is_output(name) and dirname(name) in self._places]
+        if any(name.endswith(".tar") for name in names):
+            return True
+        self._remove(names)
+        if not self._existed:
+            self._prune("")
+        return False
+
+    def _refuse_strangers(self, record: dict[str, Any]) -> None:
+        for place in self._places[1:]:
+            found = self._record(place)
+            if found is not None and found.get("source") != record["source"] and not self._overwrite:
+                raise self._other_job(place, found, record)
+
+    def _clear(
+        self, begun: dict[str, Any] | None, roots: Iterable[Path], rehearse: Callable[[], None]
+    ) -> None:
+        names = self._names()
+        old = self._written(names, begun or {})
+        for name in sorted(names - old):
+            if is_output(name) and dirname(name) in self._places:
+                raise ShardkitError(
+                    f"{self.folder.describe(name)} is not part of a dataset that shardkit wrote, and a write "
+                    "could replace it. Move it, or choose another destination."
+                )
+        self.refuse_if_inside(roots, {dirname(name) for name in old})
+        if any(name.endswith(".tar") for name in old):
+            rehearse()
+        # Once the manifests are gone, only this list tells a later run which files are shardkit's.
+        self._put("", {"leftovers": sorted(old), "run": self._run})
+        self._remove(old - {JOB_NAME})
+
+    def _written(self, names: set[str], begun: dict[str, Any]) -> set[str]:
+        """The files of the dataset that is here, whole or not. Datasets in other subfolders are not its."""
+        outputs = {name for name in names if is_output(name) or is_partial(name)}
+        old = outputs & set(map(str, begun.get("leftovers", ())))
+        places = {*self._places, *map(str, begun.get("folders", ()))}
+        if TIMM_NAME in names and (splits := splits_written(self.folder.read(TIMM_NAME))) is not None:
+            places.update(splits)
+            old.add(TIMM_NAME)
+        for place in places:
+            here = {name for name in outputs if dirname(name) == place}
+            if place in begun.get("folders", ()) or (place and join(place, JOB_NAME) in here):
+                old |= here
+            elif join(place, MANIFEST_NAME) in here:
+                listed = self._listed(place, here)
+                old |= here & {
+                    join(place, name) for name in (*FIXED_NAMES, *listed, *map(index_name, listed))
+                }
+            old |= {name for name in here if is_partial(name) or basename(name) == JOB_NAME}
+        return old
+
+    def _listed(self, place: str, here: set[str]) -> list[str]:
+        name = join(place, MANIFEST_NAME)
+        try:
+            return [s.url for s in parse_manifest(self.folder.read(name), self.folder.describe(name)).shards]
+        except DamageError:  # Writing again is the cure for that, so go by the indexes.
+            return [basename(name) for name in here if name.endswith(".tar") and index_name(name) in here]
+
+    def _remove(self, names: Iterable[str]) -> None:
+        """Manifests first, so that nothing looks whole, and job files last."""
+        ordered = sorted(
+            names, key=lambda n: (basename(n) != MANIFEST_NAME, basename(n) == JOB_NAME, -len(n))
+        )
+        for name in ordered:
+            self.folder.remove(name)
+        for place in sorted({dirname(name) for name in ordered} - {""}, reverse=True):
+            self._prune(place)
+
+    def _prune(self, place: str) -> None:
+        if isinstance(self.folder, LocalFolder):
+            with contextlib.suppress(OSError):
+                os.rmdir(self.folder.path / place)
+
+    def _names(self) -> set[str]:
+        return {entry.name for entry in self.folder.entries(recursive=True)}
+
+    def _record(self, place: str) -> dict[str, Any] | None:
+        try:
+            record = json.loads(self.folder.read(join(place, JOB_NAME)))
+        except MissingFileError:
+            return None
+        except ValueError:
+            return {}
+        return record if isinstance(record, dict) else {}
+
+    def _put(self, place: str, record: dict[str, Any]) -> None:
+        with self.folder.create(join(place, JOB_NAME)) as file:
+            file.write(json.dumps(record).encode())
+
+    def _other_job(self, place: str, begun: dict[str, Any], record: dict[str, Any]) -> ShardkitError:
+        before = begun.get("options", record["options"])
+        changes = [
+            f"{name} was {before.get(name)!r} and is now {value!r}"
+            for name, value in record["options"].items()
+            if before.get(name) != value
+        ]
+        if not changes and begun.get("source", record["source"]) != record["source"]:
+            changes = ["the source, its classes or its splits have changed since"]
+        return ShardkitError(
+            f"A different write has begun in {self.folder.describe(place)} and has not finished"
+            f"{': ' if changes else ''}{'; '.join(changes)}. Run that one again to finish it, choose another "
+            "destination, or pass --overwrite to start afresh."
+        )

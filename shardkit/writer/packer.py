@@ -1,0 +1,121 @@
+"""Prepared samples into shards, one folder's worth."""
+
+import contextlib
+import json
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import BinaryIO
+
+import numpy as np
+
+from shardkit.errors import MissingFileError
+from shardkit.shards.fields import Kind
+from shardkit.shards.index import BLOCKS_NAME, SAMPLE_ROW, Rows, checksum, cut_blocks, index_name
+from shardkit.shards.manifest import Manifest, Shard, fingerprint
+from shardkit.shards.record import sample_key
+from shardkit.sources.sample import Problem
+from shardkit.storage.folder import Folder
+from shardkit.writer.names import OPEN_CLIP_NAME, receipt_name, shard_name
+from shardkit.writer.others import open_clip_sizes
+from shardkit.writer.prepare import Prepared
+from shardkit.writer.tally import Tally
+from shardkit.writer.tar import TRAILER, pack, packed_length
+
+
+class Packer:
+    """A shard's index and receipt are in place before its tar takes its name, which finishes it."""
+
+    def __init__(self, folder: Folder, shard_size: int, check_still_ours: Callable[[], None]) -> None:
+        self.folder = folder
+        self.shards: list[Shard] = []
+        self.tally = Tally()
+        self._blocks: list[Rows] = []
+        self._shard_size = shard_size
+        self._check_still_ours = check_still_ours
+
+    def recover(self) -> None:
+        """Take over the shards that an earlier run of the same job finished."""
+        sizes = {entry.name: entry.size for entry in self.folder.entries()}
+        while (name := shard_name(len(self.shards))) in sizes:
+            try:
+                receipt = json.loads(self.folder.read(receipt_name(len(self.shards))))
+                index = self.folder.read(index_name(name))
+                if (receipt["size"], receipt["index"]) != (sizes[name], checksum(index)):
+                    return
+                tally = Tally.from_plain(receipt["tally"])
+            except (MissingFileError, ValueError, KeyError, TypeError):
+                return
+            self._count(np.frombuffer(index, SAMPLE_ROW), sizes[name], tally)
+
+    def pack(self, results: Iterator[Prepared | Problem]) -> None:
+        """Write samples to the end. A shard is flushed or uploaded while the next one fills."""
+        tally = Tally()
+        sample = _next_sample(results, tally)
+        finishing: Future[None] | None = None
+        with ThreadPoolExecutor(1, "shardkit-finish") as finisher:
+            while sample is not None:
+                number = len(self.shards)
+                with contextlib.ExitStack() as opened:
+                    file = opened.enter_context(self.folder.create(shard_name(number)))
+                    rows, size, sample = self._fill(file, sample, results, tally)
+                    if finishing:
+                        finishing.result()
+                    finishing = finisher.submit(self._finish, opened.pop_all(), number, rows, size, tally)
+                self._count(rows, size, tally)
+                tally = Tally()
+        if finishing:
+            finishing.result()
+        self.tally.merge(tally)  # Samples that were skipped with none to follow them.
+
+    def describe(self, classes: list[str], fields: dict[str, Kind]) -> Manifest:
+        """Write all that the manifest vouches for, and return it."""
+        self._check_still_ours()
+        blocks = b"".join(rows.tobytes() for rows in self._blocks)
+        put(self.folder, BLOCKS_NAME, blocks)
+        put(self.folder, OPEN_CLIP_NAME, open_clip_sizes(self.shards))
+        counts = [self.tally.classes[number] for number in range(len(classes))]
+        return Manifest(
+            classes, counts, fields, self.shards, self.tally.images(), fingerprint(blocks, classes, fields)
+        )
+
+    def _fill(
+        self, file: BinaryIO, first: Prepared, results: Iterator[Prepared | Problem], tally: Tally
+    ) -> tuple[Rows, int, Prepared | None]:
+        """Returns the shard's rows and size, and the sample that did not fit."""
+        rows: list[tuple[int, int, int]] = []
+        size, room = 0, self._shard_size - len(TRAILER)
+        sample: Prepared | None = first
+        while sample is not None and (not rows or size + packed_length(sample.members) <= room):
+            data = pack(sample_key(self.tally.samples + len(rows)), sample.members)
+            file.write(data)
+            rows.append((size, len(data), checksum(data)))
+            size += len(data)
+            tally.add(sample)
+            sample = _next_sample(results, tally)
+        file.write(TRAILER)
+        return np.array(rows, SAMPLE_ROW), size + len(TRAILER), sample
+
+    def _finish(self, opened: contextlib.ExitStack, number: int, rows: Rows, size: int, tally: Tally) -> None:
+        with opened:
+            self._check_still_ours()
+            put(self.folder, index_name(shard_name(number)), rows.tobytes())
+            receipt = {"size": size, "index": checksum(rows.tobytes()), "tally": tally.to_plain()}
+            put(self.folder, receipt_name(number), json.dumps(receipt).encode())
+
+    def _count(self, rows: Rows, size: int, tally: Tally) -> None:
+        self._blocks.append(cut_blocks(rows, len(self.shards)))
+        self.shards.append(Shard(shard_name(len(self.shards)), len(rows), size))
+        self.tally.merge(tally)
+
+
+def put(folder: Folder, name: str, data: bytes) -> None:
+    with folder.create(name) as file:
+        file.write(data)
+
+
+def _next_sample(results: Iterator[Prepared | Problem], tally: Tally) -> Prepared | None:
+    for result in results:
+        if isinstance(result, Prepared):
+            return result
+        tally.skipped.append(result)
+    return None

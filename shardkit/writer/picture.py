@@ -1,0 +1,176 @@
+"""A source image, as the bytes that are stored: upright, at its final size, and proved whole."""
+
+import math
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import simplejpeg
+from PIL import Image
+
+from shardkit.errors import DamageError
+from shardkit.images.decode import decode
+from shardkit.images.encode import Pixels, encode_jpeg, encode_npy, encode_png
+from shardkit.images.pillow import open_image, orientation, to_array, turn_upright
+from shardkit.images.seek import build_index
+from shardkit.writer.recipe import DEFAULT_QUALITY, Recipe
+from shardkit.writer.upright import Frame
+
+_KEPT = {"JPEG": "jpg", "MPO": "jpg", "PNG": "png", "WEBP": "webp"}
+_WANTED = {"jpeg": "jpg", "png": "png", "raw": "npy"}
+_NPY = b"\x93NUMPY"
+_LOST_DATA = re.compile("premature end|bad Huffman|bad arithmetic|instead of RST", re.IGNORECASE)
+# A scaled decode filters differently from the resize. With this many decoded pixels to each stored one,
+# the resize's filter dominates.
+_DRAFT_MARGIN = 2
+
+
+@dataclass
+class Picture:
+    extension: str
+    data: bytes
+    seek: bytes
+    frame: Frame
+    size: tuple[int, int]  # as stored
+    sixteen_bit: bool
+    events: list[str]  # what happened to it, for the summary
+
+
+def read_frame(data: bytes, recipe: Recipe) -> Frame:
+    return _open(data, recipe)[0]
+
+
+def store_picture(data: bytes, recipe: Recipe) -> Picture:
+    """Raises `DamageError` with the cause alone."""
+    frame, found, image = _open(data, recipe)
+    size = recipe.size_for(*frame.upright)
+    events = [] if image is None else _losses(image)
+    if frame.orientation != 1:
+        events.append("rotated")
+    if size != frame.upright:
+        events.append("resized")
+    extension = _WANTED.get(recipe.encoding) or found or "png"
+    as_it_is = frame.orientation == 1 and size == frame.upright
+    requantised = recipe.encoding == "jpeg" and recipe.quality is not None
+    if extension == found and as_it_is and not requantised:
+        seek = build_index(data) if found == "jpg" else b""
+        deep = not seek and _pixels(data, found, image).dtype != np.uint8
+        return Picture(extension, data, seek, frame, size, deep, events)
+
+    if recipe.draft and found == "jpg" and (scale := _draft_scale(frame, size)) > 1:
+        pixels = _drafted(data, frame, size, scale)
+    else:
+        pixels = _resized(turn_upright(_pixels(data, found, image), frame.orientation), size)
+    if extension == "jpg":
+        data = encode_jpeg(pixels, recipe.quality or DEFAULT_QUALITY)
+    elif extension == "npy":
+        data = encode_npy(pixels)
+    else:  # WebP too: a second lossy encoding of it would be a surprise.
+        extension, data = "png", encode_png(pixels)
+    seek = build_index(data) if extension == "jpg" else b""
+    return Picture(extension, data, seek, frame, size, pixels.dtype != np.uint8, [*events, "encoded"])
+
+
+def _open(data: bytes, recipe: Recipe) -> tuple[Frame, str | None, Image.Image | None]:
+    """The frame, the extension under which the bytes could be kept, and Pillow's image if it was needed."""
+    if data.startswith(_NPY):
+        return Frame(*_npy_size(data), 1), None, None
+    if (size := _plain_jpeg_size(data)) and size[0] * size[1] <= recipe.max_pixels:
+        return Frame(*size, 1), "jpg", None
+    image = open_image(data, page=recipe.page, max_pixels=recipe.max_pixels)
+    return Frame(image.height, image.width, orientation(image)), _KEPT.get(image.format or ""), image
+
+
+def _plain_jpeg_size(data: bytes) -> tuple[int, int] | None:
+    """The size of a JPEG that has no metadata to rotate it. Pillow's parser would hold the GIL for long."""
+    if not data.startswith(b"\xff\xd8"):
+        return None
+    at, size = 2, None
+    while at + 9 <= len(data) and data[at] == 0xFF:
+        marker, end = data[at + 1], at + 2 + int.from_bytes(data[at + 2 : at + 4])
+        if marker == 0xDA:
+            return size if size and all(size) else None
+        if marker in (0xC0, 0xC1, 0xC2) and size is None and data[at + 4] == 8:
+            size = int.from_bytes(data[at + 5 : at + 7]), int.from_bytes(data[at + 7 : at + 9])
+        elif marker == 0xE1:
+            tags = (b"\x01\x12", b"\x12\x01", b"Orientation")  # EXIF's in either byte order, and XMP's
+            if any(data.find(tag, at, end) >= 0 for tag in tags):
+                return None
+        elif marker not in (0xC4, 0xDB, 0xDD, 0xFE) and not 0xE0 <= marker <= 0xEF:
+            return None
+        at = end
+    return None
+
+
+def _npy_size(data: bytes) -> tuple[int, int]:
+    height, width = decode(data, None).shape[:2]
+    return height, width
+
+
+def _losses(image: Image.Image) -> list[str]:
+    """What Pillow will leave out. The tiles that tell are gone once the image is loaded."""
+    events = []
+    if image.format == "TIFF":
+        bits = image.tag_v2.get(258, ())  # type: ignore[attr-defined]
+        deep = 16 in (bits if isinstance(bits, tuple) else (bits,))
+    else:
+        deep = any(";16" in str(tile[3]) for tile in getattr(image, "tile", ()))
+    if deep and not image.mode.startswith(("I", "F")):
+        events.append("reduced")
+    if image.format == "TIFF" and getattr(image, "is_animated", False):
+        events.append("multi_page")
+    return events
+
+
+def _pixels(data: bytes, found: str | None, image: Image.Image | None) -> Pixels:
+    """A full, strict decode."""
+    if found == "jpg":
+        return _jpeg_pixels(data)
+    return decode(data, None) if image is None else to_array(image, None)
+
+
+def _jpeg_pixels(data: bytes) -> Pixels:
+    try:
+        space = simplejpeg.decode_jpeg_header(data)[2]
+        pixels = simplejpeg.decode_jpeg(data, "GRAY" if space == "Gray" else "RGB")
+        if space not in ("CMYK", "YCCK"):  # For those, Pillow's rounding is the one that the loader gives.
+            return pixels
+    except (ValueError, KeyError) as error:
+        # Pillow reads odd headers that simplejpeg will not, but it would also paint lost data grey.
+        if _LOST_DATA.search(str(error)):
+            raise DamageError(f"it is truncated or corrupt ({error})") from None
+    return decode(data, None)
+
+
+def _resized(pixels: Pixels, size: tuple[int, int], box: Any = None) -> Pixels:
+    if pixels.shape[:2] == size and box is None:
+        return pixels
+    plane = np.ascontiguousarray(pixels[:, :, 0] if pixels.shape[2] == 1 else pixels)
+    deep = pixels.dtype != np.uint8
+    image = Image.fromarray(plane.astype(np.float32) if deep else plane)
+    out = np.asarray(image.resize(size[::-1], Image.Resampling.BILINEAR, box))
+    return (np.rint(out).astype(np.uint16) if deep else out).reshape(*size, -1)
+
+
+def _draft_scale(frame: Frame, size: tuple[int, int]) -> int:
+    room = min(full / (_DRAFT_MARGIN * side) for full, side in zip(frame.upright, size))
+    return max(scale for scale in (1, 2, 4, 8) if scale == 1 or scale <= room)
+
+
+def _drafted(data: bytes, frame: Frame, size: tuple[int, int], scale: int) -> Pixels:
+    height, width = frame.height / scale, frame.width / scale
+    try:
+        grey = simplejpeg.decode_jpeg_header(data)[2] == "Gray"
+        small = simplejpeg.decode_jpeg(
+            data, "GRAY" if grey else "RGB", min_height=math.ceil(height), min_width=math.ceil(width)
+        )
+    except (ValueError, KeyError):
+        small = None
+    if small is None or small.shape[:2] != (math.ceil(height), math.ceil(width)):
+        return _resized(turn_upright(_jpeg_pixels(data), frame.orientation), size)
+    # The last row and column of a scaled decode reach past the image; the box leaves that part out.
+    sideways = frame.orientation > 4
+    return turn_upright(
+        _resized(small, (size[1], size[0]) if sideways else size, (0, 0, width, height)), frame.orientation
+    )

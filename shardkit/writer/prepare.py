@@ -1,0 +1,130 @@
+"""The work done for each sample, in a thread, a process or on another machine."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import PIL
+import simplejpeg
+
+import shardkit
+from shardkit.errors import DamageError, ShardkitError
+from shardkit.images import extension
+from shardkit.shards.fields import Kind
+from shardkit.shards.record import to_members
+from shardkit.sources.sample import FileRange, Problem, Sample
+from shardkit.writer.geometry import draw_masks, place
+from shardkit.writer.picture import read_frame, store_picture
+from shardkit.writer.recipe import Recipe
+
+
+class Prepared(NamedTuple):
+    members: dict[str, bytes]  # by extension, the image first
+    size: tuple[int, int]
+    classes: list[int]  # the image's, or else its objects'
+    events: Counter[str]
+
+
+class Item(NamedTuple):
+    sample: Sample
+    length: int | None  # of the image when the write began; None if it could not be found
+
+
+def encoders() -> str:
+    """What the bytes depend on, besides the source and the options."""
+    built = "with" if extension.native else "without"
+    return (
+        f"shardkit {shardkit.__version__} {built} its C extension, Pillow {PIL.__version__}, "
+        f"simplejpeg {simplejpeg.__version__}"
+    )
+
+
+@dataclass(frozen=True)
+class Preparer:
+    recipe: Recipe
+    fields: Mapping[str, Kind]
+    encoders: str
+
+    def prepare(self, items: list[Item]) -> list[Prepared | Problem]:
+        if encoders() != self.encoders:
+            raise ShardkitError(
+                f"A worker has {encoders()}, and the writer has {self.encoders}. They would write different "
+                "bytes: install the same versions everywhere."
+            )
+        return [self._attempt(item, whole=True) for item in items]  # type: ignore[misc]
+
+    def check_annotations(self, items: list[Item]) -> list[Problem | None]:
+        """Hold each sample's annotations against its image's header."""
+        return [self._attempt(item, whole=False) for item in items]  # type: ignore[misc]
+
+    def rehearse(self, items: list[Item]) -> list[Problem | None]:
+        return [result if isinstance(result, Problem) else None for result in self.prepare(items)]
+
+    def _attempt(self, item: Item, *, whole: bool) -> Prepared | Problem | None:
+        sample = item.sample
+        data = _read(item)
+        if isinstance(data, Problem):
+            return data
+        try:
+            if whole:
+                return self._prepared(sample, data)
+            draw_masks(sample, read_frame(data, self.recipe))
+        except ShardkitError as error:
+            return Problem(_where(sample), str(error))
+        return None
+
+    def _prepared(self, sample: Sample, data: bytes) -> Prepared:
+        picture = store_picture(data, self.recipe)
+        events = Counter(picture.events)
+        if picture.sixteen_bit:
+            events["sixteen_bit"] = 1
+        values = sample.values
+        if "boxes" in self.fields or "mask" in self.fields:
+            values = place(sample, self.fields, picture.frame, picture.size, events)
+        members = {picture.extension: picture.data}
+        try:
+            members |= to_members(self.fields, {**values, "filename": _as_text(sample.filename)})
+        except (OverflowError, UnicodeError, TypeError, ValueError) as error:
+            raise DamageError(f"one of its values cannot be stored ({error}). Change the value") from None
+        if self.recipe.holds_jpegs:
+            members["seek"] = picture.seek
+        classes = [values["label"]] if "label" in self.fields else values.get("labels") or []
+        return Prepared(members, picture.size, classes, events)
+
+
+def read_image(image: str | bytes | FileRange) -> bytes:
+    if isinstance(image, bytes):
+        return image
+    if isinstance(image, FileRange):
+        with open(image.path, "rb") as file:
+            file.seek(image.offset)
+            return file.read(image.length)
+    with open(image, "rb", buffering=0) as whole:
+        return whole.read()
+
+
+def _read(item: Item) -> bytes | Problem:
+    """A file that was there when the write began and is now different is no reason to skip it."""
+    where = _where(item.sample)
+    try:
+        data = read_image(item.sample.image)
+    except OSError as error:
+        if item.length is None or isinstance(error, PermissionError | IsADirectoryError):
+            return Problem(where, f"it cannot be read ({error.strerror})")
+        raise ShardkitError(
+            f"Cannot read {where}: {error.strerror}. The source must stay as it is during a write, and "
+            "workers on other machines must find it at the same path."
+        ) from None
+    if len(data) != item.length:
+        raise ShardkitError(f"{where} changed during the write. Write again once the source is still.")
+    return data if data else Problem(where, "the file is empty")
+
+
+def _where(sample: Sample) -> str:
+    return sample.image if isinstance(sample.image, str) else sample.filename
+
+
+def _as_text(name: str) -> str:
+    """A name that is not UTF-8 on disk keeps its odd bytes as escapes."""
+    return name if name.isascii() else name.encode(errors="surrogateescape").decode(errors="backslashreplace")

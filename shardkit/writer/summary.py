@@ -1,0 +1,91 @@
+"""What a write did, and what kept it from being done."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from shardkit.errors import ShardkitError, printable
+from shardkit.sources.sample import Problem
+
+_SHOWN = 20
+# By the name under which it is counted: what is counted, and what happened to it.
+COUNTS = {
+    "indexed": ("JPEG", "with a seek index"),
+    "resized": ("image", "resized"),
+    "encoded": ("image", "encoded anew"),
+    "rotated": ("image", "turned upright by EXIF orientation"),
+    "turned_annotations": ("image", "annotated before that turn, so boxes and masks were turned too"),
+    "sixteen_bit": ("image", "in 16-bit grey, with their values kept"),
+    "reduced": ("image", "in 16-bit colour, which Pillow reduces to 8 bits"),
+    "multi_page": ("TIFF", "with several pages, of which one was taken (see --page)"),
+    "no_objects": ("image", "with no annotated objects"),
+    "no_mask": ("image", "with no mask, given one of all 255"),
+    "clipped_boxes": ("box", "clipped to the image"),
+    "dropped_boxes": ("box", "dropped for having no area in the image"),
+}
+
+
+@dataclass(frozen=True, repr=False)
+class Summary:
+    destination: str
+    source: str  # the format that was found
+    samples: int
+    shards: int
+    bytes: int
+    splits: dict[str, int]  # samples by subfolder; empty where there are none
+    classes: list[str]
+    fields: dict[str, str]
+    counts: dict[str, int]  # every key of COUNTS
+    notes: list[str]
+    skipped: list[Problem]
+    continued: int  # shards that an earlier run had finished
+
+    def __repr__(self) -> str:
+        lines = [
+            f"Wrote {plural(self.samples, 'sample')} in {plural(self.shards, 'shard')} "
+            f"({self.bytes / 1e6:,.1f} MB) to {self.destination}",
+            f"  source   {self.source}",
+            f"  fields   {', '.join(f'{name} ({kind})' for name, kind in self.fields.items())}",
+        ]
+        if self.classes:
+            more = ", ..." if len(self.classes) > 8 else ""
+            lines.append(f"  classes  {len(self.classes):,}: {', '.join(self.classes[:8])}{more}")
+        if self.splits:
+            lines.append(
+                f"  splits   {', '.join(f'{name} {count:,}' for name, count in self.splits.items())}"
+            )
+        if self.continued:
+            lines.append(f"  Continued after {plural(self.continued, 'shard')} that an earlier run finished.")
+        for key, (noun, what) in COUNTS.items():
+            if self.counts[key]:
+                lines.append(f"  {plural(self.counts[key], noun)} {what}")
+        lines += [f"  {note}" for note in self.notes]
+        if self.skipped:
+            lines.append(f"Skipped {len(self.skipped):,}:")
+            lines += [f"  {_line(problem)}" for problem in self.skipped]
+        return "\n".join(map(printable, lines))
+
+
+class BadSourceError(ShardkitError):
+    """Samples that cannot be written."""
+
+
+def refusal(problems: Sequence[Problem], *, can_skip: bool = True) -> BadSourceError:
+    lines = [printable(_line(problem)) for problem in problems[:_SHOWN]]
+    if len(problems) > _SHOWN:
+        lines.append(f"... and {len(problems) - _SHOWN:,} more.")
+    if not can_skip:
+        return BadSourceError("\n".join(["No sample could be written.", *lines]))
+    if len(problems) > 1:
+        lines.insert(0, f"The source has {len(problems):,} problems.")
+    them = "them" if len(problems) > 1 else "it"
+    return BadSourceError(
+        "\n".join([*lines, f"Fix or remove {them}, or pass --on-error skip to write the rest."])
+    )
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith(('x', 's')) else 's'}"
+
+
+def _line(problem: Problem) -> str:
+    return f"{problem.where}: {problem.cause.rstrip('.')}."
