@@ -1,0 +1,1 @@
+"""Benchmarks and fuzzers. Run them from the repository root, as `python -m tools.NAME`."""

@@ -1,0 +1,24 @@
+"""torchvision's ImageFolder under a DataLoader, and the usual loop for a dataset's mean and std."""
+
+import torch
+from torch.utils.data import DataLoader
+from torchvision import transforms
+from torchvision.datasets import ImageFolder
+
+from tools.benchmark.peers import Epoch
+from tools.benchmark.workloads import BATCH, Job
+
+
+def load(job: Job) -> Epoch:
+    transform = transforms.Compose([*job.work.steps(transforms), transforms.PILToTensor()])
+    dataset = ImageFolder(job.source, transform)
+    loader = DataLoader(dataset, BATCH, job.work.shuffle, num_workers=job.workers, persistent_workers=True)
+    return lambda: loader
+
+
+def stats(job: Job) -> None:
+    transform = transforms.Compose([transforms.Resize((224, 224)), transforms.ToTensor()])
+    sums, squares = torch.zeros(3), torch.zeros(3)
+    for images, _ in DataLoader(ImageFolder(job.source, transform), batch_size=1):
+        sums += images.sum(dim=(0, 2, 3))
+        squares += (images**2).sum(dim=(0, 2, 3))

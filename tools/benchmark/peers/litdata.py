@@ -1,0 +1,34 @@
+"""litdata's optimised chunks, holding the JPEGs as they are, with torchvision v2 on tensors."""
+
+from pathlib import Path
+from typing import Any
+
+import litdata
+from torchvision.transforms import v2
+
+from tools.benchmark.peers import Epoch
+from tools.benchmark.workloads import BATCH, Job
+
+
+def _sample(item: tuple[str, int]) -> dict[str, Any]:
+    return {"image": litdata.Jpeg(bytes=Path(item[0]).read_bytes()), "label": item[1]}
+
+
+def write(job: Job) -> None:
+    items = [(str(file), label) for file, label in job.labelled_files()]
+    litdata.optimize(_sample, items, job.data, chunk_bytes="64MB", num_workers=job.workers)
+
+
+def load(job: Job) -> Epoch:
+    transform = v2.Compose(job.work.steps(v2))
+    dataset = litdata.StreamingDataset(
+        job.data,
+        shuffle=job.work.shuffle,
+        drop_last=False,
+        transform=lambda sample: (transform(sample["image"]), sample["label"]),
+        **job.options,
+    )
+    loader = litdata.StreamingDataLoader(
+        dataset, batch_size=BATCH, num_workers=job.workers, persistent_workers=True
+    )
+    return lambda: loader
