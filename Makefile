@@ -1,0 +1,48 @@
+# Each target installs what it needs into .venv. To use an environment that you already have, and install
+# nothing, name its interpreter: make test PYTHON=python3
+PYTHON = .venv/bin/python
+PYTEST_FLAGS = -n auto --maxprocesses 8 --dist worksteal
+
+# pip is told to compile nothing, which saves minutes on torch, so Python must cache what it does import.
+unexport PYTHONDONTWRITEBYTECODE
+INSTALL = $(PYTHON) -m pip install --no-compile
+
+.PHONY: demo test test-gpu lint extension
+
+demo:
+	$(PYTHON) examples/demo.py $(if $(IMAGES),"$(IMAGES)") --output demo-output
+
+test:
+	$(PYTHON) -m pytest $(PYTEST_FLAGS)
+
+test-gpu:
+	$(PYTHON) -c "import torch; torch.cuda.is_available() or exit('make test-gpu needs a CUDA device')"
+	$(PYTHON) -m pytest -m gpu tests
+	$(PYTHON) -m tools.bench_device --gpu
+
+lint:
+	$(PYTHON) -m ruff check .
+	$(PYTHON) -m ruff format --check .
+	$(PYTHON) -m mypy
+
+demo test test-gpu: extension
+
+extension:
+	$(PYTHON) setup.py --quiet build_ext --inplace
+
+ifeq ($(origin PYTHON),file)
+demo extension: .venv/has-package
+test test-gpu: .venv/has-test
+lint: .venv/has-lint
+else
+export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
+endif
+
+.venv/has-package: pyproject.toml
+	python3 -m venv .venv
+	$(INSTALL) "setuptools>=77" --editable .
+	touch $@
+
+.venv/has-%: .venv/has-package
+	$(INSTALL) --editable ".[$*]"
+	touch $@
