@@ -1,5 +1,7 @@
 """The JPEG seek index, which lets a crop be decoded without the rest of the image."""
 
+import simplejpeg
+
 from shardkit.images.extension import native
 
 
@@ -8,4 +10,13 @@ def build_index(jpeg: bytes) -> bytes:
 
     An index also proves that the entropy-coded data is complete and that simplejpeg takes the header.
     """
-    return b"" if native is None else b""
+    if native is None:
+        return b""
+    try:
+        index: bytes = native.build_index(jpeg)
+        simplejpeg.decode_jpeg_header(jpeg)
+        # Some faults, such as a missing quantisation table, show only in a decode.
+        simplejpeg.decode_jpeg(native.splice(jpeg, index, 0, 0, 1, 1)[0])
+    except (ValueError, KeyError):
+        return b""
+    return index

@@ -1,0 +1,230 @@
+#include "jpeg.h"
+
+static const char UNSUPPORTED[] = "not a single-scan baseline JPEG of a common sampling";
+static const char BAD_HEADER[] = "the JPEG header is malformed";
+
+static unsigned symbol_entry(const Table *table, int length, int symbol) {
+    if (table->is_dc) return symbol < DC_CATEGORIES ? (unsigned)(symbol << 8 | (length + symbol)) : 0;
+    int run = symbol >> 4, size = symbol & 15;
+    if (size > 10) return 0;
+    return (unsigned)((size || run == 15 ? run + 1 : END_OF_BLOCK) << 8 | (length + size));
+}
+
+/* An optimised table lacks the categories that its image never used, and a splice may need any. They are
+ * added after the last code, which leaves every existing code as it is. */
+static int complete_dc_table(Table *table) {
+    int present[DC_CATEGORIES] = {0}, missing = DC_CATEGORIES, longest = 0;
+    for (int i = 0; i < table->total; i++) {
+        int symbol = table->symbols[i];
+        if (symbol > 15) return 0;
+        if (symbol < DC_CATEGORIES && !present[symbol]++) missing--;
+    }
+    if (!missing) return 1;
+    for (int length = 1; length <= 16; length++)
+        if (table->counts[length]) longest = length;
+    int32_t unused = 1;
+    for (int length = 1; length <= 16; length++) {
+        unused = 2 * unused - table->counts[length];
+        if (length < longest || unused <= missing) continue; /* The code of all ones must stay unused. */
+        if (table->total + missing > 255) return 0;
+        table->counts[length] = (uint8_t)(table->counts[length] + missing);
+        for (int category = 0; category < DC_CATEGORIES; category++)
+            if (!present[category]) table->symbols[table->total++] = (uint8_t)category;
+        return 1;
+    }
+    return 0;
+}
+
+static int prepare_table(Table *table) {
+    if (table->used) return 1;
+    if (!table->total || (table->is_dc && !complete_dc_table(table))) return 0;
+    table->used = 1;
+    memset(table->fast, 0, sizeof table->fast);
+    int32_t code = 0, next = 0;
+    for (int length = 1; length <= 16; length++, code <<= 1) {
+        table->first_code[length] = code;
+        table->first_symbol[length] = next;
+        if (code + table->counts[length] >= (int32_t)1 << length) return 0;
+        for (int i = 0; i < table->counts[length]; i++, code++) {
+            int symbol = table->symbols[next++];
+            if (table->is_dc && symbol < DC_CATEGORIES) {
+                table->category_code[symbol] = (uint16_t)code;
+                table->category_length[symbol] = (uint8_t)length;
+            }
+            if (length > FAST_BITS) continue;
+            uint16_t entry = (uint16_t)symbol_entry(table, length, symbol);
+            uint16_t *slots = table->fast + (code << (FAST_BITS - length));
+            for (int slot = 0; slot < 1 << (FAST_BITS - length); slot++) slots[slot] = entry;
+        }
+    }
+    return 1;
+}
+
+static Error parse_tables(Jpeg *jpeg, const uint8_t *body, size_t size) {
+    while (size) {
+        if (size < 17 || body[0] >> 4 > 1 || (body[0] & 15) > 3) return BAD_HEADER;
+        Table *table = &jpeg->tables[body[0] >> 4][body[0] & 15];
+        size_t total = 0;
+        for (int length = 1; length <= 16; length++) total += table->counts[length] = body[length];
+        if (total > 256 || total > size - 17) return BAD_HEADER;
+        memcpy(table->symbols, body + 17, total);
+        table->total = (int)total;
+        body += 17 + total;
+        size -= 17 + total;
+    }
+    return NULL;
+}
+
+static Error parse_frame(Jpeg *jpeg, const uint8_t *body, size_t size) {
+    if (size < 6 || size != 6 + 3 * (size_t)body[5]) return BAD_HEADER;
+    jpeg->height = body[1] << 8 | body[2];
+    jpeg->width = body[3] << 8 | body[4];
+    jpeg->components = body[5];
+    if (body[0] != 8 || !jpeg->height || !jpeg->width || (body[5] != 1 && body[5] != 3)) return UNSUPPORTED;
+    int across = body[7] >> 4, down = body[7] & 15;
+    if (across < 1 || across > 2 || down < 1 || down > 2) return UNSUPPORTED;
+    if (jpeg->components == 1) across = down = 1; /* A lone component is coded block by block. */
+    else if (body[10] != 0x11 || body[13] != 0x11) return UNSUPPORTED;
+    jpeg->blocks[0] = across * down;
+    jpeg->blocks[1] = jpeg->blocks[2] = 1;
+    jpeg->mcu_width = 8 * across;
+    jpeg->mcu_height = 8 * down;
+    jpeg->columns = (jpeg->width + jpeg->mcu_width - 1) / jpeg->mcu_width;
+    jpeg->rows = (jpeg->height + jpeg->mcu_height - 1) / jpeg->mcu_height;
+    return NULL;
+}
+
+static Error parse_scan_header(Jpeg *jpeg, const uint8_t *body, size_t size) {
+    if (!jpeg->frame.data) return BAD_HEADER;
+    if (size != 4 + 2 * (size_t)jpeg->components || body[0] != jpeg->components) return UNSUPPORTED;
+    if (body[size - 3] != 0 || body[size - 2] != 63 || body[size - 1] != 0) return UNSUPPORTED;
+    for (int c = 0; c < jpeg->components; c++) {
+        int dc = body[2 + 2 * c] >> 4, ac = body[2 + 2 * c] & 15;
+        if (body[1 + 2 * c] != jpeg->frame.data[10 + 3 * c]) return UNSUPPORTED;
+        if (dc > 3 || ac > 3) return BAD_HEADER;
+        jpeg->dc[c] = &jpeg->tables[0][dc];
+        jpeg->ac[c] = &jpeg->tables[1][ac];
+        if (!prepare_table(jpeg->dc[c]) || !prepare_table(jpeg->ac[c])) return UNSUPPORTED;
+    }
+    /* A block takes two bits at least. This keeps all work and memory in proportion to the file. */
+    if ((uint64_t)jpeg->rows * (uint64_t)jpeg->columns > 4 * (uint64_t)jpeg->scan.size)
+        return "the JPEG is too short for its size";
+    return NULL;
+}
+
+Error parse_jpeg(Span file, Jpeg *jpeg) {
+    if (file.size < 4 || file.size >= 1u << 28 || file.data[0] != 0xFF || file.data[1] != 0xD8) return UNSUPPORTED;
+    jpeg->restart = jpeg->kept_count = 0;
+    jpeg->frame.data = NULL;
+    for (int i = 0; i < 8; i++) {
+        Table *table = &jpeg->tables[i / 4][i % 4];
+        table->is_dc = i < 4;
+        table->total = table->used = 0;
+    }
+    for (size_t at = 2;;) {
+        while (file.size - at > 4 && file.data[at] == 0xFF && file.data[at + 1] == 0xFF) at++;
+        if (file.size - at < 4 || file.data[at] != 0xFF) return BAD_HEADER;
+        int marker = file.data[at + 1];
+        Span segment = {file.data + at, 2 + (size_t)(file.data[at + 2] << 8 | file.data[at + 3])};
+        if (segment.size < 4 || segment.size > file.size - at) return BAD_HEADER;
+        const uint8_t *body = segment.data + 4;
+        size_t size = segment.size - 4;
+        at += segment.size;
+        Error error = NULL;
+        if (marker == 0xDA) {
+            jpeg->scan_header = segment;
+            jpeg->scan = (Span){file.data + at, file.size - at};
+            return parse_scan_header(jpeg, body, size);
+        } else if (marker == 0xC0 || marker == 0xC1) {
+            error = jpeg->frame.data ? BAD_HEADER : parse_frame(jpeg, body, size);
+            jpeg->frame = segment;
+        } else if (marker == 0xC4) {
+            error = parse_tables(jpeg, body, size);
+        } else if (marker == 0xDD) {
+            if (size != 2) return BAD_HEADER;
+            jpeg->restart = body[0] << 8 | body[1];
+        } else if (marker == 0xDB || marker == 0xE0 || marker == 0xEE) { /* quantisation, JFIF, Adobe */
+            if (jpeg->kept_count == MAX_KEPT) return UNSUPPORTED;
+            jpeg->kept[jpeg->kept_count++] = segment;
+        } else if (marker != 0xFE && (marker & 0xF0) != 0xE0) {
+            return UNSUPPORTED;
+        }
+        if (error) return error;
+    }
+}
+
+size_t unstuff(Span scan, size_t *at, size_t stop, uint8_t *out) {
+    size_t from = *at, written = 0;
+    stop = MIN(stop, scan.size);
+    while (from < stop) {
+        const uint8_t *found = memchr(scan.data + from, 0xFF, stop - from);
+        size_t plain = found ? (size_t)(found - scan.data) - from : stop - from;
+        memcpy(out + written, scan.data + from, plain);
+        written += plain;
+        from += plain;
+        if (!found || from + 1 == scan.size || found[1]) break;
+        out[written++] = 0xFF;
+        from += 2;
+    }
+    *at = from;
+    return written;
+}
+
+int is_marker(Span scan, size_t at, int first, int last) {
+    return at + 2 <= scan.size && scan.data[at] == 0xFF && scan.data[at + 1] >= first && scan.data[at + 1] <= last;
+}
+
+static unsigned long_code_entry(const Table *table, uint64_t bits) {
+    for (int length = FAST_BITS + 1; length <= 16; length++) {
+        int32_t place = (int32_t)(bits >> (64 - length)) - table->first_code[length];
+        if (place >= 0 && place < table->counts[length])
+            return symbol_entry(table, length, table->symbols[table->first_symbol[length] + place]);
+    }
+    return 0;
+}
+
+static inline unsigned next_entry(const Table *table, uint64_t bits) {
+    unsigned entry = table->fast[bits >> (64 - FAST_BITS)];
+    return entry ? entry : long_code_entry(table, bits);
+}
+
+int read_dc(const Table *table, Cursor *cursor, int component) {
+    if (cursor->at >= cursor->end) return 0;
+    uint64_t bits = peek(cursor->data, cursor->at);
+    unsigned entry = next_entry(table, bits), taken = entry & 255, category = entry >> 8;
+    if (!entry) return 0;
+    int mask = (1 << category) - 1, value = (int)(bits >> (64 - taken)) & mask;
+    cursor->dc[component] += value > mask >> 1 ? value : value - mask;
+    cursor->at += taken;
+    return cursor->dc[component] >= -2047 && cursor->dc[component] <= 2047;
+}
+
+int skip_ac(const Table *table, Cursor *cursor) {
+    size_t at = cursor->at;
+    unsigned coefficient = 1;
+    while (coefficient < 64) { /* Two codes and their values always fit in one peek. */
+        uint64_t bits = peek(cursor->data, at);
+        unsigned entry = next_entry(table, bits);
+        if (!entry) return 0;
+        at += entry & 255;
+        if ((coefficient += entry >> 8) >= 64) break;
+        if (!(entry = next_entry(table, bits << (entry & 63)))) return 0;
+        at += entry & 255;
+        coefficient += entry >> 8;
+    }
+    cursor->at = at;
+    return at <= cursor->end && (coefficient == 64 || coefficient >= END_OF_BLOCK);
+}
+
+int skip_blocks(const Jpeg *jpeg, Cursor *cursor, int component, int count) {
+    while (count--)
+        if (!read_dc(jpeg->dc[component], cursor, component) || !skip_ac(jpeg->ac[component], cursor)) return 0;
+    return 1;
+}
+
+int skip_mcus(const Jpeg *jpeg, Cursor *cursor, int count) {
+    for (; count > 0; count--)
+        for (int c = 0; c < jpeg->components; c++)
+            if (!skip_blocks(jpeg, cursor, c, jpeg->blocks[c])) return 0;
+    return 1;
+}

@@ -1,0 +1,116 @@
+"""Any image that Pillow opens, as an array."""
+
+import contextlib
+import io
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from shardkit.errors import DamageError
+
+MAX_PIXELS = 500_000_000
+_ORIENTATION_TAG = 0x0112
+_limit_lock = threading.RLock()
+_limit_users: list[int | None] = []
+
+
+def open_image(data: bytes | memoryview, *, page: int = 0, max_pixels: int = MAX_PIXELS) -> Image.Image:
+    """Read the header alone. Errors give the cause; the caller adds the file."""
+    with _reading():
+        try:
+            # Pillow decodes EPS by running Ghostscript on it, and data never gets to run a program.
+            if bytes(data[:4]) in (b"%!PS", b"\xc5\xd0\xd3\xc6"):
+                raise DamageError("it is PostScript, which is a program and not an image")
+            image = Image.open(io.BytesIO(data))
+        except Image.UnidentifiedImageError:
+            raise DamageError("it is not an image" if len(data) else "it is empty") from None
+        if page and image.format == "TIFF":
+            pages = getattr(image, "n_frames", 1)
+            if not -pages <= page < pages:
+                raise DamageError(f"it has {pages} page(s), counted from 0, and so no page {page}")
+            image.seek(page % pages)
+    check_pixels(image.height, image.width, max_pixels)
+    return image
+
+
+def check_pixels(height: int, width: int, max_pixels: int) -> None:
+    if height * width > max_pixels:
+        raise DamageError(f"it is {height}x{width}, which is past the limit of {max_pixels:,} pixels")
+
+
+def orientation(image: Image.Image) -> int:
+    """The EXIF orientation that is still to be applied to the loaded pixels, from 1 (none) to 8."""
+    if image.format == "TIFF":  # Pillow turns these as it loads them.
+        return 1
+    try:
+        with _reading():
+            value = image.getexif().get(_ORIENTATION_TAG)
+    except DamageError:  # Viewers show an image with broken EXIF as it is stored.
+        return 1
+    return int(value) if value in range(1, 9) else 1
+
+
+def to_array(image: Image.Image, mode: str | None) -> NDArray[Any]:
+    """(H, W, C) pixels in `mode`, or as stored for None: uint8 RGB, uint8 grey or uint16 grey."""
+    with _reading():
+        image.load()
+        if image.mode.startswith("I") or image.mode == "F":
+            return convert(_sixteen_bit(np.asarray(image))[:, :, None], mode)
+        grey = mode in ("L", "I;16") or image.mode in ("1", "L", "LA", "La")
+        if "transparency" in image.info:  # Alpha is dropped; this only keeps Pillow from warning of it.
+            image = image.copy()
+            del image.info["transparency"]
+        if image.mode != ("L" if grey else "RGB"):
+            image = image.convert("L" if grey else "RGB")
+        return convert(np.array(image).reshape(image.height, image.width, -1), mode)
+
+
+def convert(pixels: NDArray[Any], mode: str | None) -> NDArray[Any]:
+    """Stored (H, W, C) pixels in another mode. Depth is scaled, never clipped."""
+    if mode is None:
+        return pixels
+    if pixels.shape[2] == 3 and mode != "RGB":
+        pixels = np.array(Image.fromarray(pixels).convert("L"))[:, :, None]
+    if mode == "I;16":
+        return pixels if pixels.dtype == np.uint16 else pixels.astype(np.uint16) * np.uint16(257)
+    if pixels.dtype == np.uint16:
+        pixels = ((pixels.astype(np.uint32) + 128) // 257).astype(np.uint8)
+    return pixels.repeat(3, axis=2) if mode == "RGB" and pixels.shape[2] == 1 else pixels
+
+
+def turn_upright(pixels: NDArray[Any], exif_orientation: int) -> NDArray[Any]:
+    if exif_orientation > 4:
+        pixels = pixels.swapaxes(0, 1)
+    down, across = ((1, 1), (1, -1), (-1, -1), (-1, 1))[(exif_orientation - 1) % 4]
+    return np.ascontiguousarray(pixels[::down, ::across])
+
+
+def _sixteen_bit(values: NDArray[Any]) -> NDArray[np.uint16]:
+    if values.dtype.kind == "f":
+        raise DamageError("its pixels are floating-point, with no known range; convert it to 8 or 16 bits")
+    if values.min() < 0 or values.max() > 65535:
+        raise DamageError(f"its pixels run from {values.min()} to {values.max()}; convert it to 8 or 16 bits")
+    return values.astype(np.uint16)
+
+
+@contextlib.contextmanager
+def _reading() -> Iterator[None]:
+    """Lift Pillow's global pixel limit, which ours replaces, and make its many errors one."""
+    with _limit_lock:
+        _limit_users.append(_limit_users[0] if _limit_users else Image.MAX_IMAGE_PIXELS)
+        Image.MAX_IMAGE_PIXELS = None
+    try:
+        yield
+    except (DamageError, MemoryError):
+        raise
+    except Exception as error:  # Each of Pillow's plugins fails in its own way.
+        raise DamageError(f"it cannot be decoded ({error or type(error).__name__})") from None
+    finally:
+        with _limit_lock:
+            limit = _limit_users.pop()
+            if not _limit_users:
+                Image.MAX_IMAGE_PIXELS = limit
