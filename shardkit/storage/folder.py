@@ -4,6 +4,16 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, BinaryIO, NamedTuple, Protocol
+from urllib.parse import unquote
+
+from shardkit.errors import OptionError, ShardkitError
+from shardkit.storage.urls import redact
+
+_REMOTE = ("s3", "s3a", "gs", "az", "abfs", "abfss", "http", "https")
+
+
+class ReplacedError(ShardkitError):
+    """What is being read is no longer what was opened. It is not damage, so it is never skipped."""
 
 
 class Entry(NamedTuple):
@@ -51,6 +61,36 @@ def is_url(location: object) -> bool:
 
 
 def open_folder(location: str | os.PathLike[str], storage_options: Mapping[str, Any] | None = None) -> Folder:
+    """Nothing is read or checked yet, but a remote folder looks up its credentials."""
     from shardkit.storage.local import LocalFolder
 
-    return LocalFolder(location)
+    if storage_options is not None and not isinstance(storage_options, Mapping):
+        raise OptionError(f"storage_options must be a dict, not {type(storage_options).__name__}.")
+    if (path := local_path(location)) is not None:
+        return LocalFolder(path)
+    url = str(location)
+    if url.partition("://")[0].lower() not in _REMOTE:
+        raise OptionError(
+            f"Cannot open {redact(url)}: a URL starts with s3://, gs://, az://, https:// or file://."
+        )
+    try:
+        from shardkit.storage.remote import RemoteFolder
+
+        return RemoteFolder(url, storage_options or {})
+    except ModuleNotFoundError as error:
+        if error.name not in ("obstore", "boto3", "botocore"):
+            raise
+        raise ShardkitError(f'{redact(url)} needs {error.name}. Run: pip install "shardkit[s3]"') from None
+
+
+def local_path(location: str | os.PathLike[str]) -> str | None:
+    """The path of a location on this machine, file:// too. None for a remote one."""
+    text = os.fspath(location)
+    if text.lower().startswith("file://"):
+        path = unquote(text[7:])
+        path = path.removeprefix("localhost") if path.startswith("localhost/") else path
+        return path[1:] if os.name == "nt" and path[2:3] == ":" else path
+    scheme, found, rest = text.partition(":/")
+    if found and scheme in _REMOTE and not rest.startswith("/"):
+        raise OptionError(f"A URL needs two slashes, as in {scheme}://. Pass it as a string: Path drops one.")
+    return None if is_url(text) else text

@@ -27,7 +27,11 @@ class LocalFolder:
         return LocalFolder(self.path / name)
 
     def entries(self, *, recursive: bool = False) -> Iterator[Entry]:
-        with contextlib.suppress(MissingFileError), self._explained("list", ""), os.scandir(self.path) as found:
+        with (
+            contextlib.suppress(MissingFileError),
+            self._explained("list", ""),
+            os.scandir(self.path) as found,
+        ):
             for item in found:
                 if item.is_file():
                     with contextlib.suppress(MissingFileError):  # Removed since it was listed.

@@ -1,0 +1,40 @@
+"""An S3 server, a bucket and a fault proxy, all on loopback."""
+
+import os
+import shutil
+import uuid
+
+import pytest
+
+from tools import s3_server as servers
+from tools.fault_proxy import FaultProxy
+
+
+@pytest.fixture(scope="session")
+def s3_server(tmp_path_factory):
+    if os.environ.get("SHARDKIT_REQUIRE_ALL") and not shutil.which("minio"):
+        pytest.fail("a real MinIO is required, and there is no `minio` on PATH")
+    folder = tmp_path_factory.mktemp("s3")
+    with servers.serve(folder) as server:
+        yield server
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+@pytest.fixture
+def bucket(s3_server, monkeypatch):
+    """The s3:// URL of an empty bucket. The environment points at its server."""
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        monkeypatch.delenv(name)
+    for name, value in servers.environment(s3_server.endpoint).items():
+        monkeypatch.setenv(name, value)
+    name = f"bucket{uuid.uuid4().hex[:12]}"
+    s3_server.client().create_bucket(Bucket=name)
+    return f"s3://{name}"
+
+
+@pytest.fixture
+def proxy(s3_server, bucket, monkeypatch):
+    """A FaultProxy in front of the server. The environment points at it."""
+    with FaultProxy(s3_server.endpoint) as running:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", running.endpoint)
+        yield running
