@@ -123,9 +123,11 @@ def plain(value: Any, depth: int = 0) -> Any:
     if value is None or isinstance(value, bool | int | float | str | bytes):
         return value
     if isinstance(value, Mapping):
-        if not all(isinstance(key, str | int | bytes | float | np.generic) for key in value):
-            raise ValueError("has a key that is neither text nor a number. Change the key")
-        return {plain(key, depth + 1): plain(item, depth + 1) for key, item in value.items()}
+        # As in JSON, keys become text: msgpack in other readers refuses numbers there.
+        items = {str(key): plain(item, depth + 1) for key, item in value.items()}
+        if len(items) < len(value):
+            raise ValueError("has two keys that are the same as text. Change one")
+        return items
     if isinstance(value, list | tuple):
         return [plain(item, depth + 1) for item in value]
     if isinstance(value, os.PathLike):

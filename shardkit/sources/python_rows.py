@@ -99,8 +99,7 @@ class Spool:
         with open(self._path, "rb", buffering=0) as file:
             file.seek(self._rows[2 * number])
             data = file.read(self._rows[2 * number + 1])
-        options = {"ext_hook": _unpack_array, "strict_map_key": False, "unicode_errors": "surrogatepass"}
-        return Row(*msgpack.unpackb(data, **options))
+        return Row(*msgpack.unpackb(data, ext_hook=_unpack_array, unicode_errors="surrogatepass"))
 
     def image(self, row: Row) -> str | FileRange:
         return os.fsdecode(row.image) if isinstance(row.image, bytes) else FileRange(self._path, *row.image)

@@ -70,7 +70,7 @@ class Destination:
         else:
             self.refuse_if_taken()
             for place in self._places:
-                if not self.folder.claim(join(place, JOB_NAME), json.dumps(record).encode()):
+                if not self.folder.child(place).claim(JOB_NAME, json.dumps(record).encode()):
                     raise self._other_job(place, self._record(place) or {}, record)
             return
         for place in self._places:

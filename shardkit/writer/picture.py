@@ -2,6 +2,7 @@
 
 import math
 import re
+import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +13,7 @@ from PIL import Image
 from shardkit.errors import DamageError
 from shardkit.images.decode import decode
 from shardkit.images.encode import Pixels, encode_jpeg, encode_npy, encode_png
-from shardkit.images.pillow import open_image, orientation, to_array, turn_upright
+from shardkit.images.pillow import check_pixels, open_image, orientation, to_array, turn_upright
 from shardkit.images.seek import build_index
 from shardkit.writer.recipe import DEFAULT_QUALITY, Recipe
 from shardkit.writer.upright import Frame
@@ -20,10 +21,13 @@ from shardkit.writer.upright import Frame
 _KEPT = {"JPEG": "jpg", "MPO": "jpg", "PNG": "png", "WEBP": "webp"}
 _WANTED = {"jpeg": "jpg", "png": "png", "raw": "npy"}
 _NPY = b"\x93NUMPY"
+_PNG_METADATA = (b"eXIf", b"Xtexif", b"Raw profile type exif", b"XML:com.adobe.xmp")
 _LOST_DATA = re.compile("premature end|bad Huffman|bad arithmetic|instead of RST", re.IGNORECASE)
 # A scaled decode filters differently from the resize. With this many decoded pixels to each stored one,
 # the resize's filter dominates.
 _DRAFT_MARGIN = 2
+# Its last row and column average in the encoder's padding, which shows unless they are a small share.
+_DRAFT_LEAST_SIDE = {2: 128, 4: 512, 8: 2048}
 
 
 @dataclass
@@ -74,12 +78,24 @@ def store_picture(data: bytes, recipe: Recipe) -> Picture:
 
 def _open(data: bytes, recipe: Recipe) -> tuple[Frame, str | None, Image.Image | None]:
     """The frame, the extension under which the bytes could be kept, and Pillow's image if it was needed."""
+    image, found, turn = None, None, 1
     if data.startswith(_NPY):
-        return Frame(*_npy_size(data), 1), None, None
-    if (size := _plain_jpeg_size(data)) and size[0] * size[1] <= recipe.max_pixels:
-        return Frame(*size, 1), "jpg", None
-    image = open_image(data, page=recipe.page, max_pixels=recipe.max_pixels)
-    return Frame(image.height, image.width, orientation(image)), _KEPT.get(image.format or ""), image
+        height, width = decode(data, None).shape[:2]
+    elif size := _plain_jpeg_size(data):
+        (height, width), found = size, "jpg"
+    else:
+        image = open_image(data, page=recipe.page, max_pixels=sys.maxsize)
+        height, width, found = image.height, image.width, _KEPT.get(image.format or "")
+    try:
+        check_pixels(height, width, recipe.max_pixels)
+    except DamageError as error:
+        raise DamageError(f"{error}. If it is a real image, raise --max-pixels") from None
+    if image is not None and found != "png":
+        turn = orientation(image)
+    elif image is not None and any(sign in data for sign in _PNG_METADATA):
+        # Pillow loads a PNG to find its EXIF, and a load that failed there would seem to succeed next time.
+        turn = orientation(open_image(data, max_pixels=sys.maxsize))
+    return Frame(height, width, turn), found, image
 
 
 def _plain_jpeg_size(data: bytes) -> tuple[int, int] | None:
@@ -101,11 +117,6 @@ def _plain_jpeg_size(data: bytes) -> tuple[int, int] | None:
             return None
         at = end
     return None
-
-
-def _npy_size(data: bytes) -> tuple[int, int]:
-    height, width = decode(data, None).shape[:2]
-    return height, width
 
 
 def _losses(image: Image.Image) -> list[str]:
@@ -155,7 +166,10 @@ def _resized(pixels: Pixels, size: tuple[int, int], box: Any = None) -> Pixels:
 
 def _draft_scale(frame: Frame, size: tuple[int, int]) -> int:
     room = min(full / (_DRAFT_MARGIN * side) for full, side in zip(frame.upright, size))
-    return max(scale for scale in (1, 2, 4, 8) if scale == 1 or scale <= room)
+    fit = [
+        scale for scale, least in _DRAFT_LEAST_SIDE.items() if scale <= room and min(frame.upright) >= least
+    ]
+    return max(fit, default=1)
 
 
 def _drafted(data: bytes, frame: Frame, size: tuple[int, int], scale: int) -> Pixels:

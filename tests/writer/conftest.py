@@ -1,0 +1,13 @@
+import pytest
+
+from tests.writer.samples import make_photos
+
+
+@pytest.fixture
+def photos(tmp_path):
+    return make_photos(tmp_path / "photos")
+
+
+@pytest.fixture
+def dest(tmp_path):
+    return tmp_path / "shards"
