@@ -1,11 +1,18 @@
-"""Which files of a folder are images, and folders that hold nothing else."""
+"""What a folder holds, and which of its files are images."""
 
 import os
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING, BinaryIO
 
 from shardkit.errors import ShardkitError
+from shardkit.sources.documents import Fault
+
+if TYPE_CHECKING:
+    from PIL import Image
 
 # A file with one of these endings is meant as an image, so one that cannot be read is an error.
 IMAGE_ENDINGS = frozenset(
@@ -27,6 +34,7 @@ class Listing:
     root: Path
     images: list[str] = field(default_factory=list)
     others: list[str] = field(default_factory=list)
+    folders: list[str] = field(default_factory=list)  # each with a closing slash
 
 
 def ending(name: str) -> str:
@@ -51,6 +59,7 @@ def list_folder(root: Path) -> Listing:
             identity = (status.st_dev, status.st_ino)
             if status.st_ino and identity in above:  # a link to a folder that holds it
                 continue
+            listing.folders.append(prefix)
             with os.scandir(folder) as entries:
                 for entry in entries:
                     if entry.name.startswith(".") or entry.name in _LITTER:
@@ -66,6 +75,7 @@ def list_folder(root: Path) -> Listing:
             raise ShardkitError(f"cannot list {where}: {error.strerror}. Check the path.") from None
     listing.images.sort()
     listing.others.sort()
+    listing.folders.sort()
     return listing
 
 
@@ -73,15 +83,39 @@ def is_image(path: str) -> bool:
     extension = ending(path)
     if extension in IMAGE_ENDINGS or extension in _OTHER_ENDINGS:
         return extension in IMAGE_ENDINGS
-    from PIL import Image
-
     try:
-        with open(path, "rb") as file, warnings.catch_warnings():
+        with open(path, "rb") as file:
             if file.read(8).startswith((b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n")):
                 return True
-            warnings.simplefilter("ignore")
-            return Image.open(file).format not in _NOT_DECODED
-    except Image.DecompressionBombError:
-        return True
-    except Exception:  # Pillow's probes fail in many ways on files that are not images
+        with opened(path):
+            return True
+    except (OSError, Fault):
         return False
+
+
+@contextmanager
+def opened(path: str | BinaryIO, what: str = "") -> Iterator["Image.Image"]:
+    """An image of any size, with only its header read. Check its size before touching its pixels."""
+    from PIL import Image
+
+    limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
+    try:
+        with warnings.catch_warnings(action="ignore"), Image.open(path) as image:
+            if image.format in _NOT_DECODED:
+                raise ValueError(f"it is {image.format}")
+            yield image
+    except ShardkitError:
+        raise
+    except Exception as error:  # Pillow fails in many ways on files that are not images
+        raise Fault(f"{what or path} cannot be read as an image ({error}). Replace it.") from None
+    finally:
+        Image.MAX_IMAGE_PIXELS = limit
+
+
+def image_sizes(path: str) -> list[tuple[int, int]]:
+    """The (height, width) that annotations may refer to: upright, then as stored if EXIF turns it."""
+    with opened(path) as image:
+        width, height = image.size
+        # Asking a PNG for EXIF that its header lacks decodes all of it.
+        turned = "exif" in image.info and image.getexif().get(0x0112) in (5, 6, 7, 8)
+    return [(width, height), (height, width)] if turned else [(height, width)]

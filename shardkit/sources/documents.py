@@ -1,0 +1,146 @@
+"""Annotation files as text, JSON, XML and YAML, in any common encoding and within safe limits."""
+
+import codecs
+import json
+import re
+import reprlib
+from collections.abc import Callable
+from typing import Any
+from xml.etree import ElementTree
+
+import numpy as np
+
+from shardkit.errors import ShardkitError, warn_once
+
+MAX_DEPTH = 64
+
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_DECLARED = re.compile(rb"""\s*<\?xml[^>]*encoding\s*=\s*["']([\w.-]+)["']""")
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
+_TOO_DEEP = f"it is nested more than {MAX_DEPTH} levels deep, which is the limit. Flatten it."
+_SHORT = reprlib.Repr()
+_SHORT.maxlevel, _SHORT.maxstring, _SHORT.maxlist = 2, 120, 6
+
+
+class Fault(ShardkitError):
+    """Something wrong in an annotation. Whoever catches it knows which file is being read."""
+
+    def __init__(self, cause: str, place: int | str = "") -> None:
+        super().__init__(cause)
+        self.cause, self.place = cause, place
+
+    def fatal(self, file: str) -> ShardkitError:
+        """The error for a file that nothing can be taken from."""
+        return ShardkitError(f"{locate(file, self.place)}: {self.cause}")
+
+
+def locate(file: str, place: int | str) -> str:
+    """A file and a place in it. A number is a line."""
+    if isinstance(place, int):
+        return f"{file}, line {place}"
+    return f"{file}, {place}" if place else file
+
+
+def shown(value: Any) -> str:
+    """A value from a file, short enough for a message."""
+    return _SHORT.repr(value)
+
+
+def read_text(path: str, limit: int = -1) -> str:
+    """The file, or its first `limit` bytes. Line ends stay as they are."""
+    try:
+        with open(path, "rb") as file:
+            data = file.read(limit)
+    except OSError as error:
+        raise Fault(f"it cannot be read ({error.strerror}). Check the path and its permissions.") from None
+    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), None)
+    if encoding is None and b"\0" in data[:2]:
+        encoding = "utf-16-le" if data[0] else "utf-16-be"
+    declared = _DECLARED.match(data)
+    guesses = [encoding] if encoding else ["utf-8", *([declared[1].decode()] if declared else []), "cp1252"]
+    for guess in guesses:
+        try:
+            if len(data) == limit:
+                text = codecs.getincrementaldecoder(guess)().decode(data)
+            else:
+                text = data.decode(guess)
+        except (UnicodeError, LookupError):
+            continue
+        if guess == "cp1252" and limit < 0:
+            warn_once("an annotation file is not UTF-8 and was read as Windows-1252: check accented names")
+        return text.lstrip("\ufeff").rstrip("\x1a")
+    raise Fault("it is not text in a known encoding. Save it as UTF-8.")
+
+
+def lines_of(text: str) -> list[str]:
+    """Unlike `str.splitlines`, this does not break at the separators that JSON strings may hold."""
+    return text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
+
+
+def parse_json(text: str, hook: Callable[[dict[str, Any]], Any] | None = None) -> Any:
+    if len(text) > 2 * MAX_DEPTH and _nests_too_deep(text):
+        raise Fault(_TOO_DEEP)
+    try:
+        return json.loads(text, object_hook=hook)
+    except json.JSONDecodeError as error:
+        if not text.strip():
+            raise Fault("it is empty, which is not valid JSON. Export it again.") from None
+        cause = (
+            f"it is not valid JSON ({error.msg.removesuffix(' at')} at column {error.colno}). Fix it there."
+        )
+        raise Fault(cause, error.lineno) from None
+    except ValueError:
+        raise Fault("it holds a number with thousands of digits. Put that in quotes.") from None
+
+
+def _nests_too_deep(text: str) -> bool:
+    if text.count("[") + text.count("{") <= MAX_DEPTH:
+        return False
+    data = text.encode(errors="replace")
+    if b"\\" in data:
+        data = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = np.frombuffer(data.translate(None, _NOT_STRUCTURE), np.uint8)
+    quotes = marks == ord('"')
+    brackets = marks[~(np.logical_xor.accumulate(quotes) | quotes)]
+    steps = (brackets & 2).astype(np.int8) - 1  # this bit is set in [ and {, and clear in ] and }
+    return bool(steps.cumsum(dtype=np.int32).max(initial=0) > MAX_DEPTH)
+
+
+def parse_xml(text: str) -> ElementTree.Element:
+    """The root element, with tags in lower case and without their namespaces."""
+    if "<!ENTITY" in text:
+        raise Fault("it declares XML entities, which can expand without bound. Remove its DOCTYPE.")
+    try:
+        root = ElementTree.fromstring(text.lstrip())
+    except ElementTree.ParseError as error:
+        cause = str(error).partition(": line")[0]
+        raise Fault(f"it is not valid XML ({cause}). Fix it there.", error.position[0]) from None
+    level = [root]
+    for _ in range(MAX_DEPTH):
+        for element in level:
+            element.tag = element.tag.rpartition("}")[2].lower()
+        if not (level := [child for element in level for child in element]):
+            return root
+    raise Fault(_TOO_DEEP)
+
+
+def parse_yaml(text: str) -> Any:
+    """Lists, dicts and text. Other loaders would turn the classes `no` and `007` into False and 7."""
+    import yaml
+
+    try:
+        depth = 0
+        for event in yaml.parse(text, yaml.BaseLoader):
+            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+            if depth > MAX_DEPTH:
+                raise Fault(_TOO_DEEP)
+        return yaml.load(text, yaml.BaseLoader)
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        cause = getattr(error, "problem", None) or getattr(error, "reason", "")
+        raise Fault(f"it is not valid YAML ({cause}). Fix it there.", mark.line + 1 if mark else "") from None

@@ -1,0 +1,216 @@
+"""From the name that an annotation gives to the image that it means."""
+
+import functools
+import os
+import posixpath
+import unicodedata
+from collections import Counter, defaultdict
+from pathlib import Path
+from urllib.parse import unquote
+
+from shardkit.sources import conventions as names
+from shardkit.sources.conventions import family, folder_of, name_of, split_of_folder, stem_of
+from shardkit.sources.documents import Fault, shown
+from shardkit.sources.folders import IMAGE_ENDINGS, Listing, ending, list_folder
+
+
+class Finder:
+    """The images under a folder. Paths are relative to it, with forward slashes.
+
+    With `anywhere`, a path that leads to a file is taken as it is, and the folder is only listed for one
+    that does not. Otherwise an annotation can never bring in a file from outside the folder.
+    """
+
+    def __init__(self, root: Path, *, anywhere: bool = False, listing: Listing | None = None) -> None:
+        self.root, self.anywhere, self.listed = root, anywhere, listing
+        self._prefix = os.path.join(root, "")
+        self._contexts: dict[str, tuple[str, str | None]] = {}
+
+    @property
+    def listing(self) -> Listing:
+        if self.listed is None:
+            self.listed = list_folder(self.root)
+        return self.listed
+
+    def path(self, relative: str) -> str:
+        return relative if self.anywhere and os.path.isabs(relative) else self._prefix + relative
+
+    def relative(self, path: str) -> str:
+        if path.startswith(self._prefix):
+            return path[len(self._prefix) :].replace(os.sep, "/")
+        try:
+            return os.path.relpath(path, self.root).replace(os.sep, "/")
+        except ValueError:  # another drive
+            return name_of(path.replace(os.sep, "/"))
+
+    def find(self, stated: str, file: str, *, mask: bool = False) -> str:
+        """The image that `stated` names in the annotation file `file`."""
+        found = self.matches(stated, file, mask=mask)
+        if len(found) == 1:
+            return found[0]
+        if found:
+            raise Fault(f"{shown(stated)} could be {' or '.join(found[:3])}. Name its folder and extension.")
+        nearest = self._loose.get(_loosely(name_of(stated.replace("\\", "/"))))
+        hint = f" (the nearest is {shown(nearest)})" if nearest else ""
+        raise Fault(
+            f"no {'mask' if mask else 'image'} {shown(stated)} under {self.root}{hint}. Fix the name."
+        )
+
+    def matches(self, stated: str, file: str, *, mask: bool = False) -> list[str]:
+        """The images that fit best: none, one, or several that cannot be told apart."""
+        near, split = self._contexts.get(file) or self._context(file)
+        name = stated.replace("\\", "/")
+        if "./" in name or "//" in name:
+            name = posixpath.normpath(name)
+        if self.anywhere and ending(name) not in ("json", "xml", "txt"):
+            for path in (name,) if os.path.isabs(name) else (posixpath.normpath(near + name), name):
+                if os.path.isfile(self.path(path)):
+                    return [path]
+        beside = posixpath.normpath(near + name) if name.startswith("../") else near + name
+        if beside in self._all:
+            return [beside]
+        if "/" in name and name in self._all:
+            return [name]
+        key = _normal(name_of(name))
+        found = self._by_name.get(key) or self._by_stem.get(key) or self._by_name.get(unquote(key), [])
+        if len(found) > 8 or "/" in name:
+            found = self._along(folder_of(name), found, key)
+        if split and not split_of_folder(folder_of(name)) and split in self._splits:
+            found = [path for path in found if family(split_of_folder(folder_of(path))) in (split, None)]
+        if len(found) > 1:
+            place = near if split is None or split_of_folder(near) else f"{near}{split}/"
+            scores = [
+                (names.in_mask_folder(folder) == mask, names.closeness(place, folder)[:2], folder == near)
+                for folder in map(folder_of, found)
+            ]
+            best = max(scores)
+            found = [path for path, score in zip(found, scores) if score == best]
+        return found
+
+    def beside(self, file: str, stem: str | None = None) -> list[str]:
+        """The images that share the name of the annotation file: `a.jpg` for `a.json` or `a.jpg.json`."""
+        relative = self.relative(file)
+        folder, key = folder_of(relative), _normal(stem or stem_of(relative))
+        found = self._by_stem.get(key) or self._by_name.get(key, [])
+        if len(found) > 8:
+            found = self._by_tail.get((name_of(folder[:-1]), key), found)
+        if split := family(split_of_folder(folder)):
+            found = [path for path in found if family(split_of_folder(folder_of(path))) in (split, None)]
+        if len(found) > 1:
+            folders = map(folder_of, found)
+            scores = [(not names.in_mask_folder(f), names.closeness(folder, f)) for f in folders]
+            best = max(scores)
+            found = [path for path, score in zip(found, scores) if score == best]
+        if len(found) == 1 and self._other_group(folder, folder_of(found[0])):
+            return []
+        return found
+
+    def find_beside(self, file: str) -> str:
+        found = self.beside(file)
+        if len(found) == 1:
+            return found[0]
+        if found:
+            raise Fault(f"it could belong to {' or '.join(found[:3])}. Rename one of them.")
+        stem = stem_of(self.relative(file))
+        raise Fault(
+            f"no image named {shown(stem)} for it under {self.root}. Add the image or remove this file."
+        )
+
+    def _other_group(self, ours: str, theirs: str) -> bool:
+        """Whether `cats/1.json`, whose own image is gone, would be paired with `dogs/1.jpg`."""
+        name = name_of(ours[:-1])
+        return self._is_one_of_many(theirs) and name in self._folder_names and name not in theirs.split("/")
+
+    def _context(self, file: str) -> tuple[str, str | None]:
+        relative = self.relative(file)
+        near = folder_of(relative)
+        self._contexts[file] = near, family(names.split_of_file(relative) or split_of_folder(near))
+        return self._contexts[file]
+
+    def _along(self, stated: str, found: list[str], key: str) -> list[str]:
+        """Those of `found` whose folders end most like the stated one."""
+        ours = [part for part in _normal(stated).split("/") if part not in ("", ".", "..")]
+        if ours and len(found) > 8:
+            found = self._by_tail.get((ours[-1], key), found)
+        by_length = defaultdict(list)
+        for path in found:
+            theirs = _normal(path).split("/")[:-1]
+            length = 0
+            while length < min(len(ours), len(theirs)) and ours[-1 - length] == theirs[-1 - length]:
+                length += 1
+            if length < min(len(ours), len(theirs)):
+                # A path from another machine may part from ours, but `cats/1.jpg` never means `dogs/1.jpg`.
+                parted = "/".join(path.split("/")[: len(theirs) - length]) + "/"
+                if self._is_one_of_many(parted) and not split_of_folder(name_of(parted[:-1])):
+                    continue
+                if (split := split_of_folder(stated)) and family(split_of_folder(parted)) not in (
+                    family(split),
+                    None,
+                ):
+                    continue
+            by_length[length].append(path)
+        return by_length[max(by_length)] if by_length else []
+
+    def _is_one_of_many(self, folder: str) -> bool:
+        plain = folder and not names.is_image_folder(name_of(folder[:-1]))
+        return bool(plain) and self._children[folder_of(folder[:-1])] > 1
+
+    @functools.cached_property
+    def _all(self) -> set[str]:
+        return set(self.listing.images)
+
+    @functools.cached_property
+    def _folders(self) -> set[str]:
+        """Every folder with an image somewhere below it."""
+        folders = set(map(folder_of, self.listing.images))
+        return {folder[: at + 1] for folder in folders for at, c in enumerate(folder) if c == "/"}
+
+    @functools.cached_property
+    def _folder_names(self) -> set[str]:
+        return {name_of(folder[:-1]) for folder in self._folders if not names.in_mask_folder(folder)}
+
+    @functools.cached_property
+    def _children(self) -> Counter[str]:
+        return Counter(folder_of(folder[:-1]) for folder in self._folders if not names.in_mask_folder(folder))
+
+    @functools.cached_property
+    def _splits(self) -> set[str | None]:
+        return {family(split_of_folder(folder)) for folder in self._folders}
+
+    @functools.cached_property
+    def _by_name(self) -> dict[str, list[str]]:
+        index = defaultdict(list)
+        for path in self.listing.images:
+            index[_normal(name_of(path))].append(path)
+        return index
+
+    @functools.cached_property
+    def _by_stem(self) -> dict[str, list[str]]:
+        index = defaultdict(list)
+        for path in self.listing.images:
+            index[_normal(stem_of(path))].append(path)
+        return index
+
+    @functools.cached_property
+    def _by_tail(self) -> dict[tuple[str, str], list[str]]:
+        """By folder name and file name, so that a `0001.jpg` in each of many folders is no slower to find."""
+        index = defaultdict(list)
+        for path in self.listing.images:
+            folder = _normal(name_of(folder_of(path)[:-1]))
+            for name in {name_of(path), stem_of(path)}:
+                index[folder, _normal(name)].append(path)
+        return index
+
+    @functools.cached_property
+    def _loose(self) -> dict[str, str]:
+        return {_loosely(name_of(path)): path for path in reversed(self.listing.images)}
+
+
+def _normal(name: str) -> str:
+    """macOS stores an accent apart from its letter, and other systems do not."""
+    return name if name.isascii() else unicodedata.normalize("NFC", name)
+
+
+def _loosely(name: str) -> str:
+    stem = stem_of(name) if ending(name) in IMAGE_ENDINGS else name
+    return _normal(stem).strip().casefold().lstrip("0")
