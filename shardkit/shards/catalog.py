@@ -1,20 +1,21 @@
 """Whatever a user passes as `data`, opened as one numbered run of blocks."""
 
-import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import xxhash
 
-from shardkit.errors import DamageError, MissingFileError, OptionError, ShardkitError
-from shardkit.shards.index import checksum
-from shardkit.shards.manifest import MANIFEST_NAME
-from shardkit.shards.part import AGAIN, NativePart, Part
-from shardkit.storage.folder import open_folder
+from shardkit.errors import DamageError, MissingFileError, OptionError, ShardkitError, warn
+from shardkit.shards.cache import Cache, CachedPart
+from shardkit.shards.foreign import open_tars
+from shardkit.shards.index import Rows, checksum
+from shardkit.shards.manifest import MANIFEST_NAME, parse_manifest
+from shardkit.shards.part import AGAIN, Allocate, Members, NativePart, Part
+from shardkit.shards.places import Data, Location, NoShardsError, find
+from shardkit.storage.folder import ReplacedError
 
-Location = str | os.PathLike[str]
-Data = Location | Sequence[Location]
+__all__ = ["Catalog", "Data", "Location", "NoShardsError", "check_sample", "open_catalog", "read_block"]
 
 
 class Catalog:
@@ -23,9 +24,11 @@ class Catalog:
     def __init__(self, parts: Sequence[Part]) -> None:
         first = parts[0]
         for part in parts[1:]:
-            for what in ("classes", "fields"):
-                if getattr(part, what) != getattr(first, what):
-                    raise ShardkitError(f"{first.name} and {part.name} have different {what}.")
+            _refuse_disagreement(first, part)
+        holders: dict[str, Part] = {}
+        for part in parts:
+            if (twin := holders.setdefault(part.fingerprint, part)) is not part:
+                warn(f"{twin.name} and {part.name} are copies of one dataset, so each sample comes twice.")
         self.parts = parts
         self.name = ", ".join(part.name for part in parts)
         self.classes = first.classes
@@ -66,6 +69,18 @@ def check_sample(data: memoryview, expected: int) -> None:
         raise DamageError("its checksum is wrong, so the shard is damaged or is not this dataset's")
 
 
+def read_block(part: Part, block: int, members: Members | None = None) -> list[tuple[memoryview, int]]:
+    """The bytes and the expected checksum of some of a block's samples, or of all."""
+    buffers = []
+
+    def allocate(size: int) -> memoryview:
+        buffers.append(np.empty(size, np.uint8).data)
+        return buffers[0]
+
+    rows = part.fetch(block, np.arange(part.counts[block]) if members is None else members, allocate)
+    return [(buffers[0][at : at + length], expected) for at, length, expected in rows.tolist()]
+
+
 def open_catalog(
     data: Data,
     *,
@@ -73,25 +88,63 @@ def open_catalog(
     cache: Location | None = None,
     cache_size: int | str | None = None,
 ) -> Catalog:
-    locations = [data] if isinstance(data, str | os.PathLike) else data
-    if not isinstance(locations, Sequence) or not all(isinstance(x, str | os.PathLike) for x in locations):
-        raise OptionError(
-            f"data must be a folder, a URL, a pattern of tars or a list of those, not {type(data).__name__}. "
-            "To load a torch dataset, first turn it into shards with shardkit.write."
+    if cache is None and cache_size is not None:
+        raise OptionError("cache_size needs cache, the folder to keep the blocks in.")
+    kept = None if cache is None else Cache(cache, cache_size)
+    folders, tars = find(data, storage_options)
+    parts: list[Part] = [_WatchedPart(folder) for folder in folders]
+    if tars:
+        parts.append(open_tars(tars))
+    return Catalog(parts if kept is None else [CachedPart(part, kept) for part in parts])
+
+
+class _WatchedPart(NativePart):
+    """Tells a dataset that was replaced from one that is damaged, since damage may be skipped."""
+
+    def fetch(self, block: int, members: Members, allocate: Allocate) -> Rows:
+        try:
+            return super().fetch(block, members, allocate)
+        except DamageError:
+            try:
+                if parse_manifest(self.folder.read(MANIFEST_NAME), "").fingerprint == self.fingerprint:
+                    change = None
+                else:
+                    change = "replaced"
+            except MissingFileError:
+                change = "removed, or is being replaced,"
+            if change is None:
+                raise
+        raise ReplacedError(f"The dataset in {self.name} was {change} after it was opened. Start again.")
+
+
+def _refuse_disagreement(first: Part, other: Part) -> None:
+    start = f"{first.name} and {other.name} cannot be read as one dataset"
+    if first.fields != other.fields:
+        differences = [
+            f"{name!r} is {first.fields.get(name, 'absent')} in the first and "
+            f"{other.fields.get(name, 'absent')} in the second"
+            for name in {**first.fields, **other.fields}
+            if first.fields.get(name) != other.fields.get(name)
+        ]
+        raise ShardkitError(
+            f"{start}, because their fields differ: {'; '.join(differences[:5])}. Write them with the same "
+            "fields; --field NAME:TYPE sets a type."
         )
-    if not locations:
-        raise OptionError("data is an empty list. Give at least one folder, URL or pattern of tars.")
-    return Catalog([_open_part(location, storage_options) for location in locations])
+    if first.classes != other.classes:
+        differences = [
+            f"only the {which} has {_some(extra)}"
+            for which, one, two in (("first", first, other), ("second", other, first))
+            if (extra := sorted(set(one.classes) - set(two.classes)))
+        ]
+        if set(other.classes) <= set(first.classes):
+            fix = f"Write the second again with --classes {first.name}"
+        elif set(first.classes) <= set(other.classes):
+            fix = f"Write the first again with --classes {other.name}"
+        else:
+            fix = "Write both again with --classes FILE, a text file that lists all the classes"
+        how = "; ".join(differences) or "they are in another order"
+        raise ShardkitError(f"{start}, because their classes differ: {how}. {fix}.")
 
 
-def _open_part(location: Location, storage_options: Mapping[str, Any] | None) -> Part:
-    folder = open_folder(location, storage_options)
-    try:
-        folder.stat(MANIFEST_NAME)
-    except MissingFileError:
-        raise NoShardsError(f"{folder.describe()} holds no {MANIFEST_NAME}.") from None
-    return NativePart(folder)
-
-
-class NoShardsError(ShardkitError):
-    """A place holds neither a manifest nor tars. It may still be a folder of images."""
+def _some(names: list[str]) -> str:
+    return ", ".join(map(repr, names[:3])) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")

@@ -66,7 +66,7 @@ class Account:
         except OSError as error:
             raise OptionError(f"Cannot read the AWS CA bundle {bundle}: {error.strerror}.") from None
 
-    def credentials(self) -> dict[str, Any]:
+    def credentials(self) -> Any:
         """obstore's credential provider. With one in place it never looks up the instance's metadata."""
         if self._anonymous:
             return {"access_key_id": "", "secret_access_key": "", "expires_at": None}

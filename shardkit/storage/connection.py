@@ -17,6 +17,7 @@ from obstore.exceptions import BaseError
 from shardkit.errors import MissingFileError, OptionError, ShardkitError
 from shardkit.storage import cancel
 from shardkit.storage.failures import Failure, diagnose
+from shardkit.storage.folder import RequestError
 from shardkit.storage.urls import redact
 
 T = TypeVar("T")
@@ -40,12 +41,6 @@ _SPELLINGS = {
 }
 _user_pid: int | None = None  # the process in which obstore's threads started
 _jitter = random.SystemRandom()  # The global generator belongs to the user's program.
-
-
-class RequestError(ShardkitError):
-    """The store refused a request, or could not be reached."""
-
-    status = 0
 
 
 class Connection:

@@ -6,10 +6,20 @@ from contextlib import AbstractContextManager
 from typing import Any, BinaryIO, NamedTuple, Protocol
 from urllib.parse import unquote
 
-from shardkit.errors import OptionError, ShardkitError
+from shardkit.errors import DamageError, OptionError, ShardkitError
 from shardkit.storage.urls import redact
 
 _REMOTE = ("s3", "s3a", "gs", "az", "abfs", "abfss", "http", "https")
+
+
+class TruncatedError(DamageError):
+    """A file ends before the range that was asked for."""
+
+
+class RequestError(ShardkitError):
+    """A store refused a request, or could not be reached."""
+
+    status = 0  # of its HTTP answer, if it gave one
 
 
 class ReplacedError(ShardkitError):
@@ -25,7 +35,7 @@ class Entry(NamedTuple):
 class Folder(Protocol):
     """A directory or a key prefix. Safe to use from many threads.
 
-    A missing file raises `MissingFileError`, a short one `DamageError`, anything else `ShardkitError`.
+    A missing file raises `MissingFileError`, a short one `TruncatedError`, anything else `ShardkitError`.
     """
 
     concurrency: int  # reads worth having in flight
@@ -38,6 +48,9 @@ class Folder(Protocol):
 
     def entries(self, *, recursive: bool = False) -> Iterator[Entry]:
         """The files in the folder, in no order; none if it does not exist."""
+
+    def folders(self) -> list[str]:
+        """The names of the folders directly inside, in no order."""
 
     def stat(self, name: str) -> Entry: ...
 

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from shardkit.errors import DamageError, MissingFileError, ShardkitError
-from shardkit.storage.folder import Entry
+from shardkit.errors import MissingFileError, ShardkitError
+from shardkit.storage.folder import Entry, TruncatedError
 
 PARTIAL = ".partial"  # ends the hidden name of a file that is still being written
 
@@ -40,6 +40,15 @@ class LocalFolder:
                     for entry in self.child(item.name).entries(recursive=True):
                         yield entry._replace(name=f"{item.name}/{entry.name}")
 
+    def folders(self) -> list[str]:
+        with (
+            contextlib.suppress(MissingFileError),
+            self._explained("list", ""),
+            os.scandir(self.path) as found,
+        ):
+            return [item.name for item in found if item.is_dir()]
+        return []
+
     def stat(self, name: str) -> Entry:
         with self._explained("read", name):
             status = os.stat(self.path / name)
@@ -55,7 +64,7 @@ class LocalFolder:
             done = 0
             while done < len(out):
                 if not (count := file.readinto(out[done:])):
-                    raise DamageError(
+                    raise TruncatedError(
                         f"{self.describe(name)} is truncated: it has {os.fstat(file.fileno()).st_size:,} "
                         f"bytes and needs {offset + len(out):,}. Copy or write it again."
                     )

@@ -1,18 +1,18 @@
 """A key prefix in an object store, or a path on a web server."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, BinaryIO, cast
 from urllib.parse import unquote
 
 import obstore
 from obstore.exceptions import BaseError
 
-from shardkit.errors import DamageError, MissingFileError, OptionError, ShardkitError
+from shardkit.errors import MissingFileError, OptionError, ShardkitError
 from shardkit.storage import cancel, upload
-from shardkit.storage.connection import Connection, RequestError
+from shardkit.storage.connection import Connection
 from shardkit.storage.failures import diagnose
-from shardkit.storage.folder import Entry, ReplacedError
+from shardkit.storage.folder import Entry, ReplacedError, RequestError, TruncatedError
 from shardkit.storage.urls import redact, split_query, without_secrets
 
 # Pieces of this size stay in the processor's cache, and a broken read loses less than one.
@@ -56,24 +56,18 @@ class RemoteFolder:
         return child
 
     def entries(self, *, recursive: bool = False) -> Iterator[Entry]:
-        if self._connection.is_web:
-            raise ShardkitError(
-                f"{self.describe()} is on a web server, whose files cannot be listed. Give the URL of a "
-                "folder that holds shardkit.json, or name the tars with braces, as in train-{000..099}.tar."
-            )
-        prefix = self._key("") or None
-
-        def request(store: Any) -> Any:
-            if self._connection.answered:  # Then a fault on one page need not start the listing again.
-                store = self._connection.store(patient=True)
-            if recursive:
-                return obstore.list(store, prefix).collect()
-            return obstore.list_with_delimiter(store, prefix)["objects"]
-
-        for meta in self._connection.run(request, "list", self.describe()):
+        if recursive:
+            found = self._list(lambda store, prefix: obstore.list(store, prefix).collect())
+        else:
+            found = self._list(obstore.list_with_delimiter)["objects"]
+        for meta in found:
             # Consoles make a folder by storing an empty object under its name.
             if name := meta["path"][len(self._prefix) :].lstrip("/"):
                 yield _entry(name, meta)
+
+    def folders(self) -> list[str]:
+        found = self._list(obstore.list_with_delimiter)["common_prefixes"]
+        return [name for path in found if (name := path[len(self._prefix) :].strip("/"))]
 
     def stat(self, name: str) -> Entry:
         key = self._key(name)
@@ -104,7 +98,7 @@ class RemoteFolder:
         except RequestError as error:
             if error.status != 416:
                 raise
-        raise DamageError(
+        raise TruncatedError(
             f"{self.describe(name)} is truncated: it has {self.stat(name).size:,} bytes and needs "
             f"{offset + len(out):,}. Copy or write it again."
         )
@@ -145,6 +139,21 @@ class RemoteFolder:
         key = self._writable_key(name)
         with contextlib.suppress(MissingFileError):
             self._connection.run(lambda store: obstore.delete(store, key), "remove", self.describe(name))
+
+    def _list(self, lister: Callable[[Any, str | None], Any]) -> Any:
+        if self._connection.is_web:
+            raise ShardkitError(
+                f"{self.describe()} is on a web server, whose files cannot be listed. Give the URL of a "
+                "folder that holds shardkit.json, or name the tars with braces, as in train-{000..099}.tar."
+            )
+        prefix = self._key("") or None
+
+        def request(store: Any) -> Any:
+            if self._connection.answered:  # Then a fault on one page need not start the listing again.
+                store = self._connection.store(patient=True)
+            return lister(store, prefix)
+
+        return self._connection.run(request, "list", self.describe())
 
     def _stream(self, name: str, start: int, stop: int | None, out: bytearray | memoryview) -> int:
         """Read into `out`, going on from where a request broke. Returns the number of bytes."""

@@ -1,0 +1,169 @@
+"""Blocks kept on a local disk, so that later epochs need not fetch them.
+
+An entry is FINGERPRINT/BLOCK: a checksum, the block's rows, and its bytes. Whoever writes an entry writes
+the same bytes, and every read is checked, so entries are written in place with no lock: one that a kill left
+unfinished is only a miss. The file `used` counts the bytes that have been promised to entries.
+"""
+
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from shardkit.errors import DamageError, OptionError, ShardkitError, warn_once
+from shardkit.shards.index import BLOCK_BYTES, SAMPLE_ROW, Rows, checksum
+from shardkit.shards.part import Allocate, Members, Part, read_rows
+from shardkit.storage.folder import local_path
+from shardkit.storage.local import LocalFolder
+from shardkit.storage.lock import locked
+from shardkit.storage.sizes import parse_bytes
+from shardkit.storage.urls import redact
+
+_SPARE_SHARE, _SPARE_BYTES = 0.1, 10 << 30  # With no limit given, the lesser of these stays free.
+_SEAL = 8
+
+
+class Cache:
+    """Fills to its limit and stops: a shuffled epoch reads each block once, so evicting gains nothing."""
+
+    def __init__(self, path: str | os.PathLike[str], size: int | str | None) -> None:
+        if not isinstance(path, str | os.PathLike) or not (local := local_path(path)):
+            raise OptionError(f"cache must be a folder on this machine, not {redact(repr(path))}.")
+        self.limit = None if size is None else parse_bytes("cache_size", size)
+        self.folder = LocalFolder(Path(local, "shardkit-blocks"))
+        self.full = False
+        self._counted = False
+        try:
+            self.folder.path.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise OptionError(f"Cannot use {local} as the cache: {error.strerror}.") from None
+
+    def has_room(self, name: str) -> bool:
+        return not self.full or (self.folder.path / name).exists()
+
+    def store(self, name: str, head: bytes, body: memoryview) -> None:
+        path = self.folder.path / name
+        try:
+            if self._reserve(path, len(head) + len(body)):
+                with open(path, "r+b") as file:
+                    file.seek(len(head))
+                    file.write(body)
+                    file.truncate()
+                    file.seek(0)
+                    file.write(head)
+        except OSError as error:
+            self.full = True
+            warn_once(f"Cannot add to the cache in {self.folder.describe()}: {error.strerror}.")
+
+    def _reserve(self, path: Path, size: int) -> bool:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with locked(self.folder.path / "used") as ledger:
+            if path.exists():
+                return True
+            text = ledger.read(20)
+            used = int(text) if text.isdigit() else None
+            if used is None or not (self._counted or self._fits(used, size)):
+                # The user may have deleted entries.
+                used, self._counted = sum(self._sizes()), True
+            fits = self._fits(used, size)
+            ledger.seek(0)
+            ledger.write(b"%020d" % (used + size * fits))
+            if fits:
+                with open(path, "ab") as file:
+                    file.truncate(size)
+            elif not self._fits(used, min(size, BLOCK_BYTES)):
+                self.full = True
+            return fits
+
+    def _fits(self, used: int, size: int) -> bool:
+        if self.limit is not None:
+            return used + size <= self.limit
+        disk = shutil.disk_usage(self.folder.path)
+        return disk.free - size >= min(disk.total * _SPARE_SHARE, _SPARE_BYTES)
+
+    def _sizes(self) -> Iterator[int]:
+        return (entry.size for entry in self.folder.entries(recursive=True) if "/" in entry.name)
+
+
+class CachedPart:
+    def __init__(self, part: Part, cache: Cache) -> None:
+        self.part, self._cache = part, cache
+        self.name, self.layout, self.classes, self.fields = part.name, part.layout, part.classes, part.fields
+        self.images, self.fingerprint, self.counts = part.images, part.fingerprint, part.counts
+        self.checksummed, self.concurrency = part.checksummed, part.concurrency
+
+    def describe(self, block: int, member: int) -> str:
+        return self.part.describe(block, member)
+
+    def fetch(self, block: int, members: Members, allocate: Allocate) -> Rows:
+        name, count = f"{self.fingerprint}/{block}", int(self.counts[block])
+        buffer = _Once(allocate)
+        if (rows := self._cached(name, count, members, buffer)) is not None:
+            return rows
+        if buffer.view is None and not self._cache.has_room(name):
+            return self.part.fetch(block, members, allocate)
+        direct = buffer.view is None and len(members) == count
+        whole = buffer if direct else _Once(lambda size: np.empty(size, np.uint8).data)
+        try:
+            rows = self.part.fetch(block, np.arange(count), whole)
+        except DamageError:
+            if len(members) == count or buffer.view is not None:
+                raise
+            return self.part.fetch(block, members, allocate)  # The wanted samples may still be there.
+        assert whole.view is not None
+        if _sound(rows, whole.view):
+            # Packed end to end, an entry is the same whatever kind of storage it came from.
+            packed, body = _packed(rows, whole.view)
+            packed["offset"] += _SEAL + rows.nbytes
+            self._cache.store(name, _seal(name, packed.tobytes()) + packed.tobytes(), body)
+        if direct:
+            return rows
+        rows, body = _packed(rows[members], whole.view)
+        (buffer.view if buffer.view is not None else allocate(len(body)))[: len(body)] = body
+        return rows
+
+    def _cached(self, name: str, count: int, members: Members, buffer: "_Once") -> Rows | None:
+        head, folder = bytearray(_SEAL + count * SAMPLE_ROW.itemsize), self._cache.folder
+        try:
+            folder.read_into(name, 0, memoryview(head))
+            if head[:_SEAL] != _seal(name, bytes(head[_SEAL:])):
+                return None
+            rows = read_rows(folder, name, np.frombuffer(head, SAMPLE_ROW, offset=_SEAL)[members], buffer)
+            if buffer.view is not None and _sound(rows, buffer.view):
+                return rows
+        except ShardkitError:
+            if buffer.view is None:
+                return None
+        warn_once(f"The cache in {folder.describe()} has damaged entries. They are fetched again.")
+        return None
+
+
+class _Once:
+    """Keeps the one buffer that a fetch may ask for."""
+
+    def __init__(self, allocate: Allocate) -> None:
+        self._allocate = allocate
+        self.view: memoryview | None = None
+
+    def __call__(self, size: int) -> memoryview:
+        self.view = self._allocate(size)
+        return self.view
+
+
+def _seal(name: str, rows: bytes) -> bytes:
+    """Ties the rows to the entry's name, so that an entry in the wrong place is a miss."""
+    return checksum(name.encode() + rows).to_bytes(_SEAL, "little")
+
+
+def _sound(rows: Rows, data: memoryview) -> bool:
+    return all(checksum(data[at : at + length]) == expected for at, length, expected in rows.tolist())
+
+
+def _packed(rows: Rows, data: memoryview) -> tuple[Rows, memoryview]:
+    packed = rows.copy()
+    packed["offset"] = np.cumsum(rows["length"]) - rows["length"]
+    if np.array_equal(packed["offset"], rows["offset"]):
+        return packed, data[: int(rows["length"].sum())]
+    return packed, memoryview(b"".join(data[at : at + length] for at, length, _ in rows.tolist()))
