@@ -2,11 +2,10 @@
 
 import argparse
 from collections import Counter
-from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from shardkit.cli.options import add_data, human_bytes, print_json, storage_options
-from shardkit.errors import MissingFileError, printable
+from shardkit.errors import printable
 
 if TYPE_CHECKING:
     from shardkit.shards.catalog import Catalog
@@ -20,44 +19,39 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from shardkit.shards.catalog import open_catalog
+    from shardkit.shards.places import SplitsError, is_pattern
 
-    options = storage_options(args)
-    splits = _splits(args.data[0], options) if len(args.data) == 1 else {}
-    found = {
-        name: _facts(open_catalog(data, storage_options=options))
-        for name, data in (splits or {"": args.data}).items()
-    }
-    if args.json:
-        print_json(_together(found) if splits else found[""])
-    else:
-        print("\n\n".join("\n".join(map(printable, _lines(facts))) for facts in found.values()))
+    def facts_of(data: Any) -> dict[str, Any]:
+        return _facts(open_catalog(data, storage_options=storage_options(args)))
 
-
-def _splits(location: str, options: Mapping[str, Any] | None) -> dict[str, str]:
-    """Where the splits are, if this is the destination of a write that made some."""
-    from shardkit.storage.folder import open_folder
-    from shardkit.writer.names import TIMM_NAME
-    from shardkit.writer.others import splits_written
-
-    if location.endswith((".tar", ".tgz", ".gz", "}", "*")) or location.startswith("pipe:"):
-        return {}
     try:
-        names = splits_written(open_folder(location, options).read(TIMM_NAME))
-    except MissingFileError:
-        return {}
-    return {name: f"{location.rstrip('/')}/{name}" for name in names or ()}
+        document = facts_of(args.data)
+    except SplitsError as error:
+        if len(args.data) > 1 or is_pattern(args.data[0]):
+            raise
+        document = _together({name: facts_of(f"{args.data[0].rstrip('/')}/{name}") for name in error.splits})
+    if args.json:
+        print_json(document)
+    else:
+        datasets = document["splits"].values() if "splits" in document else [document]
+        print("\n\n".join("\n".join(map(printable, _lines(facts))) for facts in datasets))
 
 
 def _facts(catalog: "Catalog") -> dict[str, Any]:
     """Other people's tars have no manifest, so what only a manifest tells is None for them."""
+    from shardkit.shards.foreign import ForeignPart
     from shardkit.shards.part import NativePart
 
     manifests = [part.manifest for part in catalog.parts if isinstance(part, NativePart)]
+    tar_sizes = [shard.filesize for manifest in manifests for shard in manifest.shards]
+    tar_sizes += [
+        i.entry.size for part in catalog.parts if isinstance(part, ForeignPart) for i in part.indexes
+    ]
     facts: dict[str, Any] = {
         "name": catalog.name,
         "samples": catalog.samples,
-        "shards": sum(len(manifest.shards) for manifest in manifests),
-        "bytes": sum(shard.filesize for manifest in manifests for shard in manifest.shards),
+        "shards": len(tar_sizes),
+        "bytes": sum(tar_sizes),
         "fingerprint": catalog.fingerprint,
         "fields": catalog.fields,
         "classes": catalog.classes,

@@ -12,10 +12,11 @@ from typing import Any
 from shardkit.errors import DamageError, MissingFileError, ShardkitError
 from shardkit.shards.index import index_name
 from shardkit.shards.manifest import MANIFEST_NAME, parse_manifest
+from shardkit.shards.places import JOB_NAME
 from shardkit.storage.folder import Folder
 from shardkit.storage.local import LocalFolder
 from shardkit.writer.job import Job
-from shardkit.writer.names import FIXED_NAMES, JOB_NAME, TIMM_NAME, is_output, is_partial
+from shardkit.writer.names import FIXED_NAMES, TIMM_NAME, is_output, is_partial
 from shardkit.writer.others import splits_written
 
 

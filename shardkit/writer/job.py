@@ -42,23 +42,16 @@ class Job:
     splits: list[Split]
     spool: Path
 
-    def tasks(self, split: Split, start: int, *, count: int, size: int, ship: bool) -> Iterator[list[Item]]:
-        """The split's samples from `start` on, in runs of at most `count` images or about `size` bytes.
+    def items(self, split: Split, start: int, *, ship: bool) -> Iterator[Item]:
+        """The split's samples from `start` on.
 
         `ship` sends spooled images along, for workers that cannot see this machine's temporary files.
         """
-        items, held = [], 0
         for number in map(int, split.order[start:]):
             sample, length = split.samples[number], split.lengths[number]
             if ship and _spooled(sample.image, self.spool):
                 sample = dataclasses.replace(sample, image=read_image(sample.image))
-            items.append(Item(sample, None if length == _MISSING else length))
-            held += length
-            if len(items) == count or held >= size:
-                yield items
-                items, held = [], 0
-        if items:
-            yield items
+            yield Item(sample, None if length == _MISSING else length)
 
 
 def survey(source: Source, options: dict[str, Any], seed: int, spool: Path) -> Job:

@@ -5,8 +5,8 @@ import re
 
 from shardkit.shards.index import BLOCKS_NAME
 from shardkit.shards.manifest import MANIFEST_NAME
+from shardkit.shards.places import JOB_NAME
 
-JOB_NAME = "shardkit.job"  # there from the start of a write to its end
 TIMM_NAME = "_info.json"
 OPEN_CLIP_NAME = "sizes.json"
 FIXED_NAMES = (MANIFEST_NAME, BLOCKS_NAME, TIMM_NAME, OPEN_CLIP_NAME, JOB_NAME)

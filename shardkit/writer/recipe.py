@@ -1,6 +1,5 @@
 """The options that decide a dataset's bytes, checked."""
 
-import re
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
@@ -9,7 +8,6 @@ from shardkit.errors import OptionError
 
 ENCODINGS = ("keep", "jpeg", "png", "raw")
 DEFAULT_QUALITY = 95
-_SIZE = re.compile(r"(\d+(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -70,12 +68,3 @@ def whole(name: str, value: Any, *, least: int | None = None, most: int | None =
 def choose(name: str, value: Any, choices: tuple[str, ...]) -> None:
     if value not in choices:
         raise OptionError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
-
-
-def shard_bytes(size: Any) -> int:
-    match = _SIZE.fullmatch(str(size).strip())
-    if match:
-        power = " kmgt".index((match[2] or " ").lower())
-        if count := int(float(match[1]) * (1024 if match[3] else 1000) ** power):
-            return count
-    raise OptionError(f"shard_size must be a number of bytes or a size such as '256MB', not {size!r}.")

@@ -11,12 +11,13 @@ from shardkit.errors import OptionError, warn
 from shardkit.images.extension import warn_if_missing
 from shardkit.images.pillow import MAX_PIXELS
 from shardkit.storage.folder import open_folder
+from shardkit.storage.sizes import parse_bytes
 from shardkit.writer.crew import hire
 from shardkit.writer.destination import Destination
 from shardkit.writer.intake import read_source
 from shardkit.writer.job import survey
 from shardkit.writer.prepare import encoders
-from shardkit.writer.recipe import choose, make_recipe, shard_bytes, whole
+from shardkit.writer.recipe import choose, make_recipe, whole
 from shardkit.writer.run import Run
 from shardkit.writer.summary import Summary, plural
 
@@ -81,7 +82,7 @@ def write(
         storage_options: For object stores.
     """
     recipe = make_recipe(resize, encoding, quality, page, draft, max_pixels)
-    shard_size, seed = shard_bytes(shard_size), whole("seed", seed)
+    shard_size, seed = parse_bytes("shard_size", shard_size), whole("seed", seed)
     choose("on_error", on_error, ("raise", "skip"))
     if not isinstance(dest, str | os.PathLike) or not os.fspath(dest):
         raise OptionError(f"dest must be a folder or a URL, not {dest!r}.")

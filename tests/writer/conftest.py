@@ -1,5 +1,6 @@
 import pytest
 
+from tests.storage.fixtures import bucket, proxy, s3_server  # noqa: F401
 from tests.writer.samples import make_photos
 
 

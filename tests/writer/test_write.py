@@ -12,7 +12,6 @@ import xxhash
 import shardkit as sk
 from shardkit.errors import ShardkitWarning
 from shardkit.shards.index import SAMPLE_ROW
-from shardkit.writer.recipe import shard_bytes
 from tests.writer.samples import by_name, contents, encoded, make_photos, manifest, picture, stored
 
 
@@ -72,13 +71,6 @@ def test_shards_are_plain_ustar_and_their_indexes_cover_them(photos, dest):
 
 def test_a_sample_larger_than_a_shard_gets_one_of_its_own(photos, dest):
     assert sk.write(photos, dest, shard_size=1).shards == 24
-
-
-@pytest.mark.parametrize(
-    ("text", "count"), [("256MB", 256 * 10**6), ("1.5 gb", 15 * 10**8), ("2MiB", 2 << 20), (700, 700)]
-)
-def test_shard_sizes_are_read_as_people_write_them(text, count):
-    assert shard_bytes(text) == count
 
 
 @pytest.mark.parametrize(
