@@ -1,1 +1,1 @@
-from tests.storage.fixtures import bucket, proxy, s3_server  # noqa: F401
+from tests.storage.fixtures import bucket, index_cache, proxy, s3_server  # noqa: F401

@@ -38,3 +38,11 @@ def proxy(s3_server, bucket, monkeypatch):
     with FaultProxy(s3_server.endpoint) as running:
         monkeypatch.setenv("AWS_ENDPOINT_URL", running.endpoint)
         yield running
+
+
+@pytest.fixture(autouse=True, scope="session")
+def index_cache(tmp_path_factory):
+    """Keeps the indexes of foreign tars out of the user's own cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
