@@ -1,15 +1,17 @@
-"""Runs a recipe on a batch: by the fused kernel where there is one, and otherwise in plain torch."""
+"""Runs a recipe on a batch: by the Triton kernel or its C twin where they apply, else in plain torch."""
 
+import math
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from shardkit.device import kernels
+from shardkit.device import host, kernels
 from shardkit.device import recipe as r
 from shardkit.device.transfer import upload
 from shardkit.errors import OptionError
+from shardkit.images.extension import native
 
 Images = torch.Tensor | list[torch.Tensor]
 
@@ -59,12 +61,18 @@ def _apply(
 ) -> torch.Tensor:
     count, channels = images.shape[:2]
     shape = (count, channels, *(recipe.crop or images.shape[2:]))
-    out = torch.empty(shape, dtype=recipe.dtype, device=images.device, memory_format=memory_format)
+    if images.is_cpu and math.prod(shape):
+        out = host.empty(shape, recipe.dtype, channels_last=memory_format == torch.channels_last)
+    else:
+        out = torch.empty(shape, dtype=recipe.dtype, device=images.device, memory_format=memory_format)
     if not out.numel():
         return out
     tracked = images.requires_grad and torch.is_grad_enabled()
     fits = channels in (1, 3) and images.dtype != torch.float64 and not tracked
     if fits and kernels.attempt("pixels", images.device, images, recipe, draws, out) is not None:
+        return out
+    if images.is_cpu and images.dtype == torch.uint8 and channels == 3 and hasattr(native, "augment"):
+        _in_c(images, recipe, np.zeros((count, r.COLUMNS), np.float32) if draws is None else draws, out)
         return out
     step = max(1, _CACHED_VALUES // out[0].numel()) if images.is_cpu and not tracked else count
     for i in range(0, count, step):
@@ -72,6 +80,25 @@ def _apply(
             images[i : i + step], recipe, None if draws is None else draws[i : i + step], out[i : i + step]
         )
     return out
+
+
+def _in_c(images: torch.Tensor, recipe: r.Recipe, draws: NDArray[np.float32], out: torch.Tensor) -> None:
+    planar_in, planar_out = images.stride(1) != 1, out.is_contiguous()
+    pixels = (images if planar_in else images.permute(0, 2, 3, 1)).numpy()
+    target = out if planar_out else out.permute(0, 2, 3, 1)
+    frames = (*images.shape[2:], planar_in), (*out.shape[2:], planar_out)
+    options = (*frames, len(recipe.jitters), recipe.scale, *recipe.affine(3))
+
+    def work(share: range) -> None:
+        wide = None if out.dtype == torch.float32 else np.empty(target.shape[1:], np.float32)
+        for i in share:
+            floats = target[i].numpy() if wide is None else wide
+            native.augment(np.ascontiguousarray(pixels[i]), draws[i], floats, *options)
+            if wide is not None:
+                target[i] = torch.from_numpy(wide)
+
+    # Rounding to half is torch's work, and it brings threads of its own.
+    host.share_out(work, len(images), out.numel() if out.dtype == torch.float32 else 0)
 
 
 def _in_torch(

@@ -1,0 +1,30 @@
+"""What the C routines need around them: output memory, and threads."""
+
+import math
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import torch
+
+_VALUES_A_THREAD = 1 << 20  # less work than this does not pay for starting one
+
+
+def empty(shape: Sequence[int], dtype: torch.dtype, *, channels_last: bool) -> torch.Tensor:
+    """An (N, C, H, W) tensor in NumPy's memory, which asks for huge pages and so has few to fault in."""
+    _, channels, height, width = shape
+    flat = torch.from_numpy(np.empty(math.prod(shape), f"i{dtype.itemsize}")).view(dtype)
+    steps = (1, width * channels, channels) if channels_last else (height * width, width, 1)
+    return flat.set_(flat.untyped_storage(), 0, tuple(shape), (channels * height * width, *steps))
+
+
+def share_out(work: Callable[[range], None], items: int, values: int) -> None:
+    """Split range(items) over as many threads as torch may use. `values` is the size of the whole job."""
+    threads = max(1, min(torch.get_num_threads(), items, values // _VALUES_A_THREAD))
+    shares = [range(items * i // threads, items * (i + 1) // threads) for i in range(threads)]
+    # A pool kept between calls would be dead in a forked child.
+    with ThreadPoolExecutor(threads) as pool:
+        others = [pool.submit(work, share) for share in shares[1:]]
+        work(shares[0])
+        for other in others:
+            other.result()

@@ -1,0 +1,231 @@
+"""The fused kernel: crop, flip, colour jitter and normalisation, with no float copy in between."""
+
+# mypy: allow-untyped-defs
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from numpy.typing import NDArray
+
+from shardkit.device import recipe as r
+from shardkit.device.transfer import upload
+
+TOP, LEFT, FLIP, GRAY, ORDER, FACTOR, COLUMNS = map(
+    tl.constexpr, (r.TOP, r.LEFT, r.FLIP, r.GRAY, r.ORDER, r.FACTOR, r.COLUMNS)
+)
+CONTRAST, SATURATION = tl.constexpr(r.CONTRAST), tl.constexpr(r.SATURATION)
+RED, GREEN, BLUE = map(tl.constexpr, r.LUMA)
+
+BLOCK = tl.constexpr(1024)  # pixels
+PIECES = tl.constexpr(7)  # programs that share an image's mean
+
+
+def launch(
+    images: torch.Tensor, recipe: r.Recipe, draws: NDArray[np.float32] | None, out: torch.Tensor
+) -> torch.Tensor | None:
+    count, channels, height, width = out.shape
+    steps = images.stride()
+    if max(channels * height * width, *(n * step for n, step in zip(images.shape[1:], steps[1:]))) >= 2**29:
+        return None  # Offsets within an image are 32-bit.
+    table = sums = None
+    if draws is not None and (recipe.crop or recipe.flips or recipe.jitters or recipe.grays):
+        table = upload(torch.from_numpy(draws), images.device)
+    source = (images, table, height, width, *steps, recipe.scale)
+    packed = channels == 3 and steps[1] == 1 and steps[3] == 3
+    by_rows = bool(recipe.crop or recipe.flips) or steps[2] != width * steps[3]
+    form = (channels, packed, by_rows, len(recipe.jitters))
+    if r.CONTRAST in recipe.jitters:
+        sums = torch.empty(count * PIECES.value, dtype=torch.float32, device=images.device)
+        sum_luma[(count * PIECES.value,)](sums, *source, *form)
+    gain, bias = (tuple(values * 3)[:3] for values in recipe.affine(channels))
+    grid = (count * -(-height * width // BLOCK.value),)
+    convert[grid](out, sums, *gain, *bias, *source, *form, recipe.grays, out.is_contiguous())
+    return out
+
+
+@triton.jit
+def sum_luma(
+    sums,
+    images,
+    draws,
+    height,
+    width,
+    image_step,
+    channel_step,
+    row_step,
+    column_step,
+    scale,
+    CHANNELS: tl.constexpr,
+    PACKED: tl.constexpr,
+    BY_ROWS: tl.constexpr,
+    JITTERS: tl.constexpr,
+):
+    """Sums each crop's grey as contrast will find it, after the jitters that were drawn before it."""
+    index, piece = tl.program_id(0) // PIECES, tl.program_id(0) % PIECES
+    image, draw = images + index.to(tl.int64) * image_step, draws + index * COLUMNS
+    earlier = 0
+    for i in tl.static_range(1, JITTERS):
+        earlier = tl.where(tl.load(draw + ORDER + i) == CONTRAST, i, earlier)
+    total = tl.zeros([BLOCK], tl.float32)
+    for start in range(piece * BLOCK, height * width, PIECES * BLOCK):
+        # Pixels past the end read as black, which brightness and saturation leave black.
+        red, green, blue = _read(
+            image,
+            draw,
+            start,
+            height,
+            width,
+            channel_step,
+            row_step,
+            column_step,
+            scale,
+            CHANNELS,
+            PACKED,
+            BY_ROWS,
+        )
+        for i in tl.static_range(JITTERS - 1):
+            if i < earlier:
+                red, green, blue = _jitter(red, green, blue, image, draw + i, 0.0, CHANNELS)
+        total += _luma(red, green, blue, CHANNELS)
+    tl.store(sums + tl.program_id(0), tl.sum(total))
+
+
+@triton.jit
+def convert(
+    out,
+    sums,
+    red_gain,
+    green_gain,
+    blue_gain,
+    red_bias,
+    green_bias,
+    blue_bias,
+    images,
+    draws,
+    height,
+    width,
+    image_step,
+    channel_step,
+    row_step,
+    column_step,
+    scale,
+    CHANNELS: tl.constexpr,
+    PACKED: tl.constexpr,
+    BY_ROWS: tl.constexpr,
+    JITTERS: tl.constexpr,
+    GRAYS: tl.constexpr,
+    PLANAR: tl.constexpr,
+):
+    pixels = height * width
+    blocks = (pixels + BLOCK - 1) // BLOCK
+    index, start = tl.program_id(0) // blocks, tl.program_id(0) % blocks * BLOCK
+    image, draw = images + index.to(tl.int64) * image_step, draws
+    if draws is not None:
+        draw += index * COLUMNS
+    red, green, blue = _read(
+        image,
+        draw,
+        start,
+        height,
+        width,
+        channel_step,
+        row_step,
+        column_step,
+        scale,
+        CHANNELS,
+        PACKED,
+        BY_ROWS,
+    )
+    mean = 0.0
+    if sums is not None:
+        for i in tl.static_range(PIECES):
+            mean += tl.load(sums + index * PIECES + i)
+        mean /= pixels
+    for i in tl.static_range(JITTERS):
+        red, green, blue = _jitter(red, green, blue, image, draw + i, mean, CHANNELS)
+    if GRAYS:  # noqa: SIM102 (the outer test is made at compile time)
+        if tl.load(draw + GRAY) > 0:
+            red = _luma(red, green, blue, CHANNELS)
+            green, blue = red, red
+    red, green, blue = (
+        red * red_gain + red_bias,
+        green * green_gain + green_bias,
+        blue * blue_gain + blue_bias,
+    )
+    _write(out + index.to(tl.int64) * pixels * CHANNELS, start, pixels, red, green, blue, CHANNELS, PLANAR)
+
+
+@triton.jit
+def _read(
+    image,
+    draw,
+    start,
+    height,
+    width,
+    channel_step,
+    row_step,
+    column_step,
+    scale,
+    CHANNELS: tl.constexpr,
+    PACKED: tl.constexpr,
+    BY_ROWS: tl.constexpr,
+):
+    if PACKED:  # As constants, these fold into the loads.
+        channel_step, column_step = 1, 3
+    pixel = start + tl.arange(0, BLOCK)
+    inside = pixel < height * width
+    if BY_ROWS:
+        if draw is not None:
+            flip = tl.load(draw + FLIP).to(tl.int32)
+            left = tl.load(draw + LEFT).to(tl.int32) + flip * (width - 1)
+            image += tl.load(draw + TOP).to(tl.int32) * row_step + left * column_step
+            column_step *= 1 - 2 * flip
+        y = (pixel.to(tl.uint32) // tl.cast(width, tl.uint32)).to(tl.int32)
+        at = image + (y * row_step + (pixel - y * width) * column_step)
+    else:
+        at = image + pixel * column_step
+    red = tl.load(at, inside, 0).to(tl.float32) * scale
+    green, blue = red, red
+    if CHANNELS == 3:
+        green = tl.load(at + channel_step, inside, 0).to(tl.float32) * scale
+        blue = tl.load(at + 2 * channel_step, inside, 0).to(tl.float32) * scale
+    return red, green, blue
+
+
+@triton.jit
+def _write(out, start, pixels, red, green, blue, CHANNELS: tl.constexpr, PLANAR: tl.constexpr):
+    kind = out.dtype.element_ty
+    red, green, blue = red.to(kind), green.to(kind), blue.to(kind)
+    if PLANAR or CHANNELS == 1:
+        pixel = start + tl.arange(0, BLOCK)
+        tl.store(out + pixel, red, pixel < pixels)
+        if CHANNELS == 3:
+            tl.store(out + pixels + pixel, green, pixel < pixels)
+            tl.store(out + 2 * pixels + pixel, blue, pixel < pixels)
+    else:
+        # Three strided stores would each write a third of every memory sector. Tensors have sides that are
+        # powers of two, so interleave four channels, and gather the spare one away in shared memory.
+        four = tl.reshape(tl.join(tl.join(red, blue), tl.join(green, green)), [4 * BLOCK])
+        value = tl.arange(0, 4 * BLOCK)
+        three = tl.gather(four, tl.minimum(value + value // 3, 4 * BLOCK - 1), 0)
+        tl.store(out + 3 * start + value, three, (value < 3 * BLOCK) & (3 * start + value < 3 * pixels))
+
+
+@triton.jit
+def _luma(red, green, blue, CHANNELS: tl.constexpr):
+    return red * RED + green * GREEN + blue * BLUE if CHANNELS == 3 else red
+
+
+@triton.jit
+def _jitter(red, green, blue, image, draw, mean, CHANNELS: tl.constexpr):
+    """Each jitter blends the image with something: black, its mean grey, or its own grey."""
+    kind, factor = tl.load(draw + ORDER), tl.load(draw + FACTOR)
+    if CHANNELS == 1:
+        factor = tl.where(kind == SATURATION, 1.0, factor)
+    blend = _luma(red, green, blue, CHANNELS) * tl.where(kind == SATURATION, 1 - factor, 0.0)
+    blend += tl.where(kind == CONTRAST, (1 - factor) * mean, 0.0)
+    red, green, blue = red * factor + blend, green * factor + blend, blue * factor + blend
+    # A clamp that turns NaN into 0 is free, and integer pixels have none to keep.
+    NANS: tl.constexpr = tl.PropagateNan.ALL if image.dtype.element_ty.is_floating() else tl.PropagateNan.NONE
+    return tl.clamp(red, 0.0, 1.0, NANS), tl.clamp(green, 0.0, 1.0, NANS), tl.clamp(blue, 0.0, 1.0, NANS)

@@ -1,0 +1,1 @@
+from tests.device.backends import device  # noqa: F401
