@@ -6,7 +6,12 @@ import os
 from pathlib import Path
 
 # What launchers call the number of ranks on this node: torchrun, Slurm, Open MPI, MPICH.
-_RANKS_ON_NODE = ("LOCAL_WORLD_SIZE", "SLURM_STEP_TASKS_PER_NODE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
+_RANKS_ON_NODE = (
+    "LOCAL_WORLD_SIZE",
+    "SLURM_STEP_TASKS_PER_NODE",
+    "OMPI_COMM_WORLD_LOCAL_SIZE",
+    "MPI_LOCALNRANKS",
+)
 
 
 def usable_cores(ranks_on_node: int | None = None) -> int:

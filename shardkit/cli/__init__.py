@@ -25,7 +25,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         if not importlib.util.find_spec(f"shardkit.cli.{name}"):
             continue
         module = importlib.import_module(f"shardkit.cli.{name}")
-        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
+        command = commands.add_parser(
+            name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
+        )
         module.configure(command)
         command.add_argument("--json", action="store_true", help="print one JSON document")
         command.set_defaults(run=module.run)

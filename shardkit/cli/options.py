@@ -7,7 +7,9 @@ from typing import Any
 
 
 def add_data(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("data", nargs="+", metavar="DATA", help="a dataset's folder or URL, or a pattern of tars")
+    parser.add_argument(
+        "data", nargs="+", metavar="DATA", help="a dataset's folder or URL, or a pattern of tars"
+    )
     add_storage(parser)
 
 
@@ -22,7 +24,9 @@ def storage_options(args: argparse.Namespace) -> dict[str, Any] | None:
 def size(text: str) -> int | tuple[int, int]:
     """N, the short side, or HxW."""
     if not (match := re.fullmatch(r"([1-9]\d*)(?:[xX]([1-9]\d*))?", text)):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a size; give the short side (256) or HxW (224x224)")
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not a size; give the short side (256) or HxW (224x224)"
+        )
     return (int(match[1]), int(match[2])) if match[2] else int(match[1])
 
 

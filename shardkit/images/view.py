@@ -22,3 +22,45 @@ class View(NamedTuple):
     out_width: int
     mirror_after: bool
     bicubic: bool  # else bilinear; antialiased either way
+
+    @classmethod
+    def whole(cls, height: int, width: int) -> "View":
+        return cls(0, 0, height, width, False, height, width, 0, 0, height, width, False, False)
+
+    @property
+    def resizes(self) -> bool:
+        return self.height != self.resized_height or self.width != self.resized_width
+
+    def cropped(self, top: int, left: int, height: int, width: int) -> "View":
+        """This view, then a crop that lies inside it."""
+        if self.resizes:
+            left = self.out_width - left - width if self.mirror_after else left
+            return View(*self[:7], self.window_top + top, self.window_left + left, height, width, *self[11:])
+        mirror = self.mirror_before
+        top, left = self.top + top, self.left + (self.width - left - width if mirror else left)
+        return View(top, left, height, width, mirror, height, width, 0, 0, height, width, False, False)
+
+    def resized(self, height: int, width: int, bicubic: bool) -> "View":
+        """This view, which must not resize yet, then a resize."""
+        return View(*self[:5], height, width, 0, 0, height, width, False, bicubic)
+
+    def mirrored(self) -> "View":
+        if self.resizes:
+            return View(*self[:11], not self.mirror_after, self.bicubic)
+        return View(*self[:4], not self.mirror_before, *self[5:])
+
+    def reach(self) -> tuple[int, int, int, int]:
+        """The (top, left, bottom, right) of the image's pixels that have a part in the result."""
+        top, bottom = self._reach(self.height, self.resized_height, self.window_top, self.out_height)
+        left, right = self._reach(self.width, self.resized_width, self.window_left, self.out_width)
+        if self.mirror_before:
+            left, right = self.width - right, self.width - left
+        return self.top + top, self.left + left, self.top + bottom, self.left + right
+
+    def _reach(self, size: int, resized: int, first: int, count: int) -> tuple[int, int]:
+        if count == resized:
+            return 0, size
+        scale = size / resized
+        support = max(scale, 1) * (2 if self.bicubic else 1)
+        low, high = scale * (first + 0.5) - support + 0.5, scale * (first + count - 0.5) + support + 0.5
+        return max(int(low), 0), min(int(high), size)

@@ -1,5 +1,6 @@
 """The samples of one place, read a block at a time."""
 
+import contextlib
 from collections.abc import Callable, Mapping
 from typing import Protocol
 
@@ -60,7 +61,11 @@ class NativePart:
 
     def fetch(self, block: int, members: Members, allocate: Allocate) -> Rows:
         shard = self.manifest.shards[self.blocks["shard"][block]]
-        return read_rows(self.folder, shard.url, self.rows(block)[members], allocate)
+        try:
+            return read_rows(self.folder, shard.url, self.rows(block)[members], allocate)
+        except DamageError:
+            self._check_not_replaced()
+            raise
 
     def describe(self, block: int, member: int) -> str:
         shard = self.manifest.shards[self.blocks["shard"][block]]
@@ -74,11 +79,15 @@ class NativePart:
         self.folder.read_into(name, first * SAMPLE_ROW.itemsize, memoryview(data))
         rows = np.frombuffer(data, SAMPLE_ROW)
         if checksum(data) != expected or not _fills(rows, offset, length):
-            raise DamageError(
-                f"{self.folder.describe(name)} does not match the manifest: it is damaged, or the dataset "
-                "was replaced after it was opened."
-            )
+            raise DamageError(f"{self.folder.describe(name)} is damaged, or is not this shard's index.")
         return rows
+
+    def _check_not_replaced(self) -> None:
+        """A replaced dataset looks like damage everywhere, and skipping it would empty the epoch."""
+        with contextlib.suppress(DamageError):
+            if parse_manifest(self.folder.read(MANIFEST_NAME), "").fingerprint == self.fingerprint:
+                return
+        raise ShardkitError(f"{self.name} was replaced or removed after it was opened. Open it again.")
 
 
 def read_rows(folder: Folder, name: str, rows: Rows, allocate: Allocate) -> Rows:

@@ -10,8 +10,10 @@ import numpy as np
 
 from shardkit.errors import DamageError
 from shardkit.shards.fields import Kind
+from shardkit.shards.rle import from_runs
 
 _OWN_MEMBER = (Kind.IMAGE, Kind.CLASS, Kind.MASK)
+_OBJECT_TYPES = {Kind.OBJECT_CLASS: np.int64, Kind.OBJECT_INT: np.int64, Kind.OBJECT_FLOAT: np.float32}
 _ARRAYS = (Kind.ARRAY, Kind.TENSOR)
 
 
@@ -64,6 +66,34 @@ def to_members(fields: Mapping[str, Kind], values: Mapping[str, Any]) -> dict[st
         Image.fromarray(values["mask"]).save(png, "PNG", compress_level=3)
         members["mask.png"] = png.getvalue()
     return members
+
+
+def to_arrays(
+    fields: Mapping[str, Kind], values: Mapping[str, Any], height: int, width: int
+) -> dict[str, Any]:
+    """These fields of a record, with boxes, masks and per-object numbers as NumPy arrays."""
+    sample = {}
+    try:
+        for name, kind in fields.items():
+            value = values.get(name)
+            if kind is Kind.BOXES:
+                value = np.array(value, np.float32).reshape(-1, 4)
+            elif kind in _OBJECT_TYPES:
+                value = np.array(value, _OBJECT_TYPES[kind])
+            elif kind is Kind.OBJECT_MASKS:
+                runs, value = list(value or ()), np.empty((len(value or ()), width, height), np.uint8)
+                for mask, counts in zip(value, runs):
+                    mask[:] = from_runs(counts, height, width).T
+                value = value.transpose(0, 2, 1)
+            elif kind is Kind.MASK:
+                value = np.asarray(value)
+                if value.shape != (height, width):
+                    raise ValueError(f"a mask of shape {value.shape} on a {height}x{width} image")
+                value = value if value.dtype == np.uint8 else value.astype(np.int32)
+            sample[name] = value
+    except (ValueError, TypeError, OverflowError) as error:
+        raise DamageError(f"its annotations cannot be read ({error})") from None
+    return sample
 
 
 @dataclass(frozen=True)

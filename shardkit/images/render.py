@@ -1,0 +1,127 @@
+"""The pixels of a view, from as little of the image as it needs."""
+
+import contextlib
+import functools
+from time import perf_counter
+
+import numpy as np
+import simplejpeg
+
+from shardkit.images import pillow
+from shardkit.images.decode import Buffer, Pixels, decode, splice
+from shardkit.images.extension import native
+from shardkit.images.view import View
+
+# A draft keeps this many decoded pixels for each output pixel along both axes. With fewer, the decoder's own
+# coarse filter shows through the resize.
+DRAFT_HEADROOM = 1.25
+_SCRATCH_LIMIT = 256 << 20
+
+
+class Renderer:
+    """Not for several threads: it reuses one decode buffer."""
+
+    def __init__(self, mode: str, *, draft: bool, native_resize: bool, seconds: dict[str, float]) -> None:
+        self._mode = mode
+        self._draft = draft and native is not None and mode != "I;16"
+        self._native_resize = native_resize and mode != "I;16"
+        self._seconds = seconds  # gains the time of each phase
+        self._scratch = np.empty(0, np.uint8)
+
+    def from_jpeg(self, jpeg: Buffer, seek: Buffer, height: int, width: int, view: View, out: Pixels) -> None:
+        start = perf_counter()
+        shrink = draft_factor(view) if self._draft else 1
+        if shrink == 1 and self._native_resize:
+            region = view.reach()
+        else:  # torch resizes the whole rectangle, and a draft's filter has another reach.
+            region = (view.top, view.left, view.top + view.height, view.left + view.width)
+        piece, top, left, bottom, right = splice(jpeg, seek, height, width, region)
+        spliced = perf_counter()
+        pixels = self._decode(piece, bottom - top, right - left, shrink)
+        if pixels is None:
+            pixels, top, left, shrink = decode(jpeg, self._mode), 0, 0, 1
+        self._seconds["splice"] += spliced - start
+        self._seconds["decode"] += perf_counter() - spliced
+        self.from_pixels(pixels, view, out, top, left, shrink)
+
+    def from_pixels(
+        self, pixels: Pixels, view: View, out: Pixels, top: int = 0, left: int = 0, shrink: int = 1
+    ) -> None:
+        """`pixels` hold the image from (top, left) on, at 1/shrink of its size."""
+        start = perf_counter()
+        y, x = view.top - top, view.left - left
+        if (
+            native is not None
+            and out.itemsize == 1
+            and (self._native_resize or shrink > 1 or not view.resizes)
+        ):
+            resize_natively(pixels, view, out, y, x, shrink)
+        else:
+            out[:] = resize_with_torch(pixels[y : y + view.height, x : x + view.width], view)
+        self._seconds["resize"] += perf_counter() - start
+
+    def _decode(self, jpeg: Buffer, height: int, width: int, shrink: int) -> Pixels | None:
+        height, width = -(-height // shrink), -(-width // shrink)
+        size = 3 * height * width
+        if len(self._scratch) < size <= _SCRATCH_LIMIT:
+            self._scratch = np.empty(2 * size, np.uint8)
+        buffer = self._scratch if size <= _SCRATCH_LIMIT else None
+        with contextlib.suppress(ValueError):  # Pillow forgives more, and says what it cannot.
+            if shrink == 1:
+                pixels = simplejpeg.decode_jpeg(jpeg, buffer=buffer)
+            else:
+                pixels = simplejpeg.decode_jpeg(jpeg, min_height=height, min_width=width, buffer=buffer)
+            return pixels if self._mode == "RGB" else pillow.convert(pixels, self._mode)
+        return None
+
+
+def draft_factor(view: View) -> int:
+    """By how much libjpeg-turbo may shrink the image as it decodes: 1, 2, 4 or 8."""
+    room = min(view.height / view.resized_height, view.width / view.resized_width) / DRAFT_HEADROOM
+    if min(view.height, view.width) < 16:  # simplejpeg takes a size, which then fits several scales.
+        return 1
+    return 8 if room >= 8 else 4 if room >= 4 else 2 if room >= 2 else 1
+
+
+def resize_natively(pixels: Pixels, view: View, out: Pixels, y: int, x: int, shrink: int = 1) -> None:
+    """The view's rectangle starts at (y, x) of `pixels`, before they were shrunk."""
+    _, _, height, width, before, resized_height, resized_width, top, left, rows, columns, after, bicubic = (
+        view
+    )
+    native.resize(
+        np.ascontiguousarray(pixels),
+        pixels.shape,
+        (y / shrink, height / shrink, resized_height, top, rows),
+        (x / shrink, width / shrink, resized_width, left, columns, before, after),
+        bicubic,
+        out,
+    )
+
+
+def resize_with_torch(rectangle: Pixels, view: View) -> Pixels:
+    pixels = rectangle[:, ::-1] if view.mirror_before else rectangle
+    if view.resizes:
+        import torch
+        from torchvision.transforms.v2 import InterpolationMode, functional
+
+        wide = pixels.dtype == np.uint16  # torchvision would truncate these, and wrap an overshoot.
+        image = torch.from_numpy(np.array(pixels, np.float32 if wide else np.uint8, order="C"))
+        how = InterpolationMode.BICUBIC if view.bicubic else InterpolationMode.BILINEAR
+        image = functional.resize(image.permute(2, 0, 1), [view.resized_height, view.resized_width], how)
+        pixels = (image.round_().clamp_(0, 65535) if wide else image).permute(1, 2, 0).numpy()
+    window = pixels[view.window_top :, view.window_left :][: view.out_height, : view.out_width]
+    return window[:, ::-1] if view.mirror_after else window
+
+
+@functools.cache
+def native_resize_is_exact() -> bool:
+    """Whether the C resize is fast here and gives this torchvision's bytes, which depend on the processor."""
+    if native is None or not native.has_avx2():
+        return False
+    pixels = np.random.default_rng(0).integers(0, 256, (47, 61, 3), np.uint8)
+    for height, width, bicubic in ((20, 70, False), (53, 17, False), (20, 70, True)):
+        view, out = View.whole(47, 61).resized(height, width, bicubic), np.empty((height, width, 3), np.uint8)
+        resize_natively(pixels, view, out, 0, 0)
+        if not np.array_equal(out, resize_with_torch(pixels, view)):
+            return False
+    return True

@@ -1,0 +1,118 @@
+"""What a running loader owns: memory, I/O threads and workers, and each stage's work on one batch."""
+
+import contextlib
+import os
+import threading
+from concurrent.futures import Future
+from dataclasses import dataclass
+from time import perf_counter
+
+import numpy as np
+
+from shardkit.device.stage import DeviceStage, Pending
+from shardkit.draws import hashes
+from shardkit.errors import DamageError, OptionError, ShardkitError
+from shardkit.images.decode import MODES
+from shardkit.loader.arena import Arena, Bytes, Mapping
+from shardkit.loader.collate import to_tensors
+from shardkit.loader.hooks import generators_kept
+from shardkit.loader.maker import Maker
+from shardkit.loader.pool import Pool
+from shardkit.loader.reader import Reader, Ticket
+from shardkit.loader.report import Meter
+from shardkit.loader.setup import Setup
+from shardkit.loader.task import TASK_ROW, Result, Task
+from shardkit.loader.worker import run_task
+
+
+@dataclass
+class Making:
+    """A batch that a worker has, or is about to get."""
+
+    ticket: Ticket
+    slot: Bytes
+    future: Future[Result]
+
+
+@dataclass
+class Made:
+    """A batch on its way to the device."""
+
+    pending: Pending
+    images: int
+    skipped: list[DamageError]
+
+
+class Pipeline:
+    def __init__(self, setup: Setup, workers: int, meter: Meter) -> None:
+        pickled = setup.pickled_recipe() if workers else b""
+        self.pid = os.getpid()  # A forked child has none of the threads, and must leave the workers alone.
+        self.setup, self.workers, self.meter = setup, workers, meter
+        self.stage: DeviceStage = setup.stage
+        meter.workers = max(workers, 1)
+        self._window, self._batches = Arena(), Arena()
+        self._mapping = Mapping(self._window.descriptor)
+        self.reader = Reader(setup.catalog, self._window, meter)
+        self.pool = Pool(workers, pickled, self._window, self._batches) if workers else None
+        self._maker = Maker(setup.recipe)
+        channels, dtype = MODES[setup.recipe.mode]
+        height, width = setup.recipe.empty_size if setup.recipe.product == "pixels" else (0, 0)
+        # A guess, which grows to fit. A batch that outgrows its slot comes through the connection instead.
+        self._sample_bytes = min(height * width * channels * np.dtype(dtype).itemsize, 32 << 20) + 256
+
+    def begin(self, ticket: Ticket, stop: threading.Event) -> Making:
+        count = len(ticket.rows)
+        offset, slot = self._batches.allocate(count * self._sample_bytes + 64)
+        slot[: ticket.rows.nbytes].view(TASK_ROW)[:] = ticket.rows
+        if self.pool is not None:
+            return Making(
+                ticket, slot, self.pool.submit(Task(offset, len(slot), count), (ticket, slot), stop)
+            )
+        future: Future[Result] = Future()
+        with generators_kept() if self.setup.recipe.hooks else contextlib.nullcontext():
+            future.set_result(run_task(self._maker, self._mapping, slot, count))
+        return Making(ticket, slot, future)
+
+    def finish(self, making: Making) -> Made:
+        ticket, catalog = making.ticket, self.setup.catalog
+        try:
+            result = making.future.result()
+        except ShardkitError as error:
+            first = f" The batch starts with {self._describe(ticket, 0)}." if len(ticket.rows) else ""
+            raise ShardkitError(f"{error}{first}") from None
+        if result.failure is not None:
+            row, message = result.failure
+            raise OptionError(message if row is None else f"{self._describe(ticket, row)}: {message}")
+        skipped = [catalog.damage(sample, cause) for sample, cause in ticket.damage]
+        skipped += [
+            catalog.damage(int(ticket.samples[r]), why, self._bytes(ticket, r)) for r, why in result.damage
+        ]
+        if skipped and not self.setup.recipe.skip:
+            raise skipped[0]
+        samples = (
+            np.delete(ticket.samples, [row for row, _ in result.damage]) if result.damage else ticket.samples
+        )
+        if result.slot_size > len(making.slot):
+            self._sample_bytes = max(
+                self._sample_bytes, result.slot_size * 5 // 4 // max(len(ticket.rows), 1)
+            )
+        self.meter.add(result.seconds, len(samples))
+        start = perf_counter()
+        batch = to_tensors(result.batch, self.setup.recipe.reads, making.slot)
+        pending = self.stage.send(batch, hashes(self.setup.seed, ticket.epoch, "augment", samples))
+        self.meter.add({"transfer": perf_counter() - start}, len(samples))
+        return Made(pending, len(samples), skipped)
+
+    def close(self) -> None:
+        if self.pool is not None:
+            self.pool.close()
+        self.reader.close()
+        self._mapping.map = None
+        self._window.close()
+        self._batches.close()
+
+    def _describe(self, ticket: Ticket, row: int) -> str:
+        return self.setup.catalog.describe(int(ticket.samples[row]), self._bytes(ticket, row))
+
+    def _bytes(self, ticket: Ticket, row: int) -> memoryview:
+        return self._mapping.array(int(ticket.rows["offset"][row]), int(ticket.rows["length"][row])).data

@@ -1,0 +1,109 @@
+"""Where a loader's time goes, from clocks that are read a few times an image."""
+
+import contextlib
+import math
+import threading
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass
+from time import perf_counter
+from typing import Any
+
+_STARVED = 0.05  # the share of waiting above which the loader, and not the model, sets the pace
+
+
+@dataclass(frozen=True)
+class Report:
+    """An account of a run so far. `print` it, or read its attributes."""
+
+    images: int
+    images_per_second: float
+    waited: float  # the share of the loop's time that it waited for batches, start-up aside
+    bottleneck: str  # "storage", "decode", "transform", "transfer", or "model" if the loop hardly waited
+    rates: dict[str, float]  # the images a second that each stage could sustain; idle stages are left out
+    microseconds: dict[str, float]  # each phase's time an image
+    skipped: int  # damaged samples that on_error="skip" left out
+    advice: list[str]
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def __str__(self) -> str:
+        lines = [
+            f"{self.images:,} images at {self.images_per_second:,.0f} a second; the loop waited "
+            f"{self.waited:.0%} of its time. Bottleneck: {self.bottleneck}.",
+            *(
+                f"  {stage:<10}could sustain {rate:>11,.0f} images a second"
+                for stage, rate in self.rates.items()
+            ),
+        ]
+        if self.skipped:
+            lines.append(f"{self.skipped:,} damaged samples were skipped.")
+        return "\n".join([*lines, *self.advice])
+
+
+class Meter:
+    """Each counter is written by one thread, but for the reads'."""
+
+    def __init__(self) -> None:
+        self.workers = 1
+        self.skipped = 0
+        self._seconds: dict[str, float] = defaultdict(float)
+        self._images: dict[str, int] = defaultdict(int)
+        self._reads = 0
+        self._reading_since = 0.0
+        self._lock = threading.Lock()
+
+    @contextlib.contextmanager
+    def reading(self, images: int) -> Iterator[None]:
+        """Storage is busy while any read is in flight, however many are."""
+        with self._lock:
+            self._reading_since = self._reading_since if self._reads else perf_counter()
+            self._reads += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._reads -= 1
+                now = perf_counter()
+                self.add({"read": now - self._reading_since}, images)
+                self._reading_since = now
+
+    def add(self, seconds: Mapping[str, float], images: int) -> None:
+        for phase, spent in seconds.items():
+            self._seconds[phase] += spent
+            self._images[phase] += images
+
+    def report(self, advice: Mapping[str, list[str]]) -> Report:
+        """`advice` has what might help each bottleneck."""
+        each = defaultdict(
+            float, {p: s / n for p, s in dict(self._seconds).items() if (n := self._images[p])}
+        )
+        in_worker = ("checksum", "splice", "decode", "resize", "transform")
+        each["other"] = max(each["total"] - sum(each[phase] for phase in in_worker), 0)
+        cost = {
+            "storage": each["read"],
+            "decode": (each["total"] - each["transform"]) / self.workers,
+            "transform": each["transform"] / self.workers,
+            "transfer": each["transfer"],
+        }
+        loop = each["waited"] + each["model"]
+        waited = each["waited"] / loop if loop else 0.0
+        # Decoding and transforms share the workers, so the two limit together.
+        workers = max("decode", "transform", key=cost.__getitem__)
+        limits = {
+            "storage": cost["storage"],
+            workers: cost["decode"] + cost["transform"],
+            "transfer": cost["transfer"],
+        }
+        bottleneck = max(limits, key=limits.__getitem__) if waited > _STARVED or not loop else "model"
+        return Report(
+            images=self._images["served"],
+            images_per_second=1 / loop if loop else math.nan,
+            waited=waited,
+            bottleneck=bottleneck,
+            rates={stage: 1 / seconds for stage, seconds in cost.items() if seconds},
+            microseconds={phase: 1e6 * each[phase] for phase in ("read", *in_worker, "other", "transfer")},
+            skipped=self.skipped,
+            advice=advice.get(bottleneck, []),
+        )

@@ -1,0 +1,76 @@
+"""Keeps a pipeline and its stream alive between batches, and moves the stream when the position jumps."""
+
+import os
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+from shardkit.cores import usable_cores
+from shardkit.errors import warn
+from shardkit.loader.order import Schedule
+from shardkit.loader.pipeline import Pipeline
+from shardkit.loader.ranks import ranks_on_node
+from shardkit.loader.report import Meter
+from shardkit.loader.setup import Setup
+from shardkit.loader.stream import Stream
+
+_WARNED_SINGLY = 20
+
+
+class Runner:
+    """It never refers to its loader, so a loader that is dropped can close it."""
+
+    def __init__(self, setup: Setup, workers: int | None, timeout: float | None) -> None:
+        self._setup, self._workers, self._timeout = setup, workers, timeout
+        self.meter = Meter()
+        self._pipeline: Pipeline | None = None
+        self._stream: Stream | None = None
+        self._at: Hashable = None
+
+    @property
+    def workers(self) -> int:
+        return usable_cores(ranks_on_node()) if self._workers is None else self._workers
+
+    def take(
+        self, at: Hashable, following: Hashable, schedules: Callable[[], Iterator[Schedule]]
+    ) -> tuple[dict[str, Any], int]:
+        """The batch at a position, and its size. `schedules` starts there, if the stream stands elsewhere."""
+        self._forget_if_forked()
+        if self._pipeline is None:
+            self._pipeline = Pipeline(self._setup, self.workers, self.meter)
+        if self._stream is None or self._at != at:
+            self._stop_stream()
+            self._setup.stage.start()
+            self._stream = Stream(self._pipeline, schedules(), self._timeout)
+        try:
+            self._at = None
+            made = self._stream.take()
+        except BaseException:
+            self.close()  # A worker may be stuck, and the program may be about to end.
+            raise
+        self._at = following
+        for error in made.skipped:
+            self.meter.skipped += 1
+            count = self.meter.skipped
+            if count <= _WARNED_SINGLY or count.bit_count() == 1:
+                warn(f"Skipped a damaged sample ({count:,} so far). {error}")
+        return self._setup.stage.receive(made.pending), made.images
+
+    def stands_at(self, at: Hashable) -> bool:
+        return self._stream is not None and self._at == at
+
+    def close(self) -> None:
+        self._forget_if_forked()
+        self._stop_stream()
+        pipeline, self._pipeline = self._pipeline, None
+        if pipeline is not None:
+            pipeline.close()
+
+    def _stop_stream(self) -> None:
+        stream, self._stream = self._stream, None
+        if stream is not None:
+            stream.close()
+
+    def _forget_if_forked(self) -> None:
+        if self._pipeline is not None and self._pipeline.pid != os.getpid():
+            self._pipeline = self._stream = None
+            self.meter = Meter()

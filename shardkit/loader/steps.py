@@ -1,0 +1,67 @@
+"""Classic and v2 transform steps in one form."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torchvision import transforms as classic
+from torchvision.transforms import v2
+
+# On tensors the classic resizes round differently from v2's, and none of these moves boxes.
+_TO_V2: dict[type, Callable[[Any], Any]] = {
+    classic.Resize: lambda s: v2.Resize(s.size, s.interpolation, s.max_size, s.antialias),
+    classic.CenterCrop: lambda s: v2.CenterCrop(s.size),
+    classic.RandomCrop: lambda s: v2.RandomCrop(s.size, s.padding, s.pad_if_needed, s.fill, s.padding_mode),
+    classic.RandomResizedCrop: lambda s: v2.RandomResizedCrop(
+        s.size, s.scale, s.ratio, s.interpolation, s.antialias
+    ),
+    classic.RandomHorizontalFlip: lambda s: v2.RandomHorizontalFlip(s.p),
+    classic.Normalize: lambda s: v2.Normalize(_floats(s.mean), _floats(s.std)),
+    classic.ConvertImageDtype: lambda s: v2.ToDtype(s.dtype, scale=True),
+    v2.ConvertImageDtype: lambda s: v2.ToDtype(s.dtype, scale=True),
+    classic.PILToTensor: lambda s: v2.ToImage(),
+    v2.PILToTensor: lambda s: v2.ToImage(),
+    classic.Compose: lambda s: v2.Compose(list(s.transforms) or [v2.Identity()]),
+    classic.RandomApply: lambda s: v2.RandomApply(list(s.transforms), s.p),
+    classic.RandomChoice: lambda s: v2.RandomChoice(list(s.transforms), s.p),
+    classic.RandomOrder: lambda s: v2.RandomOrder(list(s.transforms)),
+    torch.nn.Sequential: lambda s: v2.Compose(list(s) or [v2.Identity()]),
+}
+_CONTAINERS = (v2.Compose, v2.RandomApply, v2.RandomChoice, v2.RandomOrder)
+
+
+def to_v2(step: Any) -> Any:
+    """The same step, with v2's types for those that the loader knows, inside containers too."""
+    if type(step) in (classic.ToTensor, getattr(v2, "ToTensor", None)):
+        return v2.ToDtype(torch.float32, scale=True)
+    if type(step) in _TO_V2:
+        step = _TO_V2[type(step)](step)
+    return with_children(step, to_v2)
+
+
+def children(step: Any) -> list[Any]:
+    return list(step.transforms) if isinstance(step, _CONTAINERS) else []
+
+
+def with_children(step: Any, change: Callable[[Any], Any]) -> Any:
+    """A container with each of its steps changed. The user's own stays as it is."""
+    if not children(step):
+        return step
+    changed = copy.copy(step)
+    changed._modules = {name: module for name, module in step._modules.items() if name != "transforms"}
+    changed.transforms = [change(child) for child in children(step)]
+    return changed
+
+
+def name_of(step: Any) -> str:
+    if hasattr(step, "__name__"):
+        return str(step.__name__)
+    size = getattr(step, "size", None)
+    if isinstance(step, v2.Transform) and isinstance(size, list | tuple):
+        return f"{type(step).__name__}({'x'.join(map(str, size))})"
+    return type(step).__name__
+
+
+def _floats(values: Any) -> list[float]:
+    return torch.as_tensor(values, dtype=torch.float64).flatten().tolist()

@@ -1,0 +1,142 @@
+"""Batches in order, made ahead of the loop that takes them."""
+
+import contextlib
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from typing import Any
+
+from shardkit.errors import ShardkitError, warn
+from shardkit.loader.order import Schedule
+from shardkit.loader.pipeline import Made, Making, Pipeline
+from shardkit.loader.reader import Window
+
+STALL_SECONDS = 60.0
+_ON_DEVICE = 2  # batches that wait, sent, for the loop
+
+
+class _Stopped(Exception):
+    pass
+
+
+class Stream:
+    """One thread takes batches from the reader to the workers, and one from the workers to the device.
+
+    With no workers, the caller's thread does both. An error reaches the caller when its batch is due.
+    """
+
+    def __init__(self, pipeline: Pipeline, schedules: Iterator[Schedule], timeout: float | None) -> None:
+        self._pipeline, self._timeout = pipeline, timeout
+        self._stop = threading.Event()
+        self._changed = threading.Condition()
+        self._tickets = Window(pipeline.reader, schedules, pipeline.setup.seed, self._stop).tickets(
+            self._await_read
+        )
+        self._making: deque[Making | BaseException] = deque()
+        self._made: deque[Made | BaseException] = deque()
+        self._reading = ""
+        self._threads = [
+            threading.Thread(target=self._relay, args=(step, out), name="shardkit-stream", daemon=True)
+            for step, out in ((self._feed, self._making), (self._send, self._made))
+            if pipeline.workers
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    def take(self) -> Made:
+        pipeline = self._pipeline
+        if pipeline.pool is None:
+            return pipeline.finish(pipeline.begin(next(self._tickets), self._stop))
+        self._await_as_consumer(lambda: bool(self._made))
+        pipeline.pool.report_deaths()
+        with self._changed:
+            made = self._made.popleft()
+            self._changed.notify_all()
+        if isinstance(made, BaseException):
+            raise made
+        return made
+
+    def close(self) -> None:
+        self._stop.set()
+        self._notify()
+        for thread in self._threads:
+            if thread is not threading.current_thread():
+                thread.join(10)
+        with contextlib.suppress(ValueError):  # It is running, if a finaliser calls this from the feeder.
+            self._tickets.close()
+        self._making.clear()
+        self._made.clear()
+
+    def _relay(self, step: Callable[[], None], out: deque[Any]) -> None:
+        try:
+            while True:
+                step()
+        except _Stopped:
+            pass
+        except BaseException as error:
+            out.append(error)
+            self._notify()
+
+    def _feed(self) -> None:
+        # One batch a worker in hand and one queued, and two spare to cover a slow batch at the head.
+        self._await(lambda: len(self._making) < 2 * self._pipeline.workers + 2)
+        if (ticket := next(self._tickets, None)) is None:
+            raise _Stopped
+        making = self._pipeline.begin(ticket, self._stop)
+        self._making.append(making)
+        making.future.add_done_callback(self._notify)
+
+    def _send(self) -> None:
+        self._await(lambda: len(self._made) < _ON_DEVICE and bool(self._making) and _done(self._making[0]))
+        if isinstance(making := self._making[0], BaseException):
+            raise making
+        self._made.append(self._pipeline.finish(making))
+        self._making.popleft()
+        self._notify()
+
+    def _await_read(self, read: Future[Any], what: str) -> None:
+        self._reading = what
+        read.add_done_callback(self._notify)
+        (self._await if self._pipeline.workers else self._await_as_consumer)(read.done)
+
+    def _await(self, ready: Callable[[], bool]) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._stop.is_set() or ready())
+        if self._stop.is_set():
+            raise _Stopped
+
+    def _await_as_consumer(self, ready: Callable[[], bool]) -> None:
+        start, patience = time.monotonic(), STALL_SECONDS
+        while True:
+            limit = min(patience, self._timeout or patience)
+            with self._changed:
+                self._changed.wait_for(
+                    lambda: self._stop.is_set() or ready(), start + limit - time.monotonic()
+                )
+            if self._stop.is_set():
+                raise ShardkitError("The loader was closed while it waited for a batch.")
+            if ready():
+                return
+            stall = f"No batch came for {limit:g} s. The loader is waiting for {self._holdup()}."
+            if limit == self._timeout:
+                raise ShardkitError(f"{stall} If that is only slow, raise timeout=.")
+            warn(f"{stall} timeout= turns this into an error.")
+            patience *= 2
+
+    def _holdup(self) -> str:
+        head = next(iter(self._making.copy()), None)
+        if not isinstance(head, Making) or self._pipeline.pool is None:
+            return f"storage, to read {self._reading or 'the first block'}"
+        if head.future.done():
+            return "the transfer to the device"
+        return f"{self._pipeline.pool.whereabouts(head.future)}, to decode and transform a batch"
+
+    def _notify(self, _: object = None) -> None:
+        with self._changed:
+            self._changed.notify_all()
+
+
+def _done(making: Making | BaseException) -> bool:
+    return isinstance(making, BaseException) or making.future.done()

@@ -1,0 +1,57 @@
+"""What passes between the training process and a worker."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+# A batch's samples, at the head of its slot. The message that points there stays tiny at any batch size,
+# so that sending it can never block.
+TASK_ROW = np.dtype([(name, "<u8") for name in ("offset", "length", "checksum", "seed", "part")])
+
+
+class Task(NamedTuple):
+    offset: int  # of the batch's slot
+    size: int
+    samples: int
+
+
+class Placed(NamedTuple):
+    """A tensor's bytes in the batch's slot, or beside this note if the slot was too small."""
+
+    where: int | NDArray[np.uint8]
+    shape: tuple[int, ...]
+    dtype: str
+    channels_last: bool  # whether the last axis is the channels, which go before the height
+
+
+class Fault(NamedTuple):
+    row: int | None  # the sample at fault, if it is one
+    message: str
+
+
+@dataclass
+class Result:
+    batch: dict[str, Any] = field(default_factory=dict)  # arrays and `Placed` stand for tensors
+    damage: list[Fault] = field(default_factory=list)  # these samples are not in the batch
+    failure: Fault | None = None  # why there is no batch
+    slot_size: int = 0  # what the slot had to hold
+    seconds: dict[str, float] = field(default_factory=dict)
+
+
+class Slot:
+    """A worker's side of a batch's slot. Large arrays are built in place, one after another."""
+
+    def __init__(self, memory: NDArray[np.uint8], start: int) -> None:
+        self._memory = memory
+        self.used = start
+
+    def take(self, size: int) -> tuple[int | NDArray[np.uint8], NDArray[np.uint8]]:
+        """A `Placed.where`, and the bytes to fill."""
+        start = -(-self.used // 64) * 64
+        self.used = start + size
+        if self.used <= len(self._memory):
+            return start, self._memory[start : self.used]
+        spilled = np.empty(size, np.uint8)
+        return spilled, spilled

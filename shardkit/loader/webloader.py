@@ -1,0 +1,276 @@
+"""WebLoader: a dataset as a stream of batches, epoch after epoch."""
+
+import itertools
+import os
+import pickle
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from time import perf_counter
+from typing import Any
+
+import cloudpickle
+import torch
+
+from shardkit.errors import OptionError, ShardkitError, warn
+from shardkit.loader import order
+from shardkit.loader.order import Geometry, Ints, Schedule
+from shardkit.loader.position import Identity, Position, from_state, to_state
+from shardkit.loader.ranks import find_rank
+from shardkit.loader.report import Report
+from shardkit.loader.runner import Runner
+from shardkit.loader.setup import Setup, whole_number
+from shardkit.shards.catalog import Data, open_catalog
+
+
+class WebLoader:
+    """Batches from shards on disk or in an object store. Each `for` over it is one epoch.
+
+    A batch is a dict, or a tuple in the order of `fields`. docs/api.md describes every option.
+    """
+
+    def __init__(
+        self,
+        data: Data,
+        batch_size: int = 1,
+        *,
+        shuffle: bool = False,
+        seed: int = 0,
+        drop_last: bool = False,
+        transform: Any = None,
+        sample_transform: Callable[[dict[str, Any]], dict[str, Any]] | None = None,
+        augment: Callable[[Any], Any] | None = None,
+        fields: Sequence[str] | None = None,
+        device: str | torch.device | None = None,
+        memory_format: torch.memory_format = torch.channels_last,
+        mode: str = "RGB",
+        decode: str = "cpu",
+        draft: bool = False,
+        num_workers: int | None = None,
+        window: int = 128,
+        rank: int | None = None,
+        world_size: int | None = None,
+        on_error: str = "raise",
+        timeout: float | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+        cache: str | os.PathLike[str] | None = None,
+        cache_size: int | str | None = None,
+    ) -> None:
+        self._arguments = {
+            name: value for name, value in locals().items() if name not in ("self", "__class__")
+        }
+        self._batch_size = whole_number("batch_size", batch_size, 1)
+        self._window = whole_number("window", window, 1) * bool(shuffle)
+        self._drop_last = bool(drop_last)
+        self._rank = None if rank is None else whole_number("rank", rank, 0)
+        self._world_size = None if world_size is None else whole_number("world_size", world_size, 1)
+        workers = None if num_workers is None else whole_number("num_workers", num_workers, 0)
+        if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 0):
+            raise OptionError(f"timeout must be a number of seconds, not {timeout!r}.")
+        self._catalog = open_catalog(
+            data, storage_options=storage_options, cache=cache, cache_size=cache_size
+        )
+        self._identity = Identity(self._catalog.fingerprint, whole_number("seed", seed, None), bool(shuffle))
+        self._setup = Setup(
+            self._catalog,
+            seed=self._identity.seed,
+            transform=transform,
+            sample_transform=sample_transform,
+            augment=augment,
+            fields=fields,
+            device=device,
+            memory_format=memory_format,
+            mode=mode,
+            decode=decode,
+            draft=draft,
+            on_error=on_error,
+        )
+        self._runner = Runner(self._setup, workers, timeout or None)
+        weakref.finalize(self, self._runner.close)
+        self._position = Position()
+        self._mover: weakref.ref[_Pass] | None = None  # the pass that brought the position there, if one did
+        self._peeker: weakref.ref[_Pass] | None = None  # a pass that has handed out just one batch
+        if rank is not None and world_size is not None:
+            self._seat()
+
+    @property
+    def classes(self) -> list[str]:
+        return list(self._catalog.classes)
+
+    @property
+    def epoch(self) -> int:
+        """The epoch of the next batch."""
+        left = self._mover is not None and self._mover() is None and self._peeking() is None
+        return (self._next_start() if left else self._current()).epoch
+
+    @property
+    def sampler(self) -> "WebLoader":
+        """The loader itself, for Lightning and for loops that call `loader.sampler.set_epoch`."""
+        return self
+
+    def __len__(self) -> int:
+        """The batches that this rank makes in a whole epoch."""
+        rank, geometry = self._seat()
+        batches = order.batch_count(self._catalog.samples, geometry)
+        return min(batches, len(order.deal(self._catalog.samples, rank, geometry.ranks)))
+
+    def __iter__(self) -> Iterator[Any]:
+        return _Pass(self)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make the next pass this epoch. A position in it that was just loaded is kept."""
+        epoch = whole_number("epoch", epoch, 0)
+        loaded = self._mover is None and self._position.epoch == epoch
+        self._move(self._position if loaded else Position(epoch), None)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last batch that was handed out: plain JSON, the same on all ranks."""
+        return to_state(self._current(), self._identity)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next pass go on from a saved position, with any number of ranks and any batch size."""
+        self._move(from_state(state, self._identity, self._catalog.samples), None)
+
+    def report(self) -> Report:
+        """How long the loop has waited for batches, and for which stage."""
+        return self._runner.meter.report(self._setup.advice())
+
+    def close(self) -> None:
+        """End the workers and free the memory. Batches stay valid, and another pass starts them again."""
+        self._runner.close()
+
+    def __enter__(self) -> "WebLoader":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        head = (
+            f"WebLoader({self._catalog.name}: {self._catalog.samples:,} samples, batch_size={self._batch_size}, "
+            f"shuffle={self._identity.shuffle}, num_workers={self._runner.workers})"
+        )
+        return "\n  ".join([head, *self._setup.describe()])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """For launchers that send the loader to each rank. The copy opens the dataset again."""
+        return _restore, (cloudpickle.dumps(self._arguments), to_state(self._next_start(), self._identity))
+
+    def _seat(self) -> tuple[int, Geometry]:
+        rank, ranks = find_rank(self._rank, self._world_size)
+        geometry, samples = (
+            Geometry(ranks, self._batch_size, self._window, self._drop_last),
+            self._catalog.samples,
+        )
+        if self._identity.shuffle and not order.fills_every_batch(samples, geometry):
+            raise OptionError(
+                f"{samples:,} samples cannot give each of {ranks} ranks the same number of batches of "
+                f"{self._batch_size}, so training would hang. Pass drop_last=True, a larger batch or fewer ranks."
+            )
+        return rank, geometry
+
+    def _peeking(self) -> "_Pass | None":
+        return self._peeker() if self._peeker else None
+
+    def _current(self) -> Position:
+        peeker = self._peeking()
+        return self._position if peeker is None else peeker.position
+
+    def _next_start(self) -> Position:
+        """A pass that was left part-way has used up its epoch."""
+        left_open = self._mover is not None and self._position.progress
+        return Position(self._position.epoch + 1) if left_open else self._position
+
+    def _move(self, position: Position, mover: "_Pass | None") -> None:
+        self._position, self._mover, self._peeker = position, mover and weakref.ref(mover), None
+
+
+class _Pass:
+    """One `for` loop. Nothing happens until its first `next`, and nothing waits for its end."""
+
+    def __init__(self, loader: WebLoader) -> None:
+        self._loader = loader
+        self.position = Position()
+        self._epoch: int | None = None
+        self._handed = 0
+        self._returned_at: float | None = None
+
+    def __iter__(self) -> "_Pass":
+        return self
+
+    def __next__(self) -> Any:
+        loader, called_at = self._loader, perf_counter()
+        if self._epoch is None:
+            self._begin()
+        flowing = loader._runner.stands_at((self.position, self._rank, self._geometry))
+        while self.position.epoch == self._epoch:
+            batch, images = self._step()
+            if images or self._keeps_empty:
+                self._account(called_at, images, flowing)
+                return loader._setup.shape(batch)
+        if self._handed <= 1:
+            loader._move(self.position, self)
+            self._handed = 2
+        raise StopIteration
+
+    def _begin(self) -> None:
+        loader, samples = self._loader, self._loader._catalog.samples
+        self._rank, self._geometry = _, geometry = loader._seat()
+        loader._setup.check_sizes(geometry.batch_size)
+        if not order.batch_count(samples, geometry):
+            raise ShardkitError(
+                f"{samples:,} samples do not fill one batch of {geometry.batch_size} on each of {geometry.ranks} "
+                "rank(s), so drop_last=True leaves nothing. Lower batch_size, or pass drop_last=False."
+            )
+        self.position = position = loader._next_start()
+        self._epoch = position.epoch
+        # Ranks that train must take the same number of steps, so there a batch with no samples still counts.
+        self._keeps_empty = geometry.ranks > 1 and order.fills_every_batch(samples, geometry)
+        if geometry.ranks > 1 and not self._keeps_empty:
+            warn(
+                f"{samples:,} samples give {geometry.ranks} ranks unequal batch counts: sync only after the loop."
+            )
+        elif not order.fills_every_batch(order.samples_left(samples, position.under(geometry)[0]), geometry):
+            warn(
+                f"The rest of this epoch does not divide over {geometry.ranks} ranks: some end on an empty batch."
+            )
+        if not position.batches_left(samples, geometry):
+            self.position = Position(position.epoch + 1)
+
+    def _step(self) -> tuple[dict[str, Any], int]:
+        loader, here, seat = self._loader, self.position, (self._rank, self._geometry)
+        counts, identity = loader._catalog.counts, loader._identity
+        following = here.after_batch(loader._catalog.samples, self._geometry)
+        taken = loader._runner.take(
+            (here, *seat), (following, *seat), lambda: _schedules(counts, identity, here, *seat)
+        )
+        self.position, self._handed = following, self._handed + 1
+        if self._handed == 1:
+            loader._peeker = weakref.ref(self)
+        else:
+            loader._move(following, self)
+        return taken
+
+    def _account(self, called_at: float, images: int, flowing: bool) -> None:
+        meter, now = self._loader._runner.meter, perf_counter()
+        meter.add({"served": 0}, images)
+        if flowing:
+            meter.add({"waited": now - called_at}, images)
+        if self._returned_at is not None:
+            meter.add({"model": called_at - self._returned_at}, images)
+        self._returned_at = now
+
+
+def _schedules(
+    counts: Ints, identity: Identity, start: Position, rank: int, geometry: Geometry
+) -> Iterator[Schedule]:
+    earlier, done = start.under(geometry)
+    for epoch in itertools.count(start.epoch):
+        runs = order.undealt(counts, identity.seed, epoch, identity.shuffle, earlier)
+        yield order.schedule(runs, identity.seed, epoch, geometry, rank, done)
+        earlier, done = (), 0
+
+
+def _restore(arguments: bytes, state: Mapping[str, Any]) -> WebLoader:
+    loader = WebLoader(**pickle.loads(arguments))
+    loader.load_state_dict(state)
+    return loader

@@ -1,0 +1,172 @@
+"""compute_stats: the accumulator folded over a dataset, on one machine or many."""
+
+import contextlib
+import functools
+import itertools
+import os
+import pickle
+import uuid
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import cloudpickle
+import numpy as np
+import torch
+from torchvision.transforms import v2
+
+from shardkit.errors import OptionError, ShardkitError
+from shardkit.executors import as_executor, ordered_map, parallelism
+from shardkit.images.decode import MODES
+from shardkit.loader import order
+from shardkit.loader.plan import flatten
+from shardkit.loader.ranks import group_rank
+from shardkit.loader.runner import Runner
+from shardkit.loader.setup import Setup, whole_number
+from shardkit.shards.catalog import Catalog, Data, NoShardsError, open_catalog
+from shardkit.stats.accumulator import Stats
+from shardkit.stats.image_folder import ImageFolderPart
+from shardkit.storage.folder import is_url
+
+_BATCH = 64
+_FEW_PIXELS = 1 << 19  # an image; batches of larger ones are shorter, to bound memory
+
+
+def compute_stats(
+    data: Data,
+    *,
+    transform: Any = None,
+    device: str | torch.device | None = None,
+    limit: int | None = None,
+    executor: Any = None,
+    num_workers: int | None = None,
+    mode: str = "RGB",
+    draft: bool = False,
+    on_error: str = "raise",
+    distributed: bool = True,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Stats:
+    """Per-channel statistics of shards or of a folder of images, at stored size or after `transform`.
+
+    In a process group every rank must call this: each folds a part, and all get the whole result. Pass
+    `distributed=False` to have one rank do it alone.
+    """
+    options = {"transform": transform, "device": device, "mode": mode, "draft": draft, "on_error": on_error}
+    job = StatsJob(data, limit, storage_options, options)
+    return job.run(executor=executor, num_workers=num_workers, distributed=distributed)
+
+
+class StatsJob:
+    """The samples are cut into the same groups whoever folds them, so float results agree to the bit too."""
+
+    def __init__(
+        self,
+        data: Data,
+        limit: int | None,
+        storage_options: Mapping[str, Any] | None,
+        options: dict[str, Any],
+    ) -> None:
+        self._arguments = (_absolute(data), limit, storage_options, options)
+        self.catalog = _open(data, storage_options)
+        self.samples = self.catalog.samples
+        if limit is not None:
+            self.samples = min(whole_number("limit", limit, 1), self.samples)
+        self._setup = setup = Setup(
+            self.catalog, fields=("image",), **{**options, "transform": _unscaled(options["transform"])}
+        )
+        # Integer sums are made where the pixels are, in the workers, unless a later step needs the batch.
+        self._summed = not (setup.plan.worker or setup.plan.tail) and setup.stage.device.type == "cpu"
+        product = "sums" if self._summed else "pixels"
+        setup.recipe = replace(setup.recipe, stack=setup.plan.size is not None, product=product)
+        height, width = setup.recipe.empty_size
+        self._batch = (
+            _BATCH if self._summed else min(max(_BATCH * _FEW_PIXELS // (height * width), 1), _BATCH)
+        )
+        self._batches = -(-self.samples // self._batch)
+        self._groups = min(self._batches, max(32, self._batches // 64))
+
+    def run(
+        self,
+        *,
+        executor: Any,
+        num_workers: int | None,
+        distributed: bool,
+        advance: Callable[[int], object] = lambda images: None,
+    ) -> Stats:
+        rank, ranks = (group_rank() if distributed else None) or (0, 1)
+        groups, total = order.deal(self._groups, rank, ranks), Stats()
+        if executor is None:
+            workers = None if num_workers is None else whole_number("num_workers", num_workers, 0)
+            total = sum(self.fold(groups, workers, advance), total)
+        else:
+            job = cloudpickle.dumps((uuid.uuid4(), self.catalog.fingerprint, self._arguments))
+            fold_group = functools.partial(_fold_group, job)
+            for part in ordered_map(
+                as_executor(executor), fold_group, groups, ahead=2 * parallelism(executor)
+            ):
+                total += part
+                advance(part.count)
+        return total.all_reduce() if ranks > 1 else total
+
+    def fold(self, groups: range, workers: int | None, advance: Callable[[int], object]) -> Iterator[Stats]:
+        marks = [self._batches * group // self._groups for group in range(groups.start, groups.stop + 1)]
+        span = range(marks[0] * self._batch, min(marks[-1] * self._batch, self.samples))
+        # Blocks in a random order make a limit a fair sample, and keep several disks busy at once.
+        runs = next(order.undealt(self.catalog.counts, 0, 0, True, ()).pieces([span]))
+        schedule = order.schedule(runs, 0, 0, order.Geometry(1, self._batch, 0, False), 0, 0)
+        full_scale = np.iinfo(MODES[self._setup.recipe.mode][1]).max
+        with contextlib.closing(Runner(self._setup, workers, None)) as runner:
+            for first, stop in itertools.pairwise(marks):
+                stats = Stats()
+                for number in range(first, stop):
+                    batch, images = runner.take(number, number + 1, lambda: iter([schedule]))
+                    if self._summed:
+                        stats._add_sums(batch["image"].numpy(), full_scale)
+                    elif images:
+                        stats.update(batch["image"])
+                    advance(images)
+                yield stats
+
+
+def _fold_group(job: bytes, group: int) -> Stats:
+    (stats,) = _opened(job).fold(range(group, group + 1), 0, lambda images: None)
+    return stats
+
+
+@functools.lru_cache(maxsize=1)
+def _opened(pickled: bytes) -> StatsJob:
+    _, fingerprint, arguments = pickle.loads(pickled)
+    job = StatsJob(*arguments)
+    if job.catalog.fingerprint != fingerprint:
+        raise ShardkitError(
+            f"A worker finds other data at {job.catalog.name}. Give a place that all can read."
+        )
+    return job
+
+
+def _open(data: Data, storage_options: Mapping[str, Any] | None) -> Catalog:
+    try:
+        return open_catalog(data, storage_options=storage_options)
+    except NoShardsError:
+        places = [data] if isinstance(data, str | os.PathLike) else data
+        if not all(os.path.isdir(os.path.expanduser(place)) for place in places):
+            raise
+    parts = [ImageFolderPart(place) for place in places]
+    if empty := [part.name for part in parts if not len(part.counts)]:
+        raise OptionError(f"{empty[0]} holds no images and no shards. Give a folder of either.")
+    return Catalog(parts)
+
+
+def _absolute(data: Data) -> Any:
+    """An executor's workers may have another working directory."""
+    if isinstance(data, str | os.PathLike):
+        return data if is_url(data) else os.path.abspath(os.path.expanduser(data))
+    return [_absolute(place) for place in data] if isinstance(data, Sequence) else data
+
+
+def _unscaled(transform: Any) -> list[Any]:
+    """Without a closing ToTensor: Stats scales integers to 0..1 itself, and sums them exactly."""
+    steps = flatten(transform)
+    last = steps[-1] if steps else None
+    scales = type(last) is v2.ToDtype and last.scale and last.dtype in (torch.float32, torch.float64)
+    return steps[:-1] if scales else steps
