@@ -6,7 +6,7 @@ import os
 import sys
 from array import array
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -68,6 +68,9 @@ class _Samples(Sequence[Sample]):
         return self._sample(self._spool.row(self._good[place]))
 
     def _sample(self, row: Row) -> Sample:
+        for name in self._geometry.intersection(_GEOMETRY, row.values):
+            if (value := row.values[name]) is not None and not (isinstance(value, Sized) and not len(value)):
+                raise ValueError(f"its {name!r} is {value!r:.60}, and unlike that of other items. Fix it")
         boxes = row.geometry.get("boxes", [])
         values = {f.name: f.value(row.values.get(f.key), len(boxes), self._numbers) for f in self._fields}
         if "boxes" in self._geometry:
@@ -78,8 +81,6 @@ class _Samples(Sequence[Sample]):
                 raise ValueError(f"it has {len(boxes)} boxes and {len(masks)} masks. Give one for each box")
             values["masks"] = functools.partial(given, masks)
         if "mask" in self._geometry:
-            if row.values.get("mask") is not None:
-                raise ValueError("its 'mask' is no (H, W) map of class ids, as the others are. Fix it")
             mask = row.geometry.get("mask")
             values["mask"] = mask and functools.partial(unpack_mask, *mask)
         image = self._spool.image(row)
@@ -110,14 +111,17 @@ def read_python(
         raise ShardkitError(
             f"The {type(source).__name__} gave no samples. A generator can be read only once."
         )
-    if label_column and len(rows) and label_column not in seen.columns:
-        raise OptionError(f"No item has the key {label_column!r}; they have {', '.join(seen.columns)}.")
-
-    columns = {key: column for key, column in seen.columns.items() if key not in seen.geometry - {"size"}}
-    with_objects = seen.with_objects if "boxes" in seen.geometry else -1
-    fields = decide_fields(
-        columns, len(rows), with_objects, label_key, field_types or {} if len(rows) else {}
+    geometry = [name for name in _GEOMETRY if name in seen.geometry]
+    columns = {key: column for key, column in seen.columns.items() if key not in geometry}
+    with_objects = seen.with_objects if "boxes" in geometry else -1
+    fields = (
+        decide_fields(columns, len(rows), with_objects, label_key, field_types or {}) if len(rows) else []
     )
+    if label_column and len(rows) and not any(f.kind is Kind.CLASS for f in fields):
+        raise OptionError(
+            f"label_column={label_column!r} names no key that holds class names or whole numbers. "
+            f"The keys are {', '.join(columns) or 'none but the image'}."
+        )
     labelled = [f.key for f in fields if f.kind in (Kind.CLASS, Kind.OBJECT_CLASS)]
     names, numbers = decide_classes(
         {value for key in labelled for value in columns[key].class_values},
@@ -125,7 +129,7 @@ def read_python(
     )
     samples = _Samples(rows, fields, seen, numbers)
     kinds = {"image": Kind.IMAGE, "filename": Kind.TEXT}
-    kinds |= {name: kind for name, kind in _GEOMETRY.items() if name in seen.geometry}
+    kinds |= {name: _GEOMETRY[name] for name in geometry}
     kinds |= {f.name: f.kind for f in fields}
     notes = [f"{count:,} {change}" for change, count in rows.changes.items()]
     notes += [

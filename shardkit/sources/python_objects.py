@@ -5,11 +5,11 @@ Each function raises `ValueError` with the cause and the fix.
 
 import datetime
 import enum
-import io
 import os
 import sys
 from collections import Counter
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
 from shardkit.images.encode import encode_npy
-from shardkit.images.pillow import to_array
+from shardkit.images.pillow import open_image, to_array
 
 MAX_DEPTH = 64
 _CHANNELS = (1, 2, 3, 4)
@@ -62,13 +62,10 @@ def image_of(value: Any, changes: Counter[str]) -> str | bytes:
 
 def mask_of(value: Any) -> NDArray[Any] | None:
     """A class-id map, or None for a value that has not the shape of one."""
-    if isinstance(value, bytes) and value.startswith(b"\x89PNG"):
-        value = Image.open(io.BytesIO(value))
-    elif isinstance(value, os.PathLike) or (
-        isinstance(value, str) and os.path.splitext(value)[1][1:].isalpha()
-    ):
-        with Image.open(value) as image:
-            value = np.asarray(image)
+    if isinstance(value, os.PathLike) or (isinstance(value, str) and Path(value).suffix[1:].isalpha()):
+        value = open_image(Path(value).read_bytes())
+    elif isinstance(value, bytes) and value.startswith(b"\x89PNG"):
+        value = open_image(value)
     try:
         ids = as_array(value)
     except ValueError:  # Lists of unequal lengths.
@@ -145,12 +142,8 @@ def plain(value: Any, depth: int = 0) -> Any:
 def _file_of(image: Image.Image) -> bytes | None:
     """The file of an image that was opened and never loaded, and so cannot have been changed."""
     file = getattr(image, "fp", None)
-    if (
-        file is None
-        or not getattr(image, "tile", None)
-        or image.tell()
-        or getattr(image, "decoderconfig", ())
-    ):
+    drafted = getattr(image, "decoderconfig", None)
+    if file is None or not getattr(image, "tile", None) or image.tell() or drafted:
         return None
     file.seek(0)
     return file.read()

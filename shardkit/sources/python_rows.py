@@ -107,7 +107,8 @@ class Spool:
     def _geometry(self, item: dict[Any, Any]) -> dict[str, Any]:
         """Take out of the item what must move with the image."""
         geometry: dict[str, Any] = {}
-        if (key := next((key for key in ("boxes", "bboxes") if key in item), None)) is not None:
+        key = next((key for key in ("boxes", "bboxes") if key in item), None)
+        if key is not None and not isinstance(item[key], str | int | float):
             boxes = item.pop(key)
             geometry["boxes"] = [] if boxes is None else boxes_of(boxes, self._box_format)
             if hasattr(boxes, "canvas_size"):

@@ -38,8 +38,8 @@ class Destination:
             for entry in self.folder.entries(recursive=True):
                 if not any(part.startswith(".") for part in entry.name.split("/")):
                     raise ShardkitError(
-                        f"{self.folder.describe()} already holds files, such as {entry.name}. Choose an empty "
-                        "folder, or pass --overwrite to replace what shardkit wrote there."
+                        f"{self.folder.describe()} already holds files, such as {entry.name}. Choose an "
+                        "empty folder, or pass --overwrite to replace what shardkit wrote there."
                     )
 
     def refuse_if_inside(self, roots: Iterable[Path], splits: Iterable[str]) -> None:
@@ -62,6 +62,8 @@ class Destination:
         record = {"options": job.options, "source": job.source, "folders": self._places, "run": self._run}
         record = json.loads(json.dumps(record))
         begun = self._record("")
+        if begun == {} and all(basename(name) == JOB_NAME for name in self._names()):
+            begun = record  # A kill or a full disk cut the claim itself short.
         if begun is not None and all(begun.get(key) == record[key] for key in ("options", "source")):
             self._refuse_strangers(record)
         elif self._overwrite:
@@ -110,7 +112,7 @@ class Destination:
     def _refuse_strangers(self, record: dict[str, Any]) -> None:
         for place in self._places[1:]:
             found = self._record(place)
-            if found is not None and found.get("source") != record["source"] and not self._overwrite:
+            if found and found.get("source") != record["source"] and not self._overwrite:
                 raise self._other_job(place, found, record)
 
     def _clear(

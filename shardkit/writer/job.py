@@ -7,18 +7,23 @@ import os
 import pickle
 from array import array
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import xxhash
+from tqdm import tqdm
 
 from shardkit.draws import permutation
+from shardkit.executors import ordered_map
 from shardkit.shards.fields import Kind
 from shardkit.sources.sample import FileRange, Sample, Source
 from shardkit.writer.prepare import Item, read_image
 
 _MISSING = -1
+_SURVEYORS = 4  # On a network file system, each look at a file is a round trip.
+_RUN = 128
 
 
 @dataclass
@@ -55,33 +60,45 @@ class Job:
 
 
 def survey(source: Source, options: dict[str, Any], seed: int, spool: Path) -> Job:
-    """Files count as unchanged while their size and both of their times are."""
     digest = xxhash.xxh3_128(repr(source.classes).encode())
-    stamp = functools.lru_cache(64)(_stamp)  # Samples of one tar come together.
     splits = []
-    for name, samples in source.splits.items():
-        fields = source.fields_of(name)
-        digest.update(repr((name, len(samples), fields)).encode())
-        lengths = array("q")
-        for sample in samples:
-            image = sample.image
-            content: Any
-            if isinstance(image, bytes) or _spooled(image, spool):
-                data = read_image(image)
-                length, content = len(data), xxhash.xxh3_128_digest(data)
-            elif isinstance(image, FileRange):
-                length, content = image.length, (image.offset, stamp(image.path))
-            else:
-                content = _stamp(image)
-                length = content[0] if content else _MISSING
-            lengths.append(length)
-            # A mask's maker holds the size and time of the file that it will read.
-            facts = (sample.filename, sample.values, sample.stated_size, sample.relative_boxes)
-            digest.update(_serial((facts, length, content)))
-        if len(samples):
-            order = permutation(seed, 0, "write", len(samples))
-            splits.append(Split(name, fields, samples, lengths, order))
+    with ThreadPoolExecutor(_SURVEYORS, "shardkit-survey") as threads:
+        for name, samples in source.splits.items():
+            fields, lengths = source.fields_of(name), array("q")
+            digest.update(repr((name, len(samples), fields)).encode())
+            runs = (range(len(samples))[start : start + _RUN] for start in range(0, len(samples), _RUN))
+            look = functools.partial(_look, samples, spool)
+            with tqdm(total=len(samples), desc="listing", leave=False, disable=None, delay=1) as bar:
+                for run_digest, run_lengths in ordered_map(threads, look, runs, ahead=_SURVEYORS):
+                    digest.update(run_digest)
+                    lengths.extend(run_lengths)
+                    bar.update(len(run_lengths))
+            if len(samples):
+                order = permutation(seed, 0, "write", len(samples))
+                splits.append(Split(name, fields, samples, lengths, order))
     return Job(options, digest.hexdigest(), splits, spool)
+
+
+def _look(samples: Sequence[Sample], spool: Path, run: range) -> tuple[bytes, list[int]]:
+    """A digest, and the images' lengths. A file counts as unchanged while its size and its times are."""
+    digest, lengths = xxhash.xxh3_128(), []
+    stamp = functools.cache(_stamp)  # Samples of one tar come together.
+    for sample in map(samples.__getitem__, run):
+        image = sample.image
+        content: Any
+        if isinstance(image, bytes) or _spooled(image, spool):
+            data = read_image(image)
+            length, content = len(data), xxhash.xxh3_128_digest(data)
+        elif isinstance(image, FileRange):
+            length, content = image.length, (image.offset, stamp(image.path))
+        else:
+            content = stamp(image)
+            length = content[0] if content else _MISSING
+        lengths.append(length)
+        # A mask's maker holds the size and time of the file that it will read.
+        facts = (sample.filename, sample.values, sample.stated_size, sample.relative_boxes)
+        digest.update(_serial((facts, length, content)))
+    return digest.digest(), lengths
 
 
 def _spooled(image: str | bytes | FileRange, spool: Path) -> bool:

@@ -4,7 +4,6 @@ import math
 import re
 import sys
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import simplejpeg
@@ -13,8 +12,11 @@ from PIL import Image
 from shardkit.errors import DamageError
 from shardkit.images.decode import decode
 from shardkit.images.encode import Pixels, encode_jpeg, encode_npy, encode_png
+from shardkit.images.extension import native
 from shardkit.images.pillow import check_pixels, open_image, orientation, to_array, turn_upright
+from shardkit.images.render import resize_natively
 from shardkit.images.seek import build_index
+from shardkit.images.view import View
 from shardkit.writer.recipe import DEFAULT_QUALITY, Recipe
 from shardkit.writer.upright import Frame
 
@@ -22,6 +24,7 @@ _KEPT = {"JPEG": "jpg", "MPO": "jpg", "PNG": "png", "WEBP": "webp"}
 _WANTED = {"jpeg": "jpg", "png": "png", "raw": "npy"}
 _NPY = b"\x93NUMPY"
 _PNG_METADATA = (b"eXIf", b"Xtexif", b"Raw profile type exif", b"XML:com.adobe.xmp")
+_ARITHMETIC = re.compile(b"\xff[\xc9\xca]")
 _LOST_DATA = re.compile("premature end|bad Huffman|bad arithmetic|instead of RST", re.IGNORECASE)
 # A scaled decode filters differently from the resize. With this many decoded pixels to each stored one,
 # the resize's filter dominates.
@@ -62,10 +65,9 @@ def store_picture(data: bytes, recipe: Recipe) -> Picture:
         deep = not seek and _pixels(data, found, image).dtype != np.uint8
         return Picture(extension, data, seek, frame, size, deep, events)
 
-    if recipe.draft and found == "jpg" and (scale := _draft_scale(frame, size)) > 1:
-        pixels = _drafted(data, frame, size, scale)
-    else:
-        pixels = _resized(turn_upright(_pixels(data, found, image), frame.orientation), size)
+    scale = _draft_scale(frame, size) if recipe.draft and found == "jpg" else 1
+    if scale == 1 or (pixels := _drafted(data, frame, size, scale)) is None:
+        pixels = _resized(turn_upright(_pixels(data, found, image), frame.orientation), frame.upright, size)
     if extension == "jpg":
         data = encode_jpeg(pixels, recipe.quality or DEFAULT_QUALITY)
     elif extension == "npy":
@@ -90,6 +92,9 @@ def _open(data: bytes, recipe: Recipe) -> tuple[Frame, str | None, Image.Image |
         check_pixels(height, width, recipe.max_pixels)
     except DamageError as error:
         raise DamageError(f"{error}. If it is a real image, raise --max-pixels") from None
+    # Huffman coding spends at least a bit on each block. Decoding would fill the memory before it noticed.
+    if found == "jpg" and height * width > 8 * 64 * len(data) and not _ARITHMETIC.search(data):
+        raise DamageError(f"it is truncated: {len(data):,} bytes cannot hold a {height}x{width} JPEG")
     if image is not None and found != "png":
         turn = orientation(image)
     elif image is not None and any(sign in data for sign in _PNG_METADATA):
@@ -154,14 +159,23 @@ def _jpeg_pixels(data: bytes) -> Pixels:
     return decode(data, None)
 
 
-def _resized(pixels: Pixels, size: tuple[int, int], box: Any = None) -> Pixels:
-    if pixels.shape[:2] == size and box is None:
+def _resized(pixels: Pixels, full: tuple[int, int], size: tuple[int, int], scale: int = 1) -> Pixels:
+    """Bilinear and antialiased. `pixels` hold an image of the size `full` at 1/`scale`.
+
+    The last row and column of a scaled decode reach past the image, so its true extent is a fraction.
+    """
+    if full == size:
         return pixels
-    plane = np.ascontiguousarray(pixels[:, :, 0] if pixels.shape[2] == 1 else pixels)
     deep = pixels.dtype != np.uint8
+    if native is not None and not deep:
+        out = np.empty((*size, pixels.shape[2]), np.uint8)
+        resize_natively(pixels, View.whole(*full).resized(*size, False), out, 0, 0, scale)
+        return out
+    plane = np.ascontiguousarray(pixels[:, :, 0] if pixels.shape[2] == 1 else pixels)
     image = Image.fromarray(plane.astype(np.float32) if deep else plane)
-    out = np.asarray(image.resize(size[::-1], Image.Resampling.BILINEAR, box))
-    return (np.rint(out).astype(np.uint16) if deep else out).reshape(*size, -1)
+    box = (0, 0, full[1] / scale, full[0] / scale)
+    resized = np.asarray(image.resize(size[::-1], Image.Resampling.BILINEAR, box))
+    return (np.rint(resized).astype(np.uint16) if deep else resized).reshape(*size, -1)
 
 
 def _draft_scale(frame: Frame, size: tuple[int, int]) -> int:
@@ -172,19 +186,15 @@ def _draft_scale(frame: Frame, size: tuple[int, int]) -> int:
     return max(fit, default=1)
 
 
-def _drafted(data: bytes, frame: Frame, size: tuple[int, int], scale: int) -> Pixels:
-    height, width = frame.height / scale, frame.width / scale
+def _drafted(data: bytes, frame: Frame, size: tuple[int, int], scale: int) -> Pixels | None:
+    """The upright image at `size`, or None for a JPEG that needs the full decode's care."""
+    height, width = math.ceil(frame.height / scale), math.ceil(frame.width / scale)
     try:
-        grey = simplejpeg.decode_jpeg_header(data)[2] == "Gray"
-        small = simplejpeg.decode_jpeg(
-            data, "GRAY" if grey else "RGB", min_height=math.ceil(height), min_width=math.ceil(width)
-        )
+        space = "GRAY" if simplejpeg.decode_jpeg_header(data)[2] == "Gray" else "RGB"
+        small = simplejpeg.decode_jpeg(data, space, min_height=height, min_width=width)
     except (ValueError, KeyError):
-        small = None
-    if small is None or small.shape[:2] != (math.ceil(height), math.ceil(width)):
-        return _resized(turn_upright(_jpeg_pixels(data), frame.orientation), size)
-    # The last row and column of a scaled decode reach past the image; the box leaves that part out.
-    sideways = frame.orientation > 4
-    return turn_upright(
-        _resized(small, (size[1], size[0]) if sideways else size, (0, 0, width, height)), frame.orientation
-    )
+        return None
+    if small.shape[:2] != (height, width):
+        return None
+    held = (size[1], size[0]) if frame.orientation > 4 else size
+    return turn_upright(_resized(small, (frame.height, frame.width), held, scale), frame.orientation)

@@ -17,6 +17,7 @@ from shardkit.sources.sample import FileRange, Problem, Sample
 from shardkit.writer.geometry import draw_masks, place
 from shardkit.writer.picture import read_frame, store_picture
 from shardkit.writer.recipe import Recipe
+from shardkit.writer.tar import MAX_MEMBER
 
 
 class Prepared(NamedTuple):
@@ -72,6 +73,8 @@ class Preparer:
             draw_masks(sample, read_frame(data, self.recipe))
         except ShardkitError as error:
             return Problem(_where(sample), str(error))
+        except MemoryError:
+            raise ShardkitError(f"Ran out of memory on {_where(sample)}. Try fewer --workers.") from None
         return None
 
     def _prepared(self, sample: Sample, data: bytes) -> Prepared:
@@ -82,6 +85,10 @@ class Preparer:
         values = sample.values
         if "boxes" in self.fields or "mask" in self.fields:
             values = place(sample, self.fields, picture.frame, picture.size, events)
+        if len(picture.data) > MAX_MEMBER:
+            raise DamageError(
+                f"it takes more than the {MAX_MEMBER:,} bytes that a tar member holds. Use --resize"
+            )
         members = {picture.extension: picture.data}
         try:
             members |= to_members(self.fields, {**values, "filename": _as_text(sample.filename)})
@@ -118,7 +125,7 @@ def _read(item: Item) -> bytes | Problem:
         ) from None
     if len(data) != item.length:
         raise ShardkitError(f"{where} changed during the write. Write again once the source is still.")
-    return data if data else Problem(where, "the file is empty")
+    return data
 
 
 def _where(sample: Sample) -> str:

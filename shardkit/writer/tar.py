@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 BLOCK = 512
 TRAILER = bytes(2 * BLOCK)
-_MAX_MEMBER = 8**11 - 1
+MAX_MEMBER = 8**11 - 1
 
 _OWNER = b"0000644\0" + b"0000000\0" * 2  # mode, user and group
 _TIME = b"00000000000\0"
@@ -13,11 +13,9 @@ _FIXED_SUM = sum(_OWNER + _TIME + b" " * 8 + _REST)
 
 
 def pack(key: str, members: Mapping[str, bytes]) -> bytes:
-    """One sample, headers and padding included. `tarfile` takes ten times as long over a header."""
-    parts = []
+    """One sample, headers and padding included. `tarfile` is too slow for the one thread that packs."""
+    parts: list[bytes] = []
     for extension, body in members.items():
-        if len(body) > _MAX_MEMBER:
-            raise OverflowError(f"a tar member holds at most {_MAX_MEMBER:,} bytes")
         name, size = f"{key}.{extension}".encode(), b"%011o\0" % len(body)
         check = b"%06o\0 " % (_FIXED_SUM + sum(name) + sum(size))
         parts += (name.ljust(100, b"\0"), _OWNER, size, _TIME, check, _REST, body, bytes(-len(body) % BLOCK))

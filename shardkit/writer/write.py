@@ -111,7 +111,6 @@ def write(
         if recipe.holds_jpegs:
             warn_if_missing()
         options = {**asdict(recipe), "seed": seed, "shard_size": shard_size, "software": encoders()}
-        del options["max_pixels"]  # Raising it after a refusal changes no shard that was finished.
         job = survey(found, options, seed, spool)
         summary = Run(found, job, recipe, crew, destination, shard_size, on_error == "skip").complete()
     if summary.skipped:

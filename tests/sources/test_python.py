@@ -251,6 +251,19 @@ def test_what_is_no_source_is_refused(dest, source):
         sk.write(source, dest)
 
 
+def test_one_mask_that_is_no_map_is_not_taken_for_a_missing_one(dest):
+    with pytest.raises(sk.ShardkitError, match="item 1: its 'mask' is 3"):
+        sk.write(rows_of(mask=[np.ones((48, 64), int), 3]), dest)
+
+
+@pytest.mark.parametrize(
+    "options", [{"label_column": "x"}, {"field_types": {"y": "int"}}, {"format": "coco"}]
+)
+def test_an_option_that_cannot_apply_is_refused(dest, options):
+    with pytest.raises(sk.ShardkitError, match=next(iter(options))):
+        sk.write(rows_of(x=[0.5]), dest, **options)
+
+
 def test_the_sources_own_bug_is_never_skipped(dest):
     def rows():
         yield {"image": IMAGE}

@@ -11,6 +11,12 @@ from shardkit.writer.recipe import make_recipe
 from tests.writer.samples import by_name, encoded, manifest, opened, picture, pixels, psnr, stored
 
 
+@pytest.fixture(params=["C", "Pillow"])
+def with_or_without_c(request, monkeypatch):
+    if request.param == "Pillow":
+        monkeypatch.setattr("shardkit.writer.picture.native", None)
+
+
 def one(dest, image, **options):
     summary = sk.write([{"image": image}], dest, **options)
     return stored(dest)[0], summary.counts
@@ -71,9 +77,10 @@ def test_an_orientation_in_xmp_counts_too(dest):
         ((333, 100), 30, (99, 30)),
         ((100, 333), (40, 20), (40, 20)),
         ((10, 10), (40, 20), (40, 20)),
+        ((1, 3000), (2, 5), (2, 5)),
     ],
 )
-def test_resize_is_torchvisions_within_a_level(dest, size, resize, expected):
+def test_resize_is_torchvisions_within_a_level(dest, size, resize, expected, with_or_without_c):
     import torch
     from torchvision.transforms.v2 import functional
 
@@ -129,11 +136,12 @@ def test_page_picks_from_tiffs_and_leaves_other_images_be(dest, page, seed):
     assert np.array_equal(pixels(by_name(dest)["tiff"]), picture(seed, *((20, 30) if seed == 2 else ())))
 
 
-def test_a_declared_size_past_the_limit_is_refused_before_decoding(dest):
+@pytest.mark.parametrize(("side", "cause"), [(60_000, "60000x60000.*--max-pixels"), (20_000, "cannot hold")])
+def test_a_huge_declared_size_is_refused_before_decoding(dest, side, cause):
     jpeg = bytearray(encoded(picture(0)))
     at = jpeg.index(b"\xff\xc0") + 5
-    jpeg[at : at + 4] = (60_000).to_bytes(2) * 2
-    with pytest.raises(sk.ShardkitError, match=r"60000x60000.*--max-pixels"):
+    jpeg[at : at + 4] = side.to_bytes(2) * 2
+    with pytest.raises(sk.ShardkitError, match=cause):
         one(dest, bytes(jpeg))
 
 
@@ -151,7 +159,7 @@ def stored_raw(data, resize, draft):
     return pixels({"npy": raw})
 
 
-def test_draft_stays_within_35_db_on_every_real_photo(shared):
+def test_draft_stays_within_35_db_on_every_real_photo(shared, with_or_without_c):
     paths = [
         p for folder in ("photos", "large", "awkward/orientation") for p in (shared / folder).rglob("*.jpg")
     ]

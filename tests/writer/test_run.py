@@ -191,6 +191,13 @@ def test_a_python_source_continues_only_with_the_same_pixels_and_values(dest, tm
     assert contents(dest) == unbroken(rows(), tmp_path, shard_size=1)
 
 
+def test_a_claim_that_was_cut_short_holds_nothing(photos, dest, tmp_path):
+    dest.mkdir()
+    (dest / "shardkit.job").touch()
+    sk.write(photos, dest)
+    assert contents(dest) == unbroken(photos, tmp_path)
+
+
 def test_a_finished_shard_that_was_cut_since_is_written_again(photos, dest, tmp_path):
     begin(photos, dest)
     os.truncate(dest / "shard-000000.tar", 1000)
