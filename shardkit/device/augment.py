@@ -122,9 +122,9 @@ class Augment:
     def _draw(self, uniforms: NDArray[np.float64], sizes: NDArray[np.int64]) -> NDArray[np.float32]:
         """A row of parameters for each row of uniforms. Resumed runs rest on which column feeds what."""
         draws = np.zeros(uniforms.shape, np.float32)
-        if self._crop:
+        if self._crop and len(draws):
             slack = sizes - self._crop
-            if slack.min(initial=0) < 0:
+            if slack.min() < 0:
                 self._check(None, sizes[slack.min(1).argmin()].tolist())
             draws[:, : r.FLIP] = np.floor(uniforms[:, : r.FLIP] * (slack + 1))
         draws[:, r.FLIP : r.ORDER] = uniforms[:, r.FLIP : r.ORDER] < (self._flip, self._grayscale)

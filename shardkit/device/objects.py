@@ -1,6 +1,6 @@
 """Keeps boxes and masks on their objects when the image is cropped or mirrored."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -10,35 +10,7 @@ from numpy.typing import NDArray
 from shardkit.device.recipe import FLIP, LEFT, TOP
 from shardkit.errors import OptionError, printable
 from shardkit.shards.fields import Kind
-
-
-def settle_objects(sample: dict[str, Any], per_object: Collection[str], height: int, width: int) -> None:
-    """Clip one sample's boxes, and drop those with no area along with their entries in `per_object`."""
-    if sample.get("boxes") is None:
-        return
-    # NumPy takes a fifth of torch's time on a handful of numbers.
-    limits = np.array([width, height, width, height], np.float32)
-    boxes = np.minimum(np.maximum(np.asarray(sample["boxes"], np.float32).reshape(-1, 4), 0), limits)
-    keep = (boxes[:, 2] > boxes[:, 0]) & (boxes[:, 3] > boxes[:, 1])
-    if not keep.all():
-        for name in per_object:
-            if name != "boxes" and sample.get(name) is not None:
-                sample[name] = _kept(name, sample[name], keep)
-        boxes = boxes[keep]
-    sample["boxes"] = torch.from_numpy(boxes)
-
-
-def _kept(name: str, entries: Any, keep: NDArray[np.bool_]) -> Any:
-    if len(entries) != len(keep):
-        raise OptionError(
-            f'a sample has {len(keep)} boxes and {len(entries)} entries in "{printable(name)}". '
-            "A step that adds or removes boxes must do the same to every field with one entry a box."
-        )
-    if isinstance(entries, torch.Tensor):
-        return entries[torch.from_numpy(keep)]
-    if isinstance(entries, np.ndarray):
-        return entries[keep]
-    return [entry for entry, kept in zip(entries, keep) if kept]
+from shardkit.shards.objects import settle_objects
 
 
 def move_annotations(
@@ -64,7 +36,7 @@ def move_annotations(
                 boxes = np.asarray(value, np.float32).reshape(-1, 4) - np.float32([left, top, left, top])
                 if flip:
                     boxes[:, [0, 2]] = width - boxes[:, [2, 0]]
-                sample[name] = torch.from_numpy(boxes)
+                sample[name] = boxes
                 continue
             if tuple(value.shape[-2:]) != sizes[i]:
                 raise OptionError(
@@ -75,7 +47,10 @@ def move_annotations(
             sample[name] = window.flip(-1) if flip else window.contiguous()
         settle_objects(sample, per_object, height, width)
         for name, value in sample.items():
-            moved[name].append(value)
+            moved[name].append(torch.from_numpy(value) if isinstance(value, np.ndarray) else value)
     for name, values in moved.items():
         stacked = kinds[name] is Kind.MASK and (crop is not None or isinstance(batch[name], torch.Tensor))
-        batch[name] = torch.stack(values) if stacked else values
+        if values:
+            batch[name] = torch.stack(values) if stacked else values
+        elif stacked and crop and isinstance(batch[name], torch.Tensor):
+            batch[name] = batch[name].new_empty((0, *crop))

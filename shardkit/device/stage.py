@@ -1,6 +1,8 @@
 """The last stage of the loader: a host batch goes to the device, and is converted and augmented there."""
 
 import contextlib
+import functools
+import itertools
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,11 +15,11 @@ from numpy.typing import NDArray
 from shardkit.device.augment import Augment
 from shardkit.device.decode import decode_batch
 from shardkit.device.objects import move_annotations
-from shardkit.device.pixels import Images, apply_recipe, describe_images
+from shardkit.device.pixels import apply_recipe, describe_images
 from shardkit.device.recipe import COLUMNS
 from shardkit.device.tail import Tail
 from shardkit.device.transfer import checked_device, upload_all
-from shardkit.draws import uniforms
+from shardkit.draws import hashes, uniforms
 from shardkit.errors import OptionError
 from shardkit.images.encoded import Encoded
 from shardkit.shards.fields import Kind
@@ -103,8 +105,8 @@ class DeviceStage:
     def send(self, batch: dict[str, Any], seeds: NDArray[np.uint64]) -> Pending:
         self.start()
         pending = Pending(dict(batch), int(np.bitwise_xor.reduce(seeds)))
-        if batch.get("image") is not None and (self._augment or self._tail.steps):
-            self._plan(pending, seeds)
+        if self._augment and _has_images(batch):
+            self._plan(self._augment, pending, seeds)
         if self._stream is not None:
             with torch.cuda.device(self.device), torch.cuda.stream(self._stream):
                 self._transfer(pending)
@@ -127,28 +129,31 @@ class DeviceStage:
             self._transfer(pending)
             self._convert(pending)
         batch, pending.batch, pending.blocks = pending.batch, {}, []
-        if self._hook is not None and batch.get("image") is not None:
+        if self._hook is not None and _has_images(batch):
             with _seeded(pending.seed, self.device):
                 batch["image"] = self._hook(batch["image"])
             if batch["image"] is None:
                 raise OptionError("augment returned None. It must return the batch of images.")
         return batch
 
-    def _plan(self, pending: Pending, seeds: NDArray[np.uint64]) -> None:
+    def _plan(self, augment: Augment, pending: Pending, seeds: NDArray[np.uint64]) -> None:
         """Draw Augment's parameters, and move the annotations while dropping a box needs no device."""
-        images = pending.batch["image"]
+        images, moves = pending.batch["image"], bool(augment._crop or augment._flip)
         if _is_encoded(images):
-            channels, sizes = 3, np.array([(item.view.out_height, item.view.out_width) for item in images])
+            sizes = np.array([(item.view.out_height, item.view.out_width) for item in images])
+        elif _is_plain(images):
+            sizes = describe_images("Augment", images)[2]
         else:
-            _, channels, sizes = describe_images(
-                "Augment" if self._augment else "ToDtype or Normalize", images
-            )
-        self.check(channels, None)
-        if self._augment:
-            pending.draws = self._augment._draw(uniforms(seeds, COLUMNS), sizes)
-            if self._augment._crop or self._augment._flip:
-                each = [(height, width) for height, width in np.broadcast_to(sizes, (len(seeds), 2)).tolist()]
-                move_annotations(pending.batch, self._fields, pending.draws, each, self._augment._crop)
+            if moves and any(kind.geometric and name in pending.batch for name, kind in self._fields.items()):
+                raise OptionError(
+                    "transform gives several views of a sample, so Augment's crop and flip cannot move its "
+                    "boxes and masks. Leave those out of fields, or crop and flip in transform."
+                )
+            return
+        pending.draws = augment._draw(uniforms(seeds, COLUMNS), sizes)
+        if moves:
+            each = [(height, width) for height, width in np.broadcast_to(sizes, (len(seeds), 2)).tolist()]
+            move_annotations(pending.batch, self._fields, pending.draws, each, augment._crop)
 
     def _transfer(self, pending: Pending) -> None:
         batch = pending.batch
@@ -159,37 +164,70 @@ class DeviceStage:
 
     def _convert(self, pending: Pending) -> None:
         batch = pending.batch
-        if batch.get("image") is not None:
+        if pending.draws is not None:
             batch["image"] = self._converted(batch["image"], pending.draws)
+        elif _has_images(batch):
+            numbers = itertools.count()
+            batch["image"] = _each(
+                batch["image"], lambda views: self._views(views, pending.seed, next(numbers))
+            )
         for name, kind in self._fields.items():
             if kind is Kind.MASK and name in batch:
-                batch[name] = _each(
-                    batch[name], lambda mask: mask if mask.is_floating_point() else mask.long()
-                )
+                batch[name] = _each(batch[name], lambda m: m if m.is_floating_point() else m.long())
 
-    def _converted(self, images: Images, draws: NDArray[np.float32] | None) -> Images:
-        if self._augment or self._tail.steps:
-            unfused, recipe = self._tail.fold(images[0].dtype)
-            for step in unfused:
-                images = _each(images, step)
+    def _views(self, views: torch.Tensor, seed: int, number: int) -> torch.Tensor:
+        """One tensor of a batch of any structure: a transform may give many views of each sample."""
+        if not (self._augment or self._tail.steps):
+            return self._laid_out(views)
+        if views.ndim < 3:
             if self._augment:
-                recipe = self._augment._recipe(images[0].dtype, recipe)
-            if recipe is not None:
-                return apply_recipe(images, recipe, draws, self._memory_format)
-        if self._memory_format == torch.contiguous_format:
-            return _each(images, torch.Tensor.contiguous)
-        if isinstance(images, torch.Tensor) and images.ndim == 4:
-            return images.contiguous(memory_format=torch.channels_last)
-        return images
+                describe_images("Augment", views)
+            return functools.reduce(lambda x, step: step(x), self._tail.steps, views)
+        images, draws = views[None].flatten(0, -4) if views.ndim != 4 else views, None
+        if self._augment:
+            seeds = hashes(seed, number, "views", np.arange(len(images)))
+            draws = self._augment._draw(uniforms(seeds, COLUMNS), np.array([tuple(images.shape[2:])]))
+        out = self._converted(images, draws)
+        return out if views.ndim == 4 else out.view(*views.shape[:-3], *out.shape[1:])
+
+    def _converted(self, images: Any, draws: NDArray[np.float32] | None) -> Any:
+        dtype, channels, _ = describe_images("Augment", images)
+        self.check(channels, None)
+        unfused, recipe = self._tail.fold(dtype)
+        for step in unfused:
+            images, dtype = _each(images, step), getattr(step, "dtype", dtype)
+        if self._augment:
+            recipe = self._augment._recipe(dtype, recipe)
+        if recipe is None:
+            return self._laid_out(images)
+        return apply_recipe(images, recipe, draws, self._memory_format)
+
+    def _laid_out(self, images: torch.Tensor) -> torch.Tensor:
+        applies = images.ndim == 4 or self._memory_format == torch.contiguous_format
+        return images.contiguous(memory_format=self._memory_format) if applies else images
+
+
+def _has_images(batch: dict[str, Any]) -> bool:
+    images = batch.get("image")
+    return bool(images) if isinstance(images, list) else images is not None
 
 
 def _is_encoded(images: Any) -> bool:
     return isinstance(images, list) and bool(images) and isinstance(images[0], Encoded)
 
 
+def _is_plain(images: Any) -> bool:
+    """Whether there is one image a sample."""
+    if isinstance(images, list):
+        return all(isinstance(image, torch.Tensor) and image.ndim == 3 for image in images)
+    return isinstance(images, torch.Tensor) and images.ndim == 4
+
+
 def _each(value: Any, function: Callable[[torch.Tensor], torch.Tensor]) -> Any:
-    if isinstance(value, list):
-        return [_each(item, function) for item in value]
+    if isinstance(value, dict):
+        return {key: _each(item, function) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(_each(item, function) for item in value)
     return function(value) if isinstance(value, torch.Tensor) else value
 
 

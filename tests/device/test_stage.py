@@ -5,11 +5,10 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from torchvision import tv_tensors
+from torch.utils._pytree import tree_map
 from torchvision.transforms import v2
 
 import shardkit as sk
-from shardkit.device.objects import settle_objects
 from shardkit.device.stage import DeviceStage
 from shardkit.draws import hashes
 from shardkit.images.encoded import Encoded
@@ -123,20 +122,31 @@ def test_boxes_and_masks_stay_on_their_objects(device, stacked, crop):
     assert any(len(labels) < 3 for labels in got["labels"]) == bool(crop)
 
 
-def test_settling_matches_torchvisions_clamp_and_sanitize():
-    boxes = torch.tensor([[-5, -5, 4, 4], [9, 2, 30, 30], [20, 1, 25, 5], [3, 3, 3, 8], [1, -9, 5, 0.0]])
-    sample = {"boxes": boxes.clone(), "labels": torch.arange(5), "names": list("abcde"), "other": [0] * 5}
-    settle_objects(sample, ["boxes", "labels", "names", "absent"], 10, 20)
-    theirs = {
-        "boxes": tv_tensors.BoundingBoxes(boxes, format="XYXY", canvas_size=(10, 20)),
-        "labels": torch.arange(5),
+def test_several_views_of_each_sample(device):
+    images = noise(6, 3, 9, 11)
+    views = {
+        "pair": [images, images],
+        "five": images.view(2, 3, 3, 9, 11),
+        "mixed": [(images[0], images[1, :, :7])],
     }
-    theirs = v2.SanitizeBoundingBoxes()(v2.ClampBoundingBoxes()(theirs))
-    assert torch.equal(sample["boxes"], theirs["boxes"])
-    assert torch.equal(sample["labels"], theirs["labels"])
-    assert (sample["names"], sample["other"]) == (["a", "b"], [0] * 5)
-    with pytest.raises(sk.ShardkitError, match='5 boxes and 2 entries in "names"'):
-        settle_objects({"boxes": boxes, "names": ["a", "b"]}, ["names"], 10, 20)
+    expected = {name: tree_map(lambda x: NORMALIZE(FLOAT(x)), value) for name, value in views.items()}
+    converting, augmenting = stage(device, [FLOAT, NORMALIZE]), stage(device, augment=sk.Augment(crop=4))
+    for name, value in views.items():
+        torch.testing.assert_close(
+            through(converting, {"image": value})["image"], expected[name], check_device=False
+        )
+    assert through(augmenting, {"image": views["five"]})["image"].shape == (2, 3, 3, 4, 4)
+    assert not torch.equal(*through(augmenting, {"image": views["pair"]})["image"])
+    with pytest.raises(sk.ShardkitError, match="several views"):
+        through(augmenting, {"image": views["five"], "boxes": [torch.zeros(0, 4)] * 2})
+
+
+def test_empty_batches(device):
+    augmenting = stage(device, [FLOAT], sk.Augment(crop=4, flip=0.5, contrast=0.5))
+    got = through(augmenting, {"image": noise(0, 3, 1, 1), "mask": noise(0, 1, 1), "boxes": []})
+    assert (got["image"].shape, got["mask"].shape, got["boxes"]) == ((0, 3, 4, 4), (0, 4, 4), [])
+    assert (got["image"].dtype, got["mask"].dtype) == (torch.float32, torch.int64)
+    assert through(augmenting, {"image": [], "mask": []}) == {"image": [], "mask": []}
 
 
 def test_a_samples_draws_depend_on_its_seed_alone(device):
