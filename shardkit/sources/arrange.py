@@ -2,7 +2,6 @@
 
 import math
 import re
-import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
@@ -41,12 +40,13 @@ def arrange(
 def _renumber(source: Source, names: list[str]) -> Source:
     """Labels are matched by name. Those that have only numbers are positions in the list."""
     notes = list(source.notes)
-    place = {unicodedata.normalize("NFC", name): number for number, name in enumerate(names)}
+    place = {class_name(name): number for number, name in enumerate(names)}
+    place |= {name: number for number, name in enumerate(names)}
     if are_numbers(source.classes) and not any(are_numbers([name]) for name in names):
         place = {str(number): number for number in range(len(names))}
         if source.classes:
             notes.append("The labels are numbers: 0 is the first name of --classes")
-    new = [place.get(unicodedata.normalize("NFC", name)) for name in source.classes]
+    new = [place.get(name, place.get(class_name(name))) for name in source.classes]
     if len(new) <= len(names) and new == list(range(len(new))):
         return replace(source, classes=names, notes=notes)
     if "mask" in source.fields:
@@ -123,12 +123,11 @@ def _groups(source: Source, split: str, samples: list[Sample], column: str) -> l
     name = next((name for name in (column, column + "_") if name in fields), None)
     if name is None:
         raise OptionError(f"--split-by {column}: no such column. There are: {some(fields, 20) or 'none'}.")
-    values = [sample.values.get(name) for sample in samples]
+    values: list[Any] = [sample.values.get(name) for sample in samples]
     for sample, value in zip(samples, values):
         if is_missing(value):
             raise OptionError(f"--split-by {column}: {sample.filename} has no value there. Fill it in.")
-    text = source.classes.__getitem__ if name == "label" else class_name
-    return [text(value) for value in values]  # type: ignore[arg-type]
+    return [source.classes[value] if name == "label" else class_name(value) for value in values]
 
 
 def _folds(samples: list[Sample], groups: list[str], column: str | None) -> dict[str, Sequence[Sample]]:

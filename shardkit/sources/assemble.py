@@ -1,5 +1,6 @@
 """From a reader's draft to a source whose samples all have the same fields."""
 
+import math
 import os
 import re
 from collections import Counter, defaultdict
@@ -10,8 +11,8 @@ from typing import Any
 
 from shardkit.errors import OptionError
 from shardkit.shards.fields import RESERVED, Kind
-from shardkit.sources.classes import are_numbers, order_classes, read_class_file
-from shardkit.sources.columns import clean, is_missing, settle
+from shardkit.sources.classes import are_numbers, look_alikes, order_classes, read_class_file
+from shardkit.sources.columns import clean, is_id_name, is_missing, settle, to_number
 from shardkit.sources.conventions import common_folder, counted, folder_of, some
 from shardkit.sources.draft import Draft, Entry
 from shardkit.sources.folders import IMAGE_ENDINGS, ending
@@ -53,7 +54,14 @@ class _Assembly:
                 f"--field {min(self.unused_types)}: the source has no such column or key to give a type to. "
                 f"Its fields are {some(self.fields, 20)}."
             )
-        splits = {split: samples for split in sorted(self.rows) if (samples := self._samples(split))}
+        splits: dict[str, Sequence[Sample]] = {
+            split: samples for split in sorted(self.rows) if (samples := self._samples(split))
+        }
+        for split, absent in sorted(self.absent.items()):
+            if absent and self.entries[self.rows[split][0]].file:
+                draft.notes.append(
+                    f"{split} has no values for {some(sorted(absent), 6)}, and is written without"
+                )
         roots = [draft.finder.root]
         if draft.finder.anywhere:
             roots = sorted({Path(draft.finder.path(f)) for f in {folder_of(e.image) for e in self.entries}})
@@ -82,6 +90,8 @@ class _Assembly:
         draft = self.draft
         used = {entry.label for entry in self.entries if entry.label is not None}
         used.update(chain.from_iterable(entry.labels or () for entry in self.entries))
+        if any(e.label is not None and set(e.labels or ()) - {e.label} for e in self.entries):
+            draft.notes.append("The images' labels and the objects' labels share one class list")
         classes = draft.classes
         if classes is None and not draft.options.has_classes and (used or any(e.mask for e in self.entries)):
             for path in draft.class_files():
@@ -98,9 +108,10 @@ class _Assembly:
             classes = order_classes(used)
             if classes and are_numbers(classes) and classes[-1] != str(len(classes) - 1):
                 draft.notes.append(f"The labels are renumbered from 0: {some(classes)} are now class names")
-            spellings = Counter(name.casefold() for name in classes)
-            if alike := [name for name in classes if spellings[name.casefold()] > 1]:
-                draft.notes.append(f"These classes differ only in case, and are kept apart: {some(alike, 6)}")
+            if alike := look_alikes(classes):
+                draft.notes.append(
+                    f"These classes look alike, and are kept apart: {some(map(repr, alike), 6)}"
+                )
         elif repeated := [name for name, count in Counter(classes).items() if count > 1]:
             draft.notes.append(f"Classes that share a name are now one: {some(repeated)}")
             classes = list(dict.fromkeys(classes))
@@ -122,9 +133,7 @@ class _Assembly:
         for row in rows:
             self.values[row]["mask"] = self.entries[row].mask
         if bare := [self.entries[row].image for row in rows if not self.entries[row].mask]:
-            self.draft.notes.append(
-                f"{counted(len(bare), 'image')} with no mask, given one of all 255: {some(bare)}"
-            )
+            self.draft.notes.append(f"No mask for {some(bare)}")
 
     def _add_objects(self, number: dict[str, int], image_keys: list[str]) -> None:
         present = [entry.boxes is not None for entry in self.entries]
@@ -135,8 +144,6 @@ class _Assembly:
         entries = [self.entries[row] for row in rows]
         for row, entry in zip(rows, entries):
             self.values[row].update(boxes=entry.boxes or [], labels=[number[n] for n in entry.labels or ()])
-        if empty := sum(not entry.boxes for entry in entries):
-            self.draft.notes.append(f"{counted(empty, 'image')} with no objects, written with no boxes")
         if any(any(entry.shapes or ()) for entry in entries):
             self._declare("masks", Kind.OBJECT_MASKS, present)
             bare = 0
@@ -163,22 +170,35 @@ class _Assembly:
         for row in rows:
             stop = start + len(self.entries[row].boxes or ())
             self.values[row][name] = column.values[start:stop]
-            for at in column.faults.keys() & range(start, stop) if column.faults else ():
-                self.draft.reject(self.entries[row], f"in object {at - start + 1}, {column.faults[at]}")
+            for at in range(start, stop) if column.faults else ():
+                if at in column.faults:
+                    self.draft.reject(self.entries[row], f"in object {at - start + 1}, {column.faults[at]}")
             start = stop
         self._note_coordinates(name, column.kind)
 
     def _add_column(self, key: str, keys: list[str]) -> None:
         name = self._name(key, key, keys)
-        values = [entry.extra.get(key) for entry in self.entries]
+        stated, values = self._stated_type(key, name), [entry.extra.get(key) for entry in self.entries]
         rows = self._declare(name, Kind.VALUE, [not is_missing(value) for value in values])
-        column = settle(key, [values[row] for row in rows], self._stated_type(key, name), self.draft.dialect)
+        column = settle(key, [values[row] for row in rows], stated, self.draft.dialect)
         self.fields[name] = column.kind
         for row, value in zip(rows, column.values):
             self.values[row][name] = value
         for at, cause in column.faults.items():
             self.draft.reject(self.entries[rows[at]], cause)
+        if column.kind in (Kind.TEXT, Kind.VALUE) or stated == "float?":
+            # These may be missing, so a split that happens to have none keeps the fields of the others.
+            for split, absent in self.absent.items():
+                if name in absent and self.entries[self.rows[split][0]].file:
+                    absent.remove(name)
+                    for row in self.rows[split]:
+                        self.values[row][name] = math.nan if stated == "float?" else None
         self._note_coordinates(name, column.kind)
+        quoted = column.kind is Kind.TEXT and not (stated or self.draft.dialect.cells or is_id_name(key))
+        if quoted and all(text and to_number(text) is not None for text in column.values):
+            self.draft.notes.append(
+                f'"{key}" holds numbers as text; to load numbers, pass --field {key}:float'
+            )
 
     def _name(self, wanted: str, key: str, keys: list[str]) -> str:
         name = clean(wanted)

@@ -1,6 +1,7 @@
 """Boxes: check that each is four numbers, tell which four they are, and turn them into corners."""
 
 import functools
+import math
 import re
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -16,6 +17,7 @@ LARGEST_FRACTION = 1.5  # relative boxes may hang over the edge
 
 _FARTHEST = 1e9
 _IMAGES_TO_TRY = 1000
+_USUAL_OVERHANG = 0.1  # real boxes hang over the edge a little
 _NAMED = {
     "xmin ymin xmax ymax": ("xyxy",),
     "x1 y1 x2 y2": ("xyxy",),
@@ -94,6 +96,7 @@ def settle_boxes(draft: Draft, allowed: Sequence[str], usual: str | None = None)
 
 def _infer(draft: Draft, entries: list[Entry], allowed: Sequence[str], usual: str | None) -> str:
     ruled_out: dict[str, str] = {}
+    overhanging = set()
     stride = len(entries) // _IMAGES_TO_TRY + 1
     for tried, entry in enumerate(entry for start in range(stride) for entry in entries[start::stride]):
         if tried >= _IMAGES_TO_TRY and len(ruled_out) >= len(allowed) - 1:
@@ -102,13 +105,17 @@ def _infer(draft: Draft, entries: list[Entry], allowed: Sequence[str], usual: st
             size = (1, 1) if entry.relative else entry.size or image_sizes(draft.finder.path(entry.image))[0]
         except Fault:
             continue  # the writer reports it
-        for name in allowed:
-            if name not in ruled_out and (
-                box := next((b for b in entry.boxes or () if not _fits(b, name, size)), None)
-            ):
+        for name in set(allowed) - ruled_out.keys():
+            share, box = max((_overhang(box, name, size), box) for box in entry.boxes or ())
+            if share > 0:
+                overhanging.add(name)
+            if share > _USUAL_OVERHANG:
                 where = locate(draft.finder.relative(entry.file), entry.place)
                 ruled_out[name] = f"as {name}, {_plain(box)} ({where}) does not lie in its image"
     fitting = [name for name in allowed if name not in ruled_out]
+    # Boxes that hang over the right or lower edge as xywh often fit as cxcywh, so that proves nothing.
+    if (exact := [name for name in fitting if name not in overhanging]) in (["xyxy"], ["xywh"]):
+        fitting = exact
     if len(fitting) == 1:
         draft.notes.append(f"Boxes are read as {fitting[0]}, the only format that fits the images")
         return fitting[0]
@@ -117,21 +124,23 @@ def _infer(draft: Draft, entries: list[Entry], allowed: Sequence[str], usual: st
         return str(usual)
     first = entries[0]
     found = (
-        f"could be {' or '.join(fitting)}" if fitting else f"fit no format: {'; '.join(ruled_out.values())}"
+        f"could be {' or '.join(fitting)}"
+        if fitting
+        else f"fit no format: {'; '.join(map(ruled_out.__getitem__, allowed))}"
     )
     raise ShardkitError(
-        f"{first.file}: the boxes, such as {_plain((first.boxes or [])[0])}, {found}. Say which they are with "
-        "--box-format (box_format=): xyxy is two corners, xywh the top left corner and the size, "
+        f"{first.file}: the boxes, such as {_plain((first.boxes or [])[0])}, {found}. Say which they are "
+        "with --box-format (box_format=): xyxy is two corners, xywh the top left corner and the size, "
         "cxcywh the centre and the size."
     )
 
 
-def _fits(box: list[float], box_format: str, size: tuple[int, int]) -> bool:
-    """Real boxes hang over the edge a little, so a little rules nothing out."""
+def _overhang(box: list[float], box_format: str, size: tuple[int, int]) -> float:
+    """How far a box reaches past its image, beyond rounding, as a share of its own side."""
     try:
         x1, y1, x2, y2 = to_corners(box, box_format)
     except Fault:
-        return False
-    slack = 0.002 if size == (1, 1) else 1
-    over_x, over_y = max(-x1, x2 - size[1]), max(-y1, y2 - size[0])
-    return over_x <= slack + (x2 - x1) / 10 and over_y <= slack + (y2 - y1) / 10
+        return math.inf
+    rounding = 0.002 if size == (1, 1) else 1
+    over_x, over_y = max(-x1, x2 - size[1]) - rounding, max(-y1, y2 - size[0]) - rounding
+    return max(over_x / max(x2 - x1, rounding), over_y / max(y2 - y1, rounding))

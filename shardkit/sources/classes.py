@@ -23,8 +23,15 @@ _CVAT_LINE = re.compile(r"([^:]+):\d+,\d+,\d+:.*")
 
 def class_name(value: Any) -> str:
     """A label as text. Spreadsheets and pandas save the label 3 as 3.0."""
-    text = unicodedata.normalize("NFC", clean(str(value)).strip())
+    text = unicodedata.normalize("NFC", " ".join(clean(str(value)).replace("\0", "").split()))
     return whole[1] if (whole := _WHOLE_FLOAT.fullmatch(text)) else text
+
+
+def look_alikes(names: list[str]) -> list[str]:
+    """Those that differ from another only in case, spacing or a full stop: typing mistakes, most likely."""
+    plain = [re.sub(r"[\s_]|\.$", "", unicodedata.normalize("NFKC", name).casefold()) for name in names]
+    counts = Counter(plain)
+    return [name for name, key in zip(names, plain) if counts[key] > 1]
 
 
 def are_numbers(names: Iterable[str]) -> bool:
@@ -69,7 +76,7 @@ def numbered_names(names: Any) -> dict[int, str]:
         found = {}
     if not found or not all(isinstance(name, str | int) for name in found.values()):
         raise Fault("its class names are neither a list nor a mapping from ids to names. Fix them.")
-    return {number: class_name(name) for number, name in found.items()}
+    return {number: class_name(name) or str(number) for number, name in found.items()}
 
 
 def given_classes(classes: Any, storage_options: Mapping[str, Any] | None) -> list[str]:

@@ -165,7 +165,7 @@ def _annotate(
                 draft.problem(file, _place(record, number), f'{found} is not among the "images". Remove it.')
         elif "segments_info" in record:
             raise ShardkitError(
-                f"{file} is COCO panoptic, which shardkit does not read. Pass an instances file as --annotations."
+                f"{file} is COCO panoptic, which is not read. Pass an instances file as --annotations."
             )
         elif "caption" in record and "category_id" not in record:
             if entry := entries[key]:
@@ -221,8 +221,8 @@ def _add_objects(
             for size in size_of([shape]) - {entry.size}:
                 if entry.size:
                     raise Fault(
-                        f"its RLE mask is {size[0]}x{size[1]} and its image is {entry.size[0]}x{entry.size[1]} "
-                        "(height x width). Export the masks at the image's size."
+                        f"its RLE mask is {size[0]}x{size[1]} and its image is "
+                        f"{entry.size[0]}x{entry.size[1]} (height x width). Export it at the image's size."
                     )
                 match_size(draft, entry, size, "its RLE mask")
             if shape and not record.get("bbox"):

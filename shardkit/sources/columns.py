@@ -48,6 +48,10 @@ def is_missing(value: Any) -> bool:
     return value is None or value != value or value == ""
 
 
+def is_id_name(name: str) -> bool:
+    return bool(_ID_NAME.fullmatch(name))
+
+
 def decimal_mark(cells: list[str]) -> str:
     """The decimal mark that these cells prove: "," or ".", or "" for neither or both."""
     marks = set()
@@ -106,9 +110,7 @@ def settle(name: str, values: list[Any], stated: str | None, dialect: Dialect) -
         ):
             return _numbers(name, values, numbers, None, dialect)
         return (
-            _each(Kind.TEXT, values, _to_text)
-            if _ID_NAME.fullmatch(name)
-            else _mixed(name, values, numbers, dialect)
+            _each(Kind.TEXT, values, _to_text) if is_id_name(name) else _mixed(name, values, numbers, dialect)
         )
     return _each(Kind.VALUE, values, storable)
 
@@ -128,9 +130,7 @@ def _from_cells(name: str, values: list[Any], dialect: Dialect) -> Column:
     if any(map(_PADDED.fullmatch, distinct)):
         return _each(Kind.TEXT, values, lambda value: _to_text(value) or None)
     numbers = _parsed(values, dialect)
-    if all(number is None for number in numbers) or (
-        _ID_NAME.fullmatch(name) and str in set(map(type, numbers))
-    ):
+    if all(number is None for number in numbers) or (is_id_name(name) and str in set(map(type, numbers))):
         return _each(Kind.TEXT, values, lambda value: _to_text(value) or None)
     return _mixed(name, values, numbers, dialect)
 
@@ -138,7 +138,7 @@ def _from_cells(name: str, values: list[Any], dialect: Dialect) -> Column:
 def _mixed(name: str, values: list[Any], numbers: list[Any], dialect: Dialect) -> Column:
     """A few words among numbers are mistakes; a few numbers among words are words."""
     words = sum(isinstance(number, str) and not _EITHER.fullmatch(number) for number in numbers)
-    if 2 * words <= len(numbers) - numbers.count(None):
+    if 2 * words < len(numbers) - numbers.count(None):
         return _numbers(name, values, numbers, None, dialect)
     return _each(Kind.TEXT, values, lambda value: _to_text(value) or None)
 
@@ -169,6 +169,10 @@ def _numbers(
             if min(whole) not in _INT64 or max(whole) not in _INT64:
                 return _each(Kind.TEXT, values, lambda value: _to_text(value) or None)
             integer = not dialect.table or max(map(abs, whole)) > 1 << 24
+        elif dialect.table:  # pandas and spreadsheets save whole numbers as 16777217.0
+            floats = [number for number in numbers if isinstance(number, int | float)]
+            large = [number for number in floats if 1 << 24 < abs(number) < 1 << 53]
+            integer = any(float(np.float32(n)) != n for n in large) and not any(n % 1 for n in floats)
     faults = {}
     result: list[Any] = []
     for row, number in enumerate(numbers):

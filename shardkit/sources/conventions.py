@@ -49,7 +49,8 @@ def split_named(name: str) -> str | None:
 @functools.lru_cache(maxsize=4096)
 def split_of_folder(folder: str) -> str | None:
     """The first split along a relative path."""
-    return next(filter(None, map(split_named, folder.split("/"))), None)
+    parts = (re.sub(r"[_ -](?:masks|labels|annotations)$", "", part) for part in folder.lower().split("/"))
+    return next(filter(None, map(split_named, parts)), None)
 
 
 def split_of_file(path: str) -> str | None:

@@ -27,6 +27,7 @@ from shardkit.sources.survey import TABLE_ENDINGS, Survey, kind_of_file, survey
 from shardkit.sources.tables import read_data_frame, read_tables
 from shardkit.sources.voc import read_voc
 from shardkit.sources.yolo import is_label_file, read_config, read_yolo
+from shardkit.storage.folder import is_url
 
 FORMATS = ("folders", "flat", "json", "table", "coco", "voc", "yolo", "labelme")
 
@@ -74,17 +75,18 @@ def open_source(
         box_format, image_column, label_column, field_types or {}, classes is not None, not is_whole
     )
     draft = Draft(finder, options)
+    mask_folder = None if masks is None else Path(masks).expanduser()
     collecting = gc.isenabled()
     gc.disable()  # millions of small objects, none in a cycle: looking for cycles doubles the time
     try:
-        _read(draft, annotations, format, None if masks is None else Path(masks))
+        _read(draft, annotations, format, mask_folder)
         check_mask_files(draft)
         found = assemble(draft)
         if not found.splits and not found.problems:
             raise ShardkitError(
                 f"{found.description} describes no image under {finder.root}. Check the paths."
             )
-        found.roots += [] if masks is None else [Path(masks)]
+        found.roots += [mask_folder] if mask_folder else []
         return arrange(
             found, classes=classes, split=split, split_by=split_by, seed=seed, storage_options=storage_options
         )
@@ -101,7 +103,9 @@ def _check_choice(what: str, value: Any, choices: tuple[str, ...]) -> None:
 def _locate(source: Any, annotations: Any) -> tuple[Finder, Any, bool]:
     """The images, the annotations if the user named them, and whether those describe a whole dataset."""
     if not is_data_frame(source):
-        source = Path(source)
+        if is_url(source):
+            raise ShardkitError("only tars can be read from a URL. Copy the images to a local folder first.")
+        source = Path(source).expanduser()
         if not source.exists():
             raise ShardkitError(f"{source} does not exist. Check the path.")
         if source.is_dir():
@@ -112,7 +116,10 @@ def _locate(source: Any, annotations: Any) -> tuple[Finder, Any, bool]:
                 raise OptionError(
                     f"annotations must be a path or a DataFrame, not {type(annotations).__name__}."
                 )
-            path = next((path for path in (Path(annotations), source / annotations) if path.exists()), None)
+            path = next(
+                (path for path in (Path(annotations).expanduser(), source / annotations) if path.exists()),
+                None,
+            )
             if path is None:
                 raise ShardkitError(f"--annotations {annotations} does not exist. Check the path.")
             return finder, path, _is_yaml(path)
@@ -144,10 +151,7 @@ def _holds_images(folder: Path) -> bool:
 def _read(draft: Draft, annotations: Any, format: str | None, mask_folder: Path | None) -> None:
     finder = draft.finder
     masks = separate_masks(finder.listing, mask_folder) if mask_folder else []
-    if is_data_frame(annotations):
-        format, files = "table", []
-    else:
-        format, files = _choose(draft, annotations, format)
+    format, files = ("table", []) if is_data_frame(annotations) else _choose(draft, annotations, format)
     if not finder.anywhere and not finder.listing.images and format != "labelme":
         raise ShardkitError(
             f"no images under {finder.root}. Give the folder that holds the images as the source."
@@ -196,6 +200,7 @@ def _choose(draft: Draft, annotations: Path | None, format: str | None) -> tuple
         return kind if format is None or kind == "table" else format, [str(annotations)]
     listing = list_folder(annotations) if annotations else finder.listing
     files = [os.path.join(listing.root, path) for path in listing.others]
+    draft.outside = [finder.relative(file) for file in files] if annotations else []
     found = survey(draft, files)
     if format:
         return format, found.files.get(format) or _forced(format, files, listing.root)
@@ -207,8 +212,8 @@ def _choose(draft: Draft, annotations: Path | None, format: str | None) -> tuple
     _account_for_the_rest(draft, found, format, files)
     if format is None and annotations:
         raise ShardkitError(
-            f"--annotations {annotations} holds none for the images under {finder.root}. Each file is named as "
-            "its image; check both paths, or pass --format."
+            f"--annotations {annotations} holds none for the images under {finder.root}. Each file is named "
+            "as its image; check both paths, or pass --format."
         )
     if format is None and any(folder.endswith("SegmentationClass/") for folder in listing.folders):
         return "voc", []
@@ -221,7 +226,7 @@ def _forced(format: str, files: list[str], root: Path) -> list[str]:
     files = [file for file in files if ending(file) in endings and (format != "yolo" or is_label_file(file))]
     if not files:
         raise ShardkitError(
-            f"no .{endings[0]} files under {root} to read as {_TITLES[format]}. Pass --annotations with their place."
+            f"no .{endings[0]} files under {root} to read as {_TITLES[format]}. Pass --annotations."
         )
     return files
 

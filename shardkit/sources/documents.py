@@ -62,16 +62,19 @@ def read_text(path: str, limit: int = -1) -> str:
     if encoding is None and b"\0" in data[:2]:
         encoding = "utf-16-le" if data[0] else "utf-16-be"
     declared = _DECLARED.match(data)
-    guesses = [encoding] if encoding else ["utf-8", *([declared[1].decode()] if declared else []), "cp1252"]
+    guesses = [encoding] if encoding else ["utf-8", "cp1252", *["latin-1"] * (limit > 0)]
+    if declared and limit < 0 and not declared[1].lower().startswith((b"utf", b"ucs")):
+        guesses.insert(0, declared[1].decode())
     for guess in guesses:
         try:
-            if len(data) == limit:
-                text = codecs.getincrementaldecoder(guess)().decode(data)
-            else:
-                text = data.decode(guess)
+            text = (
+                codecs.getincrementaldecoder(guess)().decode(data)
+                if len(data) == limit
+                else data.decode(guess)
+            )
         except (UnicodeError, LookupError):
             continue
-        if guess == "cp1252" and limit < 0:
+        if guess == "cp1252" and limit < 0 and not declared:
             warn_once("an annotation file is not UTF-8 and was read as Windows-1252: check accented names")
         return text.lstrip("\ufeff").rstrip("\x1a")
     raise Fault("it is not text in a known encoding. Save it as UTF-8.")

@@ -6,7 +6,6 @@ from typing import Any
 
 from shardkit.sources.classes import is_class_file
 from shardkit.sources.columns import Dialect
-from shardkit.sources.conventions import folder_of
 from shardkit.sources.documents import Fault, locate
 from shardkit.sources.finder import Finder
 from shardkit.sources.sample import MaskMaker, Problem
@@ -58,6 +57,7 @@ class Draft:
     notes: list[str] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
     accounted: set[str] = field(default_factory=set)  # images that are not merely unannotated
+    outside: list[str] = field(default_factory=list)  # the files of the folder that --annotations names
 
     def problem(self, file: str, place: int | str, cause: str | Fault) -> None:
         if isinstance(cause, Fault):
@@ -73,6 +73,11 @@ class Draft:
 
     def class_files(self) -> list[str]:
         """Class lists in the source, those nearest to its top first."""
-        others = self.finder.listed.others if self.finder.listed else []
-        found = sorted(filter(is_class_file, others), key=lambda path: folder_of(path).count("/"))
+        found = sorted(filter(is_class_file, self.other_files()), key=lambda path: path.count("/"))
         return [self.finder.path(path) for path in found]
+
+    def other_files(self) -> list[str]:
+        """What is not an image, in the source and in a folder of annotations outside it."""
+        return list(
+            dict.fromkeys([*self.outside, *(self.finder.listed.others if self.finder.listed else ())])
+        )

@@ -36,7 +36,7 @@ class Finder:
         return relative if self.anywhere and os.path.isabs(relative) else self._prefix + relative
 
     def relative(self, path: str) -> str:
-        if path.startswith(self._prefix):
+        if path.startswith(self._prefix) and not path.startswith(self._prefix + ".."):
             return path[len(self._prefix) :].replace(os.sep, "/")
         try:
             return os.path.relpath(path, self.root).replace(os.sep, "/")
@@ -65,7 +65,8 @@ class Finder:
         if self.anywhere and ending(name) not in ("json", "xml", "txt"):
             for path in (name,) if os.path.isabs(name) else (posixpath.normpath(near + name), name):
                 if os.path.isfile(self.path(path)):
-                    return [path]
+                    inside = self.relative(path) if os.path.isabs(path) else path
+                    return [path if inside.startswith("../") else inside]
         beside = posixpath.normpath(near + name) if name.startswith("../") else near + name
         if beside in self._all:
             return [beside]

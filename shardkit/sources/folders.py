@@ -6,13 +6,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO
+from typing import BinaryIO
+
+from PIL import Image
 
 from shardkit.errors import ShardkitError
 from shardkit.sources.documents import Fault
-
-if TYPE_CHECKING:
-    from PIL import Image
 
 # A file with one of these endings is meant as an image, so one that cannot be read is an error.
 IMAGE_ENDINGS = frozenset(
@@ -94,10 +93,8 @@ def is_image(path: str) -> bool:
 
 
 @contextmanager
-def opened(path: str | BinaryIO, what: str = "") -> Iterator["Image.Image"]:
+def opened(path: str | BinaryIO, what: str = "") -> Iterator[Image.Image]:
     """An image of any size, with only its header read. Check its size before touching its pixels."""
-    from PIL import Image
-
     limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
     try:
         with warnings.catch_warnings(action="ignore"), Image.open(path) as image:

@@ -25,13 +25,13 @@ def read_folders(draft: Draft, format: str | None) -> None:
         children = _children(folder, inside)
         loose = children.pop("", [])
         if format == "flat" or not children:
-            draft.entries += [Entry(image, split=split, name=image[len(folder) :]) for image in inside]
+            draft.entries += [Entry(image, split=split) for image in inside]
             unlabelled.append(split)
             continue
         if format is None and 2 * len(loose) > len(inside):
             raise ShardkitError(
-                f"{draft.finder.path(folder)} could be one flat folder ({counted(len(loose), 'image')} at its top) "
-                f"or class folders ({some(children)}). Pass --format flat or --format folders."
+                f"{draft.finder.path(folder)} could be one flat folder ({counted(len(loose), 'image')} at "
+                f"its top) or class folders ({some(children)}). Pass --format flat or --format folders."
             )
         if loose:
             draft.accounted.update(loose)
@@ -65,13 +65,12 @@ def _children(folder: str, images: list[str]) -> dict[str, list[str]]:
 
 
 def _descend(folder: str, images: list[str]) -> str:
-    """Pass through folders that only wrap others, as in `images/cats`, `data/train` and `train/train/cats`."""
+    """Pass folders that only wrap others, as in `images/cats`, `data/train` and `train/train/cats`."""
     while len(children := _children(folder, images)) == 1 and (name := min(children)):
         below = _children(f"{folder}{name}/", images)
         repeats = split_named(name) and split_named(name) == split_named(name_of(folder[:-1]))
-        if not (is_image_folder(name) or repeats or (not split_named(name) and all(map(split_named, below)))):
-            break
-        if split_named(name) and not repeats:
+        wraps = not split_named(name) and (is_image_folder(name) or all(map(split_named, below)))
+        if not (wraps or repeats):
             break
         folder += name + "/"
     return folder
@@ -90,8 +89,8 @@ def _split_folders(draft: Draft, top: str, images: list[str], format: str | None
             draft.notes.append(f"{splits[0][1]} lies among class folders, so it is a class and not a split")
             return []
         raise ShardkitError(
-            f"in {draft.finder.path(top)}, {some(folder for _, folder in splits)} could be splits, or classes "
-            f"beside {some(others)}. Pass --format folders for classes, or --format flat for splits."
+            f"in {draft.finder.path(top)}, {some(folder for _, folder in splits)} could be splits, or "
+            f"classes beside {some(others)}. Pass --format folders for classes, or --format flat for splits."
         )
     if stray := [image for name in ("", *others) for image in children.get(name, ())]:
         draft.accounted.update(stray)

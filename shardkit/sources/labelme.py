@@ -108,7 +108,10 @@ def _add_shapes(draft: Draft, entry: Entry, shapes: list[Any]) -> set[str]:
         try:
             if not isinstance(shape, dict) or shape.get("label") in (None, ""):
                 raise Fault('it has no "label". Give it one.')
-            label, kind = class_name(shape["label"]), str(shape.get("shape_type") or "polygon")
+            label, kind = (
+                class_name(shape["label"]),
+                str(shape.get("shape_type") or "polygon").strip().lower(),
+            )
             points = parse_polygon(shape.get("points"))
             if kind in _NO_AREA:
                 others.append(

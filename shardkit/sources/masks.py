@@ -5,21 +5,20 @@ import re
 import zlib
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 
-from shardkit.errors import ShardkitError
+from shardkit.errors import DamageError, ShardkitError
+from shardkit.images.pillow import MAX_PIXELS, open_image
 from shardkit.sources import conventions as names
 from shardkit.sources.conventions import counted, folder_of, name_of, some, stem_of
 from shardkit.sources.documents import Fault, read_text
 from shardkit.sources.draft import Draft, Entry
 from shardkit.sources.finder import Finder
 from shardkit.sources.folders import Listing, ending, find_images, image_sizes, opened
-
-if TYPE_CHECKING:
-    from PIL import Image
 
 Colour = tuple[int, int, int]
 _SUFFIX = re.compile(r"(?i)[_. -](?:masks?|seg|segmentation|labels?|labelids|gt|l)$")
@@ -35,12 +34,17 @@ class MaskFile:
     colours: tuple[Colour, ...] = ()  # by id, where masks are in colour
 
     def __call__(self, height: int, width: int) -> NDArray[Any]:
-        with opened(self.path) as image:
-            if image.size != (width, height):
-                raise ShardkitError(_wrong_size(f"the mask {self.path}", image.size[::-1], (height, width)))
-            return self._ids(image)
+        try:
+            image = open_image(Path(self.path).read_bytes(), max_pixels=max(MAX_PIXELS, height * width))
+            if image.size == (width, height):
+                image.load()
+        except (DamageError, OSError, ValueError, SyntaxError) as error:
+            raise Fault(f"the mask {self.path} cannot be read ({error}). Replace it.") from None
+        if image.size != (width, height):
+            raise Fault(_wrong_size(f"the mask {self.path}", image.size[::-1], (height, width)))
+        return self._ids(image)
 
-    def _ids(self, image: "Image.Image") -> NDArray[Any]:
+    def _ids(self, image: Image.Image) -> NDArray[Any]:
         if image.mode in ("RGB", "RGBA") and self.colours:
             packed = np.asarray(image.convert("RGB"), np.int32) @ np.array((1 << 16, 1 << 8, 1), np.int32)
             known = np.array([r << 16 | g << 8 | b for r, g, b in self.colours])
@@ -203,7 +207,7 @@ def check_mask_files(draft: Draft) -> None:
         draft.notes.append("The masks seem to hold only 0 and 255. Ids are kept: `mask == 255` is the object")
 
 
-def _colours_in(image: "Image.Image", path: str) -> set[Colour]:
+def _colours_in(image: Image.Image, path: str) -> set[Colour]:
     if image.width * image.height > _MOST_PIXELS_TO_SCAN:
         raise Fault(f"the mask {path} is too large to read in colour. Save it as a grey or palette PNG.")
     found: Any = image.convert("RGB").getcolors(256)
@@ -230,8 +234,8 @@ def _palette(draft: Draft, colours: dict[str, set[Colour]], paths: list[str]) ->
     palette = tuple(sorted(used | {(0, 0, 0)}))
     if len(palette) > 255:
         raise ShardkitError(
-            f"the masks, such as {min(colours)}, have {len(palette):,} colours between them, so these are not "
-            "classes. Save them as grey or palette PNGs."
+            f"the masks, such as {min(colours)}, have {len(palette):,} colours between them, so these are "
+            "not classes. Save them as grey or palette PNGs."
         )
     ids = (f"{number} = #{r:02x}{g:02x}{b:02x}" for number, (r, g, b) in enumerate(palette))
     draft.notes.append(f"The masks are RGB, so their colours were numbered: {', '.join(ids)}")

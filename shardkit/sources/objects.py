@@ -273,7 +273,7 @@ def _is_shape(value: Any) -> bool:
 
 
 def _object_shape(value: Any) -> Shape:
-    rows = value if isinstance(value, list) and len(value) > 2 else [None]
+    rows: list[Any] = value if isinstance(value, list) and len(value) > 2 else [None]
     if all(
         isinstance(row, list) and len(row) == len(rows[0]) > 2 and all(v in (0, 1) for v in row)
         for row in rows

@@ -73,7 +73,7 @@ def take_mask(draft: Draft, entry: Entry, key: str) -> None:
     except Fault as fault:
         draft.reject(entry, fault)
     if entry.mask or entry.rejected:
-        del entry.extra[key]
+        entry.extra.pop(key, None)
 
 
 def _take_drawn_mask(draft: Draft, entry: Entry, value: Any) -> None:
@@ -119,8 +119,7 @@ def _take_grid(draft: Draft, entry: Entry, rows: list[Any]) -> bool:
             return False
         if len(rows) != _boxes_in(entry):
             raise Fault(f"the mask has the shape {grid.shape}, not (height, width). Save it as class ids.")
-        entry.extra["masks"] = rows  # one for each box
-        entry.extra["mask"] = None
+        entry.extra["masks"] = entry.extra.pop("mask", rows)  # one for each box
         return True
     try:
         match_size(draft, entry, (grid.shape[0], grid.shape[1]), "the mask")
@@ -175,6 +174,8 @@ def _take_label(draft: Draft, keys: list[str]) -> None:
             name = "" if value is None else class_name(value)
             known[value] = None if name in _NO_LABEL else name
         entry.label = known[value]
+    if not any(known.values()):
+        draft.notes.append(f'"{key}" is empty throughout, so there are no labels')
     numbers = [to_number(name, draft.dialect.decimal or ",") for name in known.values() if name]
     if not stated and None not in numbers and (odd := next((n for n in numbers if n and n % 1), None)):
         raise OptionError(
@@ -184,8 +185,11 @@ def _take_label(draft: Draft, keys: list[str]) -> None:
 
 
 def _hint_at_labels(draft: Draft, keys: list[str]) -> None:
-    if key := pick(keys, ("class", "category", "species", "breed", "class_name", "class_id", "diagnosis")):
+    if key := pick(
+        keys, ("class", "labels", "category", "species", "breed", "class_name", "class_id", "diagnosis")
+    ):
         draft.notes.append(f'No labels: to make classes of "{key}", pass --label-column {key}')
-    elif len(folders := {folder_of(entry.image) for entry in draft.entries}) > 1:
-        if not all(split_of_folder(folder) for folder in folders):
-            draft.notes.append("No labels: if the images' folders are classes, pass --format folders")
+        return
+    folders = {folder_of(entry.image) for entry in draft.entries}
+    if len(folders) > len(set(map(split_of_folder, folders))):
+        draft.notes.append("No labels: if the images' folders are classes, pass --format folders")

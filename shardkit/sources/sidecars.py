@@ -41,8 +41,8 @@ def read_sidecars(draft: Draft, files: list[str]) -> None:
             take_mask(draft, entry, key)
     if misnamed:
         draft.notes.append(
-            f"{counted(len(misnamed), 'file')} naming an image that is not there, and paired by the file's own "
-            f"name instead: {some(misnamed)}"
+            f"{counted(len(misnamed), 'file')} naming an image that is not there, and paired by the file's "
+            f"own name instead: {some(misnamed)}"
         )
     interpret(draft)
 

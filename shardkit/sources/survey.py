@@ -20,6 +20,7 @@ TABLE_ENDINGS = ("csv", "tsv", "jsonl", "ndjson")
 _FILES_TO_TRY = 8
 _HEAD = 1 << 18
 _LARGE = 1 << 23
+_SUGGESTIVE = re.compile(r"(?i)label|annot|train|val|test|data|target|truth|_classes")
 _ABOUT_THE_DATASET = re.compile(
     r"(?i).*submission.*|dataset[-_](?:info|infos|dict|metadata)|state|_?info|notes|meta|package|shardkit|sizes"
 )
@@ -42,7 +43,10 @@ def survey(draft: Draft, files: list[str]) -> Survey:
             is_voc = any(re.search(r"(?i)<(?:\w+:)?annotation[\s>/]", head) for head in _heads(group))
             (found.files["voc"] if is_voc else found.unread).extend(group)
         elif extension == "txt":
-            _sort_text(draft, [file for file in group if is_label_file(draft.finder.relative(file))], found)
+            finder = draft.finder
+            _sort_text(
+                draft, [f for f in group if is_label_file(finder.relative(f)) or finder.beside(f)], found
+            )
         elif extension == "json":
             _sort_json(draft, group, found)
         elif extension in TABLE_ENDINGS:
@@ -176,7 +180,10 @@ def _sort_table(draft: Draft, file: str, found: Survey) -> None:
             return
         if not keys and table.rows and isinstance(fault := table.rows[0][1], Fault):
             raise Fault(fault.cause, table.rows[0][0])
-        if not any(map(is_image_key, keys)) and ending(file) == "json":
+        suggestive = ending(file) != "json" and (
+            _SUGGESTIVE.search(os.path.basename(file)) or pick(keys, ("id",))
+        )
+        if not suggestive and not any(map(is_image_key, keys)):
             found.unread.append(file)
             return
         table = load_table(draft, file)

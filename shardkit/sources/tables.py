@@ -80,7 +80,7 @@ def load_table(draft: Draft, file: str, limit: int = -1) -> Table:
     rows: list[Any] = []
     for line, cells in sheet.rows:
         if len(cells) > width and any(cells[width:]):
-            cause = f"it has {len(cells)} cells and the header has {width}. Put quotes around a cell with a comma."
+            cause = f"it has {len(cells)} cells and the header has {width}. Quote any cell with a comma."
             rows.append((line, Fault(cause)))
         else:
             rows.append((line, row := dict(zip(names, cells))))

@@ -180,7 +180,7 @@ def _apply_image_sets(draft: Draft, segmentation: bool) -> None:
 
 
 def _take_object_masks(draft: Draft, masks: list[str]) -> bool:
-    """The id of an object's pixels is its position in the XML file. Use them only if that holds throughout."""
+    """An object's id is its position in the XML file. The masks are used only if that always holds."""
     paired = pair_masks(draft.finder, masks)[0]
     entries = [entry for entry in draft.good() if entry.boxes]
     if not entries or any(len(paired.get(entry.image, ())) != 1 for entry in entries):

@@ -103,7 +103,9 @@ def read_yolo(draft: Draft, files: list[str], given_config: str | None) -> None:
         lists_of = {
             stem_of(p): [p] for p in finder.listing.others if ending(p) == "txt" and stem_of(p) in _SPLITS
         }
-        if len(lists_of) > 1:  # Darknet
+        if len(lists_of) > 1 and not any(
+            map(finder.beside, (finder.path(p) for [p] in lists_of.values()))
+        ):  # Darknet
             _apply_splits(draft, Config(finder.path(min(lists_of.values())[0]), {}, lists_of, "", 0))
 
 
@@ -131,14 +133,14 @@ def _one_label_set(draft: Draft, files: list[str], config: str | None) -> tuple[
 
 def _find_config(draft: Draft, tag: str, other_tags: set[str]) -> Config | None:
     """`config-seg.yaml` goes with `labels-seg/`."""
-    paths = [path for path in draft.finder.listing.others if ending(path) in ("yaml", "yml")]
+    paths = [path for path in draft.other_files() if ending(path) in ("yaml", "yml")]
     paths = [path for path in paths if not stem_of(path).endswith(tuple(other_tags))]
     for best in (lambda stem: tag and stem.endswith(tag), lambda stem: stem in ("data", "dataset"), bool):
         configs = [c for path in paths if best(stem_of(path)) and (c := read_config(draft.finder.path(path)))]
         if rival := next((config for config in configs if config.names != configs[0].names), None):
             raise ShardkitError(
-                f"{configs[0].file} and {rival.file} name the classes differently. Pass --annotations with the "
-                "one to use."
+                f"{configs[0].file} and {rival.file} name the classes differently. Pass --annotations with "
+                "the one to use."
             )
         if configs:
             return configs[0]
