@@ -6,14 +6,12 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from shardkit.errors import DamageError, MissingFileError, OptionError, ShardkitError, warn
+from shardkit.errors import DamageError, OptionError, ShardkitError, warn
 from shardkit.shards.cache import Cache, CachedPart
 from shardkit.shards.foreign import open_tars
-from shardkit.shards.index import Rows, checksum
-from shardkit.shards.manifest import MANIFEST_NAME, parse_manifest
-from shardkit.shards.part import AGAIN, Allocate, Members, NativePart, Part
+from shardkit.shards.index import checksum
+from shardkit.shards.part import AGAIN, Members, NativePart, Part
 from shardkit.shards.places import Data, Location, NoShardsError, find
-from shardkit.storage.folder import ReplacedError
 
 __all__ = ["Catalog", "Data", "Location", "NoShardsError", "check_sample", "open_catalog", "read_block"]
 
@@ -92,29 +90,10 @@ def open_catalog(
         raise OptionError("cache_size needs cache, the folder to keep the blocks in.")
     kept = None if cache is None else Cache(cache, cache_size)
     folders, tars = find(data, storage_options)
-    parts: list[Part] = [_WatchedPart(folder) for folder in folders]
+    parts: list[Part] = [NativePart(folder) for folder in folders]
     if tars:
         parts.append(open_tars(tars))
     return Catalog(parts if kept is None else [CachedPart(part, kept) for part in parts])
-
-
-class _WatchedPart(NativePart):
-    """Tells a dataset that was replaced from one that is damaged, since damage may be skipped."""
-
-    def fetch(self, block: int, members: Members, allocate: Allocate) -> Rows:
-        try:
-            return super().fetch(block, members, allocate)
-        except DamageError:
-            try:
-                if parse_manifest(self.folder.read(MANIFEST_NAME), "").fingerprint == self.fingerprint:
-                    change = None
-                else:
-                    change = "replaced"
-            except MissingFileError:
-                change = "removed, or is being replaced,"
-            if change is None:
-                raise
-        raise ReplacedError(f"The dataset in {self.name} was {change} after it was opened. Start again.")
 
 
 def _refuse_disagreement(first: Part, other: Part) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 from shardkit.errors import DamageError
 from shardkit.shards.catalog import Data, check_sample, open_catalog, read_block
 from shardkit.shards.fields import Kind
-from shardkit.shards.rle import from_runs
+from shardkit.shards.record import to_arrays
 
 
 class Dataset:
@@ -57,28 +57,16 @@ class Dataset:
             check_sample(data, expected)
             record = part.layout.parse(data, part.fields)
             image = decode(record.image, "RGB", upright=part.layout.upright)
-            values = record.values | {"image": image}
-            size = image.shape[0], image.shape[1]
-            return {name: _as_row(values[name], kind, size) for name, kind in part.fields.items()}
+            values = to_arrays(part.fields, record.values, image.shape[0], image.shape[1]) | {"image": image}
         except DamageError as error:
             raise self._catalog.damage(sample, error, data) from None
+        return {name: _as_row(values[name], kind) for name, kind in part.fields.items()}
 
 
-def _as_row(value: Any, kind: Kind, size: tuple[int, int]) -> Any:
+def _as_row(value: Any, kind: Kind) -> Any:
     import torch
 
-    match kind:
-        case Kind.IMAGE:
-            return torch.from_numpy(np.require(value, requirements=["C", "W"])).permute(2, 0, 1)
-        case Kind.ARRAY | Kind.TENSOR if value is not None:
-            return torch.from_numpy(value)
-        case Kind.MASK | Kind.OBJECT_CLASS | Kind.OBJECT_INT:
-            return torch.from_numpy(np.array(value, np.int64))
-        case Kind.OBJECT_FLOAT:
-            return torch.from_numpy(np.array(value, np.float32))
-        case Kind.BOXES:
-            return torch.from_numpy(np.array(value, np.float32).reshape(-1, 4))
-        case Kind.OBJECT_MASKS:
-            masks = np.array([from_runs(runs, *size) for runs in value], np.uint8)
-            return torch.from_numpy(masks.reshape(len(value), *size))
-    return value
+    if not isinstance(value, np.ndarray):
+        return value
+    tensor = torch.from_numpy(np.require(value, np.int64 if kind is Kind.MASK else None, ["C", "W"]))
+    return tensor.permute(2, 0, 1) if kind is Kind.IMAGE else tensor

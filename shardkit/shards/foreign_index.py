@@ -19,7 +19,7 @@ from shardkit.shards.foreign_layout import Trait
 from shardkit.shards.foreign_scan import scan
 from shardkit.shards.index import BLOCK_ROW, SAMPLE_ROW, Rows, checksum, cut_blocks
 from shardkit.shards.places import Tar
-from shardkit.storage.folder import Entry, Folder, RequestError
+from shardkit.storage.folder import Entry, Folder, ReplacedError, RequestError
 from shardkit.storage.local import LocalFolder
 from shardkit.storage.lock import locked
 
@@ -50,7 +50,12 @@ class TarIndex:
     def rows(self, block: int) -> Rows:
         _, count, offset, length, expected = self.blocks[block].item()
         at = self.rows_at + int(self.blocks["count"][:block].sum()) * SAMPLE_ROW.itemsize
-        data = _read(self.home, at, count * SAMPLE_ROW.itemsize)
+        try:
+            data = _read(self.home, at, count * SAMPLE_ROW.itemsize)
+        except MissingFileError:  # That is no damage to the samples, and must not be skipped.
+            raise ReplacedError(
+                f"The index of {self.tar.describe()} was removed while in use. Start again."
+            ) from None
         if checksum(data) == expected:
             rows = np.frombuffer(data, SAMPLE_ROW)
             if max(int(rows["offset"].max()), int(rows["length"].max())) <= offset + length:

@@ -152,7 +152,11 @@ def contents(folder: Folder) -> Sequence[Folder | Tar]:
     """The dataset that a folder is, or its tars, or an error that says what it holds instead."""
     if _holds(folder):
         return [folder]
-    where, entries = folder.describe(), {entry.name: entry for entry in folder.entries()}
+    where, entries, pictures = folder.describe(), {}, 0
+    for entry in folder.entries():
+        entries[entry.name] = entry
+        if (pictures := pictures + _is_picture(entry.name)) > _FEW_PICTURES:
+            break  # There may be millions more.
     if JOB_NAME in entries:
         raise ShardkitError(
             f"{where} holds a write that has not finished. If it is no longer running, run the same "
@@ -163,22 +167,20 @@ def contents(folder: Folder) -> Sequence[Folder | Tar]:
             f"{where} holds shards and no {MANIFEST_NAME}, so it may not be whole. Copy or write it again."
         )
     tars = [Tar(folder, name, entries[name]) for name in sorted(entries) if _is_visible_tar(name)]
-    children = sorted(name for name in folder.folders() if not name.startswith("."))
-    if not tars and 0 < len(children) <= _MOST_SPLITS:
-        whole = in_parallel(lambda name: _holds(folder.child(name)), children, folder.concurrency)
-        splits = list(itertools.compress(children, list(whole)))
-        if len(splits) == 1 == len(children):
-            return [folder.child(splits[0])]
-        if splits:
-            # One that has lost its manifest is still a split, and opening it says what is wrong.
-            splits = [x for x in children if x in splits or _holds(folder.child(x), BLOCKS_NAME)]
-            raise _splits_error(folder, splits)
-    pictures, holders = _look_around(folder, list(entries), children)
+    children = [] if pictures > _FEW_PICTURES else _children(folder)
+    pictures, holders = _look_around(folder, pictures, children)
     if pictures > _FEW_PICTURES or (pictures and not tars and not holders):
-        also = f" For the tars that it also holds, give {folder.describe('*.tar')}." if tars else ""
-        raise NoShardsError(f"{where} holds images, not shards. Run: shardkit write {where} DEST{also}")
+        other = folder.describe("*.tar" if tars else holders[0]) if tars or holders else ""
+        also = f" (for the shards that it also holds, give {other})" if other else ""
+        raise NoShardsError(f"{where} holds images, not shards{also}. Run: shardkit write {where} DEST")
     if tars:
         return tars
+    if 0 < len(children) <= _MOST_SPLITS:
+        # One that has lost its manifest is still a split, and opening it says what is wrong.
+        found = in_parallel(lambda name: _is_dataset(folder.child(name)), children, folder.concurrency)
+        holders = list(itertools.compress(children, list(found))) or holders
+    if len(children) == 1 and holders == children:
+        return contents(folder.child(children[0]))
     if holders:
         raise _splits_error(folder, holders)
     if entries or children:
@@ -201,23 +203,32 @@ def _splits_error(folder: Folder, splits: list[str]) -> SplitsError:
     return error
 
 
-def _look_around(folder: Folder, names: list[str], children: list[str]) -> tuple[int, list[str]]:
+def _look_around(folder: Folder, pictures: int, children: list[str]) -> tuple[int, list[str]]:
     """A count of pictures that stops early, and the subfolders that hold tars."""
-    pictures, holders, waiting = _count_pictures(names), [], children[::-1]
+    holders, waiting = [], children[::-1]
     for _ in range(_FOLDERS_LOOKED_IN):
         if not waiting or pictures > _FEW_PICTURES:
             break
         child = folder.child(path := waiting.pop())
         names = [entry.name for entry in itertools.islice(child.entries(), 1000)]
-        pictures += _count_pictures(names)
+        pictures += sum(map(_is_picture, names))
         if any(map(_is_visible_tar, names)):
             holders.append(path)
-        waiting += [f"{path}/{name}" for name in sorted(child.folders())[::-1] if not name.startswith(".")]
+        if pictures <= _FEW_PICTURES:
+            waiting += [f"{path}/{name}" for name in _children(child)[::-1]]
     return pictures, holders
 
 
-def _count_pictures(names: list[str]) -> int:
-    return sum(name.lower().endswith(_PICTURES) and not name.startswith(".") for name in names)
+def _children(folder: Folder) -> list[str]:
+    return sorted(name for name in folder.folders() if not name.startswith(".") and name != "lost+found")
+
+
+def _is_dataset(folder: Folder) -> bool:
+    return _holds(folder) or _holds(folder, BLOCKS_NAME)
+
+
+def _is_picture(name: str) -> bool:
+    return name.lower().endswith(_PICTURES) and not name.startswith(".")
 
 
 def _is_visible_tar(name: str) -> bool:

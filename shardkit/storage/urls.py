@@ -1,10 +1,12 @@
 """Splitting and showing URLs, whose logins, queries and options may be secret."""
 
+import os
 import re
 from collections.abc import Mapping
 from typing import Any
 
 _SECRET_OPTION = re.compile("secret|token|key|password|sas", re.IGNORECASE)
+_SECRET_VARIABLE = re.compile(r"(AWS|AZURE|GOOGLE)_\w*(SECRET|TOKEN|KEY|KEY_ID|KEY_BASE64)")
 
 
 def is_web(url: str) -> bool:
@@ -26,3 +28,8 @@ def redact(url: str) -> str:
 def without_secrets(options: Mapping[str, Any] | None) -> dict[str, Any]:
     """The storage options that may be sent to another process, which finds its own credentials."""
     return {name: value for name, value in (options or {}).items() if not _SECRET_OPTION.search(name)}
+
+
+def environment_without_secrets() -> dict[str, str]:
+    """This process's variables, less the object stores' keys, for a child that reads no storage."""
+    return {name: value for name, value in os.environ.items() if not _SECRET_VARIABLE.fullmatch(name)}

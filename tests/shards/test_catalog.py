@@ -5,7 +5,6 @@ import pytest
 import shardkit as sk
 from shardkit.errors import DamageError, OptionError, ShardkitWarning
 from shardkit.shards.catalog import NoShardsError, open_catalog
-from shardkit.storage.folder import ReplacedError
 from tests.shards.tars import everything, labelled, pack, picture, write
 
 
@@ -85,8 +84,8 @@ def test_a_replaced_dataset_is_told_from_a_damaged_one(tmp_path):
     with pytest.raises(DamageError, match=r"shard-000001\.tar does not exist"):
         everything(catalog)
     write(tmp_path, range(100, 140))
-    with pytest.raises(ReplacedError, match="replaced"):
-        everything(catalog)
-    (tmp_path / "shardkit.json").unlink()
-    with pytest.raises(ReplacedError, match="removed"):
-        everything(catalog)
+    for _ in ("replaced", "removed"):
+        with pytest.raises(sk.ShardkitError, match="replaced or removed") as caught:
+            everything(catalog)
+        assert not isinstance(caught.value, DamageError)
+        (tmp_path / "shardkit.json").unlink(missing_ok=True)

@@ -30,6 +30,7 @@ def test_tars_are_told_from_other_sources(tmp_path):
     for n in range(5):
         (tmp_path / f"photos/{n}.jpg").write_bytes(picture(n))
     write(tmp_path / "own", range(2))
+    assert not is_tars(tmp_path)
     assert all(
         is_tars(tmp_path / name) for name in ("tars", "tars/a.tar", "tars/*.tar", "t-{0..3}.tar", "own")
     )
