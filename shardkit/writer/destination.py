@@ -16,7 +16,7 @@ from shardkit.shards.places import JOB_NAME
 from shardkit.storage.folder import Folder
 from shardkit.storage.local import LocalFolder
 from shardkit.writer.job import Job
-from shardkit.writer.names import FIXED_NAMES, TIMM_NAME, is_output, is_partial
+from shardkit.writer.names import FIXED_NAMES, HUGGING_FACE_NAME, TIMM_NAME, is_output, is_partial
 from shardkit.writer.others import splits_written
 
 
@@ -36,7 +36,7 @@ class Destination:
             raise ShardkitError(f"{self.folder.describe()} is a file. Give a folder to write the shards in.")
         if self._record("") is None and not self._overwrite:
             for entry in self.folder.entries(recursive=True):
-                if not any(part.startswith(".") for part in entry.name.split("/")):
+                if is_output(entry.name) or not any(part.startswith(".") for part in entry.name.split("/")):
                     raise ShardkitError(
                         f"{self.folder.describe()} already holds files, such as {entry.name}. Choose an "
                         "empty folder, or pass --overwrite to replace what shardkit wrote there."
@@ -83,7 +83,7 @@ class Destination:
                 self.folder.remove(name)
 
     def check_still_ours(self, place: str) -> None:
-        if (self._record(place) or {}).get("run") != self._run:
+        if not self._is_ours(place):
             raise ShardkitError(
                 f"Another write has taken over {self.folder.describe(place)}, so this one stops. "
                 "Run one write at a time for each destination."
@@ -99,15 +99,19 @@ class Destination:
 
     def abandon(self) -> bool:
         """After a failure: with no shard finished, leave no trace. Returns whether there is work to keep."""
-        if (self._record("") or {}).get("run") != self._run:
+        ours = [place for place in self._places if self._is_ours(place)]
+        if not ours:
             return False
-        names = [name for name in self._names() if is_output(name) and dirname(name) in self._places]
+        names = [name for name in self._names() if is_output(name) and dirname(name) in ours]
         if any(name.endswith(".tar") for name in names):
             return True
         self._remove(names)
         if not self._existed:
             self._prune("")
         return False
+
+    def _is_ours(self, place: str) -> bool:
+        return (self._record(place) or {}).get("run") == self._run
 
     def _refuse_strangers(self, record: dict[str, Any]) -> None:
         for place in self._places[1:]:
@@ -140,7 +144,7 @@ class Destination:
         places = {*self._places, *map(str, begun.get("folders", ()))}
         if TIMM_NAME in names and (splits := splits_written(self.folder.read(TIMM_NAME))) is not None:
             places.update(splits)
-            old.add(TIMM_NAME)
+            old |= names & {TIMM_NAME, HUGGING_FACE_NAME}
         for place in places:
             here = {name for name in outputs if dirname(name) == place}
             if place in begun.get("folders", ()) or (place and join(place, JOB_NAME) in here):

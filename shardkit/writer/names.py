@@ -9,7 +9,8 @@ from shardkit.shards.places import JOB_NAME
 
 TIMM_NAME = "_info.json"
 OPEN_CLIP_NAME = "sizes.json"
-FIXED_NAMES = (MANIFEST_NAME, BLOCKS_NAME, TIMM_NAME, OPEN_CLIP_NAME, JOB_NAME)
+HUGGING_FACE_NAME = ".huggingface.yaml"
+FIXED_NAMES = (MANIFEST_NAME, BLOCKS_NAME, TIMM_NAME, OPEN_CLIP_NAME, HUGGING_FACE_NAME, JOB_NAME)
 
 _NUMBERED = re.compile(r"shard-\d{6,}\.(tar|index|receipt)")
 _PARTIAL = re.compile(r"\.(.+)\.[0-9a-f]+\.partial")

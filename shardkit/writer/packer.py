@@ -15,8 +15,7 @@ from shardkit.shards.manifest import Manifest, Shard, fingerprint
 from shardkit.shards.record import sample_key
 from shardkit.sources.sample import Problem
 from shardkit.storage.folder import Folder
-from shardkit.writer.names import OPEN_CLIP_NAME, receipt_name, shard_name
-from shardkit.writer.others import open_clip_sizes
+from shardkit.writer.names import receipt_name, shard_name
 from shardkit.writer.prepare import Prepared
 from shardkit.writer.tally import Tally
 from shardkit.writer.tar import TRAILER, pack, packed_length
@@ -72,7 +71,6 @@ class Packer:
         self._check_still_ours()
         blocks = b"".join(rows.tobytes() for rows in self._blocks)
         put(self.folder, BLOCKS_NAME, blocks)
-        put(self.folder, OPEN_CLIP_NAME, open_clip_sizes(self.shards))
         counts = [self.tally.classes[number] for number in range(len(classes))]
         return Manifest(
             classes, counts, fields, self.shards, self.tally.images(), fingerprint(blocks, classes, fields)

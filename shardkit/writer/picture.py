@@ -83,7 +83,7 @@ def _open(data: bytes, recipe: Recipe) -> tuple[Frame, str | None, Image.Image |
     image, found, turn = None, None, 1
     if data.startswith(_NPY):
         height, width = decode(data, None).shape[:2]
-    elif size := _plain_jpeg_size(data):
+    elif size := plain_jpeg_size(data):
         (height, width), found = size, "jpg"
     else:
         image = open_image(data, page=recipe.page, max_pixels=sys.maxsize)
@@ -103,7 +103,7 @@ def _open(data: bytes, recipe: Recipe) -> tuple[Frame, str | None, Image.Image |
     return Frame(height, width, turn), found, image
 
 
-def _plain_jpeg_size(data: bytes) -> tuple[int, int] | None:
+def plain_jpeg_size(data: bytes) -> tuple[int, int] | None:
     """The size of a JPEG that has no metadata to rotate it. Pillow's parser would hold the GIL for long."""
     if not data.startswith(b"\xff\xd8"):
         return None

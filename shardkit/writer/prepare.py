@@ -1,9 +1,10 @@
 """The work done for each sample, in a thread, a process or on another machine."""
 
+import contextlib
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import NamedTuple, TypeVar
 
 import PIL
 import simplejpeg
@@ -15,9 +16,13 @@ from shardkit.shards.fields import Kind
 from shardkit.shards.record import to_members
 from shardkit.sources.sample import FileRange, Problem, Sample
 from shardkit.writer.geometry import draw_masks, place
-from shardkit.writer.picture import read_frame, store_picture
+from shardkit.writer.picture import plain_jpeg_size, read_frame, store_picture
 from shardkit.writer.recipe import Recipe
 from shardkit.writer.tar import MAX_MEMBER
+from shardkit.writer.upright import Frame
+
+Result = TypeVar("Result")
+_HEAD_BYTES = 32 << 10
 
 
 class Prepared(NamedTuple):
@@ -53,29 +58,31 @@ class Preparer:
                 f"A worker has {encoders()}, and the writer has {self.encoders}. They would write different "
                 "bytes: install the same versions everywhere."
             )
-        return [self._attempt(item, whole=True) for item in items]  # type: ignore[misc]
+        return [_attempt(self._prepared, item) for item in items]
 
     def check_annotations(self, items: list[Item]) -> list[Problem | None]:
         """Hold each sample's annotations against its image's header."""
-        return [self._attempt(item, whole=False) for item in items]  # type: ignore[misc]
+        return [self._check(item) for item in items]
 
     def rehearse(self, items: list[Item]) -> list[Problem | None]:
         return [result if isinstance(result, Problem) else None for result in self.prepare(items)]
 
-    def _attempt(self, item: Item, *, whole: bool) -> Prepared | Problem | None:
+    def _check(self, item: Item) -> Problem | None:
         sample = item.sample
-        data = _read(item)
-        if isinstance(data, Problem):
-            return data
-        try:
-            if whole:
-                return self._prepared(sample, data)
+        if sample.stated_size is not None or sample.relative_boxes:
+            # Outlines are slow to draw, and fit any size. Run lengths fit one, which is then the stated one.
+            sample = replace(sample, values={**sample.values, "masks": None})
+        if sample.stated_size is None and sample.values.get("mask") is sample.values.get("masks") is None:
+            return None
+
+        def fit(sample: Sample, data: bytes) -> None:
             draw_masks(sample, read_frame(data, self.recipe))
-        except ShardkitError as error:
-            return Problem(_where(sample), str(error))
-        except MemoryError:
-            raise ShardkitError(f"Ran out of memory on {_where(sample)}. Try fewer --workers.") from None
-        return None
+
+        with contextlib.suppress(OSError, ShardkitError):  # The full read below says what is wrong.
+            if size := plain_jpeg_size(read_image(sample.image, _HEAD_BYTES)):
+                draw_masks(sample, Frame(*size, 1))
+                return None
+        return _attempt(fit, item._replace(sample=sample))
 
     def _prepared(self, sample: Sample, data: bytes) -> Prepared:
         picture = store_picture(data, self.recipe)
@@ -100,15 +107,27 @@ class Preparer:
         return Prepared(members, picture.size, classes, events)
 
 
-def read_image(image: str | bytes | FileRange) -> bytes:
+def read_image(image: str | bytes | FileRange, most: int | None = None) -> bytes:
     if isinstance(image, bytes):
         return image
     if isinstance(image, FileRange):
         with open(image.path, "rb") as file:
             file.seek(image.offset)
-            return file.read(image.length)
+            return file.read(min(image.length, most or image.length))
     with open(image, "rb", buffering=0) as whole:
-        return whole.read()
+        return whole.read(most)
+
+
+def _attempt(step: Callable[[Sample, bytes], Result], item: Item) -> Result | Problem:
+    data = _read(item)
+    if isinstance(data, Problem):
+        return data
+    try:
+        return step(item.sample, data)
+    except ShardkitError as error:
+        return Problem(_where(item.sample), str(error))
+    except MemoryError:
+        raise ShardkitError(f"Ran out of memory on {_where(item.sample)}. Try fewer --workers.") from None
 
 
 def _read(item: Item) -> bytes | Problem:

@@ -11,8 +11,7 @@ from shardkit.sources.sample import Problem, Source
 from shardkit.writer.crew import Crew
 from shardkit.writer.destination import Destination
 from shardkit.writer.job import Job, Split
-from shardkit.writer.names import TIMM_NAME
-from shardkit.writer.others import timm_info
+from shardkit.writer.others import side_files
 from shardkit.writer.packer import Packer, put
 from shardkit.writer.prepare import Prepared, Preparer, encoders
 from shardkit.writer.recipe import Recipe
@@ -102,13 +101,10 @@ class Run:
 
     def _commit(self, packers: dict[str, Packer]) -> None:
         """No split looks whole until all are."""
-        shards = {name: packer.shards for name, packer in packers.items()}
-        manifests = {}
-        for name, packer in packers.items():
-            manifests[name] = packer.describe(self.source.classes, self.source.fields_of(name))
-            if name:
-                put(packer.folder, TIMM_NAME, timm_info(shards, alone=name))
-        put(self.destination.folder, TIMM_NAME, timm_info(shards))
+        classes, fields_of = self.source.classes, self.source.fields_of
+        manifests = {name: packer.describe(classes, fields_of(name)) for name, packer in packers.items()}
+        for path, data in side_files({name: packer.shards for name, packer in packers.items()}).items():
+            put(self.destination.folder, path, data)
         for name, packer in packers.items():
             put(packer.folder, MANIFEST_NAME, manifests[name].to_json())
 

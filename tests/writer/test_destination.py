@@ -58,12 +58,14 @@ def test_overwrite_removes_the_old_dataset_and_nothing_else(photos, dest, tmp_pa
     assert not (dest / "val").exists()
 
 
-@pytest.mark.parametrize("name", ["shard-000000.tar", "_info.json", "sizes.json"])
+@pytest.mark.parametrize("name", ["shard-000000.tar", "_info.json", "sizes.json", ".huggingface.yaml"])
 def test_overwrite_never_replaces_a_strangers_file_of_one_of_our_names(photos, dest, name):
     dest.mkdir()
     (dest / name).write_text("{}")
     with pytest.raises(sk.ShardkitError, match="not part of a dataset that shardkit wrote"):
         sk.write(photos, dest, overwrite=True)
+    with pytest.raises(sk.ShardkitError, match="already holds files"):
+        sk.write(photos, dest)
     assert contents(dest) == {name: b"{}"}
 
 

@@ -90,8 +90,12 @@ def test_boxes_are_clipped_and_empty_ones_take_their_values_along(dest):
     assert manifest(dest)["class_counts"] == [1, 0, 1]
 
 
-def test_all_annotation_problems_come_together_before_any_image_is_written(dest):
-    rows = [{"image": picture(n), "mask": np.zeros((48, 64), int), "boxes": []} for n in range(20)]
+@pytest.mark.parametrize("format", ["JPEG", "PNG"])
+def test_all_annotation_problems_come_together_before_any_image_is_written(dest, format):
+    rows = [
+        {"image": encoded(picture(n), format), "mask": np.zeros((48, 64), int), "boxes": []}
+        for n in range(20)
+    ]
     rows[3] |= {"mask": np.zeros((10, 10), int), "filename": "small mask"}
     rows[9] |= {"boxes": [[1, 2, 3]]}
     rows[17] |= {"mask": np.zeros((64, 48), int), "filename": "transposed"}

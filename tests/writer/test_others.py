@@ -109,13 +109,16 @@ def test_hugging_face_datasets_loads_them(shards, annotated, tmp_path, monkeypat
 
     def load(folder):
         cache = str(tmp_path / "cache")
-        return datasets.load_dataset("webdataset", data_files=tars(folder), split="train", cache_dir=cache)
+        return datasets.load_dataset(str(folder), cache_dir=cache)
 
-    assert [(row["cls"], row["jpg"].tobytes()) for row in load(shards)] == expected(shards)
-    rows = {row["mp"]["filename"]: row for row in load(annotated)}
+    assert [(row["cls"], row["jpg"].tobytes()) for row in load(shards)["train"]] == expected(shards)
+    rows = {row["mp"]["filename"]: row for row in load(annotated)["train"]}
     for name, sample in by_name(annotated).items():
         assert (rows[name]["mp"]["boxes"], rows[name]["txt"]) == (sample["boxes"], sample["caption"])
         assert np.asarray(rows[name]["mask.png"]).max() == 3
+    sk.write(shards, tmp_path / "splits", split={"held-out": 0.25})
+    assert load(tmp_path / "splits").num_rows == {"train": 18, "held_out": 6}
+    assert load(tmp_path / "splits" / "train").num_rows == {"train": 18}
 
 
 def test_open_clips_sizes_count_each_shard(shards):
