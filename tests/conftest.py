@@ -3,6 +3,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.storage.fixtures import bucket, index_cache, proxy, s3_server  # noqa: F401
+
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 
 SHARED = Path(os.environ.get("SHARDKIT_TEST_DATA") or Path(__file__).parents[2] / "shared" / "data")

@@ -12,9 +12,10 @@ from shardkit.images.decode import Buffer, Pixels, decode, splice
 from shardkit.images.extension import native
 from shardkit.images.view import View
 
-# A draft keeps this many decoded pixels for each output pixel along both axes. With fewer, the decoder's own
-# coarse filter shows through the resize.
-DRAFT_HEADROOM = 1.25
+# For each scale, the decoded pixels that a draft keeps for each output pixel along both axes. With fewer, the
+# decoder's own coarse filter shows through the resize, and the sharpest photos fall under 35 dB.
+_DRAFT_HEADROOM = {8: 3.0, 4: 2.2, 2: 1.6}
+_SMALL_OUTPUT = 64  # Below this side, the blurred edge of the crop is much of the picture.
 _SCRATCH_LIMIT = 256 << 20
 
 
@@ -77,10 +78,11 @@ class Renderer:
 
 def draft_factor(view: View) -> int:
     """By how much libjpeg-turbo may shrink the image as it decodes: 1, 2, 4 or 8."""
-    room = min(view.height / view.resized_height, view.width / view.resized_width) / DRAFT_HEADROOM
     if min(view.height, view.width) < 16:  # simplejpeg takes a size, which then fits several scales.
         return 1
-    return 8 if room >= 8 else 4 if room >= 4 else 2 if room >= 2 else 1
+    ratio = min(view.height / view.resized_height, view.width / view.resized_width)
+    ratio /= 2 if min(view.out_height, view.out_width) < _SMALL_OUTPUT else 1
+    return next((shrink for shrink, room in _DRAFT_HEADROOM.items() if ratio >= shrink * room), 1)
 
 
 def resize_natively(pixels: Pixels, view: View, out: Pixels, y: int, x: int, shrink: int = 1) -> None:

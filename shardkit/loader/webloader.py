@@ -20,6 +20,7 @@ from shardkit.loader.report import Report
 from shardkit.loader.runner import Runner
 from shardkit.loader.setup import Setup, whole_number
 from shardkit.shards.catalog import Data, open_catalog
+from shardkit.storage.urls import without_secrets
 
 
 class WebLoader:
@@ -152,8 +153,12 @@ class WebLoader:
         return "\n  ".join([head, *self._setup.describe()])
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """For launchers that send the loader to each rank. The copy opens the dataset again."""
-        return _restore, (cloudpickle.dumps(self._arguments), to_state(self._next_start(), self._identity))
+        """For launchers that send the loader to each rank. The copy finds its own credentials."""
+        arguments = {
+            **self._arguments,
+            "storage_options": without_secrets(self._arguments["storage_options"]),
+        }
+        return _restore, (cloudpickle.dumps(arguments), to_state(self._next_start(), self._identity))
 
     def _seat(self) -> tuple[int, Geometry]:
         rank, ranks = find_rank(self._rank, self._world_size)

@@ -21,6 +21,7 @@ import cloudpickle
 from shardkit.loader.arena import Bytes, Mapping
 from shardkit.loader.maker import Maker
 from shardkit.loader.task import TASK_ROW, Fault, Result, Slot, Task
+from shardkit.storage.urls import environment_without_secrets
 
 _BOOT = (
     "import json, sys; sys.path[:], *rest = json.loads(sys.argv.pop()); "
@@ -51,9 +52,7 @@ def start_worker(window: int, batches: int, recipe: tuple[int, int]) -> tuple[su
         inherited = subprocess.STARTUPINFO(lpAttributeList={"handle_list": handles})
         options = {"startupinfo": inherited, "creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
     arguments = json.dumps([[str(entry) for entry in sys.path], handles, recipe])
-    environment = {
-        name: value for name, value in os.environ.items() if name != "PYTHONINSPECT"
-    } | _ENVIRONMENT
+    environment = environment_without_secrets() | _ENVIRONMENT
     with theirs:
         command = [sys.executable, "-u", "-c", _BOOT, arguments]
         return subprocess.Popen(command, stdin=subprocess.DEVNULL, env=environment, **options), ours

@@ -12,7 +12,7 @@ from shardkit.shards.fields import Kind
 from shardkit.shards.index import BLOCK_ROW, BLOCKS_NAME, SAMPLE_ROW, Rows, checksum, index_name
 from shardkit.shards.manifest import MANIFEST_NAME, ImageSummary, Manifest, fingerprint, parse_manifest
 from shardkit.shards.record import Layout, NativeLayout, sample_key
-from shardkit.storage.folder import Folder
+from shardkit.storage.folder import Folder, ReplacedError
 
 Allocate = Callable[[int], memoryview]
 Members = NDArray[np.int64]  # samples by their place in a block, ascending
@@ -87,7 +87,7 @@ class NativePart:
         with contextlib.suppress(DamageError):
             if parse_manifest(self.folder.read(MANIFEST_NAME), "").fingerprint == self.fingerprint:
                 return
-        raise ShardkitError(f"{self.name} was replaced or removed after it was opened. Open it again.")
+        raise ReplacedError(f"{self.name} was replaced or removed after it was opened. Open it again.")
 
 
 def read_rows(folder: Folder, name: str, rows: Rows, allocate: Allocate) -> Rows:

@@ -7,6 +7,7 @@ import os
 import pickle
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
@@ -25,8 +26,9 @@ from shardkit.loader.runner import Runner
 from shardkit.loader.setup import Setup, whole_number
 from shardkit.shards.catalog import Catalog, Data, NoShardsError, open_catalog
 from shardkit.stats.accumulator import Stats
-from shardkit.stats.image_folder import ImageFolderPart
+from shardkit.stats.image_folder import ImageFolderPart, ImageFolders
 from shardkit.storage.folder import is_url
+from shardkit.storage.urls import without_secrets
 
 _BATCH = 64
 _FEW_PIXELS = 1 << 19  # an image; batches of larger ones are shorter, to bound memory
@@ -99,7 +101,12 @@ class StatsJob:
             workers = None if num_workers is None else whole_number("num_workers", num_workers, 0)
             total = sum(self.fold(groups, workers, advance), total)
         else:
-            job = cloudpickle.dumps((uuid.uuid4(), self.catalog.fingerprint, self._arguments))
+            data, limit, storage_options, options = self._arguments
+            if not isinstance(executor, ThreadPoolExecutor):  # Other processes find their own credentials.
+                storage_options = without_secrets(storage_options)
+            job = cloudpickle.dumps(
+                (uuid.uuid4(), self.catalog.fingerprint, (data, limit, storage_options, options))
+            )
             fold_group = functools.partial(_fold_group, job)
             for part in ordered_map(
                 as_executor(executor), fold_group, groups, ahead=2 * parallelism(executor)
@@ -153,8 +160,8 @@ def _open(data: Data, storage_options: Mapping[str, Any] | None) -> Catalog:
             raise
     parts = [ImageFolderPart(place) for place in places]
     if empty := [part.name for part in parts if not len(part.counts)]:
-        raise OptionError(f"{empty[0]} holds no images and no shards. Give a folder of either.")
-    return Catalog(parts)
+        raise OptionError(f"{empty[0]} is empty of images and of shards. Give a folder of either.")
+    return ImageFolders(parts)
 
 
 def _absolute(data: Data) -> Any:

@@ -1,5 +1,6 @@
 """A plain folder of images, read as if it were shards."""
 
+import contextlib
 import os
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -8,6 +9,8 @@ import numpy as np
 import xxhash
 
 from shardkit.draws import permutation
+from shardkit.errors import DamageError, MissingFileError
+from shardkit.shards.catalog import Catalog
 from shardkit.shards.fields import Kind
 from shardkit.shards.index import SAMPLE_ROW, Rows
 from shardkit.shards.manifest import ImageSummary
@@ -27,6 +30,12 @@ class BareImage:
 
     def identify(self, data: memoryview) -> tuple[None, None]:
         return None, None
+
+
+class ImageFolders(Catalog):
+    def damage(self, sample: int, cause: object, data: memoryview | None = None) -> DamageError:
+        fix = "Replace the file, or pass --on-error skip to leave it out."
+        return DamageError(f"{self.describe(sample)}: {str(cause).rstrip('.')}. {fix}")
 
 
 class ImageFolderPart:
@@ -53,11 +62,16 @@ class ImageFolderPart:
     def fetch(self, block: int, members: Members, allocate: Allocate) -> Rows:
         names = [self._names[block * _FILES_A_BLOCK + member] for member in members.tolist()]
         rows = np.zeros(len(names), SAMPLE_ROW)
-        rows["length"] = [self._folder.stat(name).size for name in names]
+        for row, name in zip(rows, names):
+            with contextlib.suppress(
+                MissingFileError
+            ):  # A broken link reads as empty, and spoils no other file.
+                row["length"] = self._folder.stat(name).size
         rows["offset"] = np.cumsum(rows["length"]) - rows["length"]
         buffer = allocate(int(rows["length"].sum()))
         for name, (offset, length, _) in zip(names, rows.tolist()):
-            self._folder.read_into(name, offset=0, out=buffer[offset : offset + length])
+            if length:
+                self._folder.read_into(name, offset=0, out=buffer[offset : offset + length])
         return rows
 
     def describe(self, block: int, member: int) -> str:

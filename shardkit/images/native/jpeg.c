@@ -3,7 +3,9 @@
 static const char UNSUPPORTED[] = "not a single-scan baseline JPEG of a common sampling";
 static const char BAD_HEADER[] = "the JPEG header is malformed";
 
-static unsigned symbol_entry(const Table *table, int length, int symbol) {
+static unsigned symbol_entry(const Table *table, int length, int place) {
+    if (place >= table->own) return 0;
+    int symbol = table->symbols[place];
     if (table->is_dc) return symbol < DC_CATEGORIES ? (unsigned)(symbol << 8 | (length + symbol)) : 0;
     int run = symbol >> 4, size = symbol & 15;
     if (size > 10) return 0;
@@ -52,7 +54,7 @@ static int prepare_table(Table *table) {
                 table->category_length[symbol] = (uint8_t)length;
             }
             if (length > FAST_BITS) continue;
-            uint16_t entry = (uint16_t)symbol_entry(table, length, symbol);
+            uint16_t entry = (uint16_t)symbol_entry(table, length, next - 1);
             uint16_t *slots = table->fast + (code << (FAST_BITS - length));
             for (int slot = 0; slot < 1 << (FAST_BITS - length); slot++) slots[slot] = entry;
         }
@@ -68,7 +70,7 @@ static Error parse_tables(Jpeg *jpeg, const uint8_t *body, size_t size) {
         for (int length = 1; length <= 16; length++) total += table->counts[length] = body[length];
         if (total > 256 || total > size - 17) return BAD_HEADER;
         memcpy(table->symbols, body + 17, total);
-        table->total = (int)total;
+        table->total = table->own = (int)total;
         body += 17 + total;
         size -= 17 + total;
     }
@@ -178,7 +180,7 @@ static unsigned long_code_entry(const Table *table, uint64_t bits) {
     for (int length = FAST_BITS + 1; length <= 16; length++) {
         int32_t place = (int32_t)(bits >> (64 - length)) - table->first_code[length];
         if (place >= 0 && place < table->counts[length])
-            return symbol_entry(table, length, table->symbols[table->first_symbol[length] + place]);
+            return symbol_entry(table, length, table->first_symbol[length] + place);
     }
     return 0;
 }

@@ -17,7 +17,7 @@
 typedef struct {
     uint8_t counts[17]; /* codes of each length */
     uint8_t symbols[256 + DC_CATEGORIES];
-    int total;
+    int total, own; /* symbols in all, and those that the file has: the rest are only for writing */
     /* By the next FAST_BITS bits; 0 for a longer or an invalid code. The low byte is the bits that the code
      * and its value take. The high byte is the category (DC), or the coefficients passed (AC). */
     uint16_t fast[1 << FAST_BITS];

@@ -100,7 +100,10 @@ static PyObject *py_channel_sums(PyObject *module, PyObject *args) {
 
 static PyObject *py_has_avx2(PyObject *module, PyObject *unused) { return PyBool_FromLong(cpu_has_avx2()); }
 
+#include "module_batch.h"
+
 static PyMethodDef methods[] = {
+    BATCH_METHODS,
     {"build_index", py_build_index, METH_VARARGS,
      "build_index(jpeg, tile=0) -> index. `tile` is the MCUs between entries; 0 picks the least that fits the budget."},
     {"splice", py_splice, METH_VARARGS,

@@ -1,0 +1,127 @@
+"""Views against torchvision, and drafts against exact pixels."""
+
+import random
+from collections import defaultdict
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image, ImageOps
+from torchvision.transforms import InterpolationMode
+from torchvision.transforms.v2 import functional as F
+
+from shardkit.errors import DamageError
+from shardkit.images.decode import decode
+from shardkit.images.extension import native
+from shardkit.images.render import Renderer, draft_factor, native_resize_is_exact
+from shardkit.images.seek import build_index
+from shardkit.images.sums import image_sums
+from shardkit.images.view import View
+
+needs_avx2 = pytest.mark.skipif(
+    not (native and native.has_avx2()) or torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"),
+    reason="the C resize is used only with AVX2",
+)
+
+
+def renderer(native_resize=True, draft=False):
+    return Renderer("RGB", draft=draft, native_resize=native_resize, seconds=defaultdict(float))
+
+
+def blank(view, channels=3):
+    return np.empty((view.out_height, view.out_width, channels), np.uint8)
+
+
+def random_view(rng, image):
+    """A view, and what torchvision makes of the same steps."""
+    view = View.whole(*image.shape[1:])
+    for step in ("crop", "flip", "crop", "resize", "flip", "crop", "flip"):
+        if rng.random() < (0.1 if step == "resize" else 0.5):
+            continue
+        height, width = image.shape[1:]
+        if step == "crop":
+            size = rng.randint(1, height), rng.randint(1, width)
+            box = (rng.randint(0, height - size[0]), rng.randint(0, width - size[1]), *size)
+            view, image = view.cropped(*box), F.crop(image, *box)
+        elif step == "flip":
+            view, image = view.mirrored(), F.horizontal_flip(image)
+        else:
+            size = [rng.choice([side, rng.randint(1, 20), rng.randint(1, 260)]) for side in (height, width)]
+            how = rng.choice([InterpolationMode.BILINEAR, InterpolationMode.BICUBIC])
+            view, image = view.resized(*size, how.value == "bicubic"), F.resize(image, size, how)
+    return view, image
+
+
+@needs_avx2
+def test_the_c_resize_is_in_use_where_it_can_be():
+    assert native_resize_is_exact()
+
+
+@pytest.mark.parametrize("native_resize", [pytest.param(True, marks=needs_avx2), False])
+def test_any_view_equals_torchvision(native_resize):
+    rng, noise = random.Random(0), np.random.default_rng(0)
+    for _ in range(1500 if native_resize else 300):
+        pixels = noise.integers(
+            0, 256, (rng.randint(1, 200), rng.randint(1, 300), rng.choice([3, 3, 1])), np.uint8
+        )
+        view, expected = random_view(rng, torch.from_numpy(pixels).permute(2, 0, 1))
+        out = blank(view, pixels.shape[2])
+        top, left, bottom, right = view.reach() if native_resize else (0, 0, *pixels.shape[:2])
+        renderer(native_resize).from_pixels(pixels[top:bottom, left:right], view, out, top, left)
+        assert np.array_equal(out, expected.permute(1, 2, 0).numpy()), view
+
+
+@needs_avx2
+@pytest.mark.parametrize("how", [InterpolationMode.BILINEAR, InterpolationMode.BICUBIC])
+def test_the_weights_round_as_torchs_do_for_every_usual_size(how):
+    line = np.random.default_rng(0).integers(0, 256, (3, 4100, 3), np.uint8)
+    for width in (*range(1, 700), *range(700, 4100, 37)):
+        for target in (224, 256):
+            view = View.whole(3, width).resized(3, target, how.value == "bicubic")
+            renderer().from_pixels(line[:, :width], view, out := blank(view))
+            expected = F.resize(torch.from_numpy(line[:, :width]).permute(2, 0, 1), [3, target], how)
+            assert np.array_equal(out, expected.permute(1, 2, 0).numpy()), view
+
+
+def test_a_draft_is_within_35_db_on_every_photo(shared):
+    rng, worst, drafted = random.Random(0), {}, 0
+    for path in sorted([*shared.glob("photos/*/*.jpg"), *shared.glob("large/*/*.jpg")]):
+        jpeg, (width, height) = path.read_bytes(), Image.open(path).size
+        whole, seek = View.whole(height, width), build_index(jpeg)
+        rows, columns = rng.randint(height // 2, height), rng.randint(width // 2, width)
+        crop = whole.cropped(rng.randint(0, height - rows), rng.randint(0, width - columns), rows, columns)
+        for view, side in ((whole, 224), (whole, 112), (crop.mirrored(), 224), (crop, 96), (crop, 32)):
+            view = view.resized(side, side, False)
+            if draft_factor(view) > 1:
+                drafted += 1
+                for draft, out in zip((False, True), pair := (blank(view), blank(view))):
+                    renderer(draft=draft).from_jpeg(jpeg, seek, height, width, view, out)
+                error = np.mean((pair[0].astype(float) - pair[1]) ** 2)
+                worst[path.name, side] = 10 * np.log10(255**2 / max(error, 1e-9))
+    assert drafted > 300
+    assert min(worst.values()) >= 35, sorted(worst.items(), key=lambda item: item[1])[:5]
+
+
+def test_awkward_files_decode_as_pillow_shows_them(shared):
+    for path in sorted(shared.glob("awkward/*/*")):
+        if path.parent.name == "truncated":
+            with pytest.raises(DamageError, match="truncated"):
+                decode(path.read_bytes(), upright=False)
+            continue
+        image = ImageOps.exif_transpose(Image.open(path))
+        if image.mode.startswith("I"):
+            assert np.array_equal(decode(path.read_bytes(), "I;16")[:, :, 0], np.asarray(image)), path
+            assert np.array_equal(decode(path.read_bytes())[:, :, 1], np.rint(np.asarray(image) / 257)), path
+            continue
+        image.info.pop("transparency", None)
+        for mode in ("RGB", "L"):
+            got = decode(path.read_bytes(), mode, upright=False)
+            assert np.array_equal(got, np.atleast_3d(image.convert(mode))), path
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 3), (7, 5, 1), (33, 31, 4), (1500, 1500, 3)])
+@pytest.mark.parametrize("low", [0, 255])
+def test_sums_equal_numpys(shape, low):
+    pixels = np.random.default_rng(0).integers(low, 256, shape, np.uint8)
+    flat = pixels.reshape(-1, shape[2]).astype(np.int64).T
+    assert image_sums(pixels).tolist() == [[c.size, c.sum(), c @ c, c.min(), c.max()] for c in flat]
