@@ -71,7 +71,7 @@ def box_mean(
             batch.detach().permute(0, 2, 3, 1) if channels_last else batch.detach().flatten(0, 1)[..., None]
         )
         out = kernels.attempt("windows", x.device, planes.contiguous(), rows, columns)
-        if out is None and x.is_cpu and hasattr(native, "box_mean"):
+        if out is None and x.is_cpu and native is not None:
             out = _in_c(planes, rows, columns)
     if out is None:
         # The CPU's cumsum adds in float64 anyway, and MPS has none.

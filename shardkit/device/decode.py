@@ -47,7 +47,7 @@ def _decode(jpegs: list[NDArray[np.uint8]], device: torch.device) -> list[torch.
             # nvJPEG writes from its own stream, into memory that this one has freed but may still read.
             torch.cuda.current_stream(device).record_event().synchronize()
         try:
-            return decoder([torch.from_numpy(np.require(jpeg, requirements="CW")) for jpeg in jpegs])
+            return decoder([torch.from_numpy(np.require(jpeg, None, ["C", "W"])) for jpeg in jpegs])
         except torch.OutOfMemoryError:
             raise
         except RuntimeError:
@@ -72,7 +72,7 @@ def _decode_on_host(jpeg: NDArray[np.uint8]) -> NDArray[np.uint8]:
 
 
 def _upload_pixels(pixels: NDArray[np.uint8], device: torch.device) -> torch.Tensor:
-    image = upload(torch.from_numpy(np.require(pixels, requirements="CW")), device)
+    image = upload(torch.from_numpy(np.require(pixels, None, ["C", "W"])), device)
     return image.view(*image.shape[:2], -1).permute(2, 0, 1).expand(3, -1, -1)
 
 

@@ -33,7 +33,7 @@ def move_annotations(
             if value is None or not kinds[name].geometric:
                 continue
             if kinds[name] is Kind.BOXES:
-                boxes = np.asarray(value, np.float32).reshape(-1, 4) - np.float32([left, top, left, top])
+                boxes = np.asarray(value, np.float32).reshape(-1, 4) - np.array([left, top] * 2, np.float32)
                 if flip:
                     boxes[:, [0, 2]] = width - boxes[:, [2, 0]]
                 sample[name] = boxes

@@ -1,6 +1,5 @@
 """Runs a recipe on a batch: by the Triton kernel or its C twin where they apply, else in plain torch."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -61,7 +60,7 @@ def _apply(
 ) -> torch.Tensor:
     count, channels = images.shape[:2]
     shape = (count, channels, *(recipe.crop or images.shape[2:]))
-    if images.is_cpu and math.prod(shape):
+    if images.is_cpu and 0 not in shape:
         out = host.empty(shape, recipe.dtype, channels_last=memory_format == torch.channels_last)
     else:
         out = torch.empty(shape, dtype=recipe.dtype, device=images.device, memory_format=memory_format)
@@ -71,7 +70,7 @@ def _apply(
     fits = channels in (1, 3) and images.dtype != torch.float64 and not tracked
     if fits and kernels.attempt("pixels", images.device, images, recipe, draws, out) is not None:
         return out
-    if images.is_cpu and images.dtype == torch.uint8 and channels == 3 and hasattr(native, "augment"):
+    if images.is_cpu and images.dtype == torch.uint8 and channels == 3 and native is not None:
         _in_c(images, recipe, np.zeros((count, r.COLUMNS), np.float32) if draws is None else draws, out)
         return out
     step = max(1, _CACHED_VALUES // out[0].numel()) if images.is_cpu and not tracked else count

@@ -17,7 +17,8 @@ TOP, LEFT, FLIP, GRAY, ORDER, FACTOR, COLUMNS = map(
 CONTRAST, SATURATION = tl.constexpr(r.CONTRAST), tl.constexpr(r.SATURATION)
 RED, GREEN, BLUE = map(tl.constexpr, r.LUMA)
 
-BLOCK = tl.constexpr(1024)  # pixels
+BLOCK = tl.constexpr(1024)  # pixels that a program holds
+SIDE = tl.constexpr(32)  # the same, as a square
 PIECES = tl.constexpr(7)  # programs that share an image's mean
 
 
@@ -31,112 +32,75 @@ def launch(
     table = sums = None
     if draws is not None and (recipe.crop or recipe.flips or recipe.jitters or recipe.grays):
         table = upload(torch.from_numpy(draws), images.device)
-    source = (images, table, height, width, *steps, recipe.scale)
     packed = channels == 3 and steps[1] == 1 and steps[3] == 3
-    by_rows = bool(recipe.crop or recipe.flips) or steps[2] != width * steps[3]
-    form = (channels, packed, by_rows, len(recipe.jitters))
+    source = (images, table, height, width, *steps, recipe.scale, channels, packed, len(recipe.jitters))
     if r.CONTRAST in recipe.jitters:
         sums = torch.empty(count * PIECES.value, dtype=torch.float32, device=images.device)
-        sum_luma[(count * PIECES.value,)](sums, *source, *form)
-    gain, bias = (tuple(values * 3)[:3] for values in recipe.affine(channels))
+        sum_luma[(count * PIECES.value,)](sums, *source)
+    gain, bias = ((values * 3)[:3] for values in recipe.affine(channels))
+    by_rows = bool(recipe.crop or recipe.flips) or steps[2] != width * steps[3]
     grid = (count * -(-height * width // BLOCK.value),)
-    convert[grid](out, sums, *gain, *bias, *source, *form, recipe.grays, out.is_contiguous())
+    convert[grid](out, sums, *gain, *bias, *source, by_rows, recipe.grays, out.is_contiguous())
     return out
 
 
 @triton.jit
 def sum_luma(
-    sums,
-    images,
-    draws,
-    height,
-    width,
-    image_step,
-    channel_step,
-    row_step,
-    column_step,
-    scale,
-    CHANNELS: tl.constexpr,
-    PACKED: tl.constexpr,
-    BY_ROWS: tl.constexpr,
-    JITTERS: tl.constexpr,
-):
+    sums, images, draws, height, width, image_step, channel_step, row_step, column_step, scale,
+    CHANNELS: tl.constexpr, PACKED: tl.constexpr, JITTERS: tl.constexpr,
+):  # fmt: skip
     """Sums each crop's grey as contrast will find it, after the jitters that were drawn before it."""
+    if PACKED:  # As constants, these fold into the loads.
+        channel_step, column_step = 1, 3
     index, piece = tl.program_id(0) // PIECES, tl.program_id(0) % PIECES
     image, draw = images + index.to(tl.int64) * image_step, draws + index * COLUMNS
+    image += tl.load(draw + TOP).to(tl.int32) * row_step + tl.load(draw + LEFT).to(tl.int32) * column_step
     earlier = 0
     for i in tl.static_range(1, JITTERS):
         earlier = tl.where(tl.load(draw + ORDER + i) == CONTRAST, i, earlier)
     total = tl.zeros([BLOCK], tl.float32)
-    for start in range(piece * BLOCK, height * width, PIECES * BLOCK):
-        # Pixels past the end read as black, which brightness and saturation leave black.
-        red, green, blue = _read(
-            image,
-            draw,
-            start,
-            height,
-            width,
-            channel_step,
-            row_step,
-            column_step,
-            scale,
-            CHANNELS,
-            PACKED,
-            BY_ROWS,
-        )
-        for i in tl.static_range(JITTERS - 1):
-            if i < earlier:
-                red, green, blue = _jitter(red, green, blue, image, draw + i, 0.0, CHANNELS)
-        total += _luma(red, green, blue, CHANNELS)
+    for top in range(piece * SIDE, height, PIECES * SIDE):
+        y = top + tl.arange(0, BLOCK) // SIDE
+        row, band = image + tl.minimum(y, height - 1) * row_step, tl.zeros([BLOCK], tl.float32)
+        for left in range(0, width, SIDE):
+            x = left + tl.arange(0, BLOCK) % SIDE
+            red, green, blue = _read(
+                row + tl.minimum(x, width - 1) * column_step, channel_step, scale, CHANNELS
+            )
+            for i in tl.static_range(JITTERS - 1):
+                if i < earlier:
+                    red, green, blue = _jitter(red, green, blue, image, draw + i, 0.0, CHANNELS)
+            band += tl.where(x < width, _luma(red, green, blue, CHANNELS), 0.0)
+        total += tl.where(y < height, band, 0.0)
     tl.store(sums + tl.program_id(0), tl.sum(total))
 
 
 @triton.jit
 def convert(
-    out,
-    sums,
-    red_gain,
-    green_gain,
-    blue_gain,
-    red_bias,
-    green_bias,
-    blue_bias,
-    images,
-    draws,
-    height,
-    width,
-    image_step,
-    channel_step,
-    row_step,
-    column_step,
-    scale,
-    CHANNELS: tl.constexpr,
-    PACKED: tl.constexpr,
-    BY_ROWS: tl.constexpr,
-    JITTERS: tl.constexpr,
-    GRAYS: tl.constexpr,
-    PLANAR: tl.constexpr,
-):
+    out, sums, red_gain, green_gain, blue_gain, red_bias, green_bias, blue_bias,
+    images, draws, height, width, image_step, channel_step, row_step, column_step, scale,
+    CHANNELS: tl.constexpr, PACKED: tl.constexpr, JITTERS: tl.constexpr,
+    BY_ROWS: tl.constexpr, GRAYS: tl.constexpr, PLANAR: tl.constexpr,
+):  # fmt: skip
+    if PACKED:
+        channel_step, column_step = 1, 3
     pixels = height * width
     blocks = (pixels + BLOCK - 1) // BLOCK
     index, start = tl.program_id(0) // blocks, tl.program_id(0) % blocks * BLOCK
-    image, draw = images + index.to(tl.int64) * image_step, draws
+    image = images + index.to(tl.int64) * image_step
     if draws is not None:
-        draw += index * COLUMNS
-    red, green, blue = _read(
-        image,
-        draw,
-        start,
-        height,
-        width,
-        channel_step,
-        row_step,
-        column_step,
-        scale,
-        CHANNELS,
-        PACKED,
-        BY_ROWS,
-    )
+        draw = draws + index * COLUMNS
+        flip = tl.load(draw + FLIP).to(tl.int32)
+        left = tl.load(draw + LEFT).to(tl.int32) + flip * (width - 1)
+        image += tl.load(draw + TOP).to(tl.int32) * row_step + left * column_step
+        column_step *= 1 - 2 * flip
+    # Reading the last pixel again costs fewer instructions than a mask.
+    pixel = tl.minimum(start + tl.arange(0, BLOCK), pixels - 1)
+    offset = pixel * column_step
+    if BY_ROWS:
+        y = (pixel.to(tl.uint32) // tl.cast(width, tl.uint32)).to(tl.int32)
+        offset = y * row_step + (pixel - y * width) * column_step
+    red, green, blue = _read(image + offset, channel_step, scale, CHANNELS)
     mean = 0.0
     if sums is not None:
         for i in tl.static_range(PIECES):
@@ -157,39 +121,12 @@ def convert(
 
 
 @triton.jit
-def _read(
-    image,
-    draw,
-    start,
-    height,
-    width,
-    channel_step,
-    row_step,
-    column_step,
-    scale,
-    CHANNELS: tl.constexpr,
-    PACKED: tl.constexpr,
-    BY_ROWS: tl.constexpr,
-):
-    if PACKED:  # As constants, these fold into the loads.
-        channel_step, column_step = 1, 3
-    pixel = start + tl.arange(0, BLOCK)
-    inside = pixel < height * width
-    if BY_ROWS:
-        if draw is not None:
-            flip = tl.load(draw + FLIP).to(tl.int32)
-            left = tl.load(draw + LEFT).to(tl.int32) + flip * (width - 1)
-            image += tl.load(draw + TOP).to(tl.int32) * row_step + left * column_step
-            column_step *= 1 - 2 * flip
-        y = (pixel.to(tl.uint32) // tl.cast(width, tl.uint32)).to(tl.int32)
-        at = image + (y * row_step + (pixel - y * width) * column_step)
-    else:
-        at = image + pixel * column_step
-    red = tl.load(at, inside, 0).to(tl.float32) * scale
+def _read(at, channel_step, scale, CHANNELS: tl.constexpr):
+    red = tl.load(at).to(tl.float32) * scale
     green, blue = red, red
     if CHANNELS == 3:
-        green = tl.load(at + channel_step, inside, 0).to(tl.float32) * scale
-        blue = tl.load(at + 2 * channel_step, inside, 0).to(tl.float32) * scale
+        green = tl.load(at + channel_step).to(tl.float32) * scale
+        blue = tl.load(at + 2 * channel_step).to(tl.float32) * scale
     return red, green, blue
 
 
