@@ -27,5 +27,5 @@ def run(args: argparse.Namespace) -> None:
         counted = f" {report.sound:,} of {report.samples:,} samples are sound." if report.samples else ""
         raise ShardkitError(
             f"found {len(report.damage):,} {'fault' if len(report.damage) == 1 else 'faults'}.{counted} "
-            "Copy the damaged files again, or write the dataset again."
+            "Where no fix is given, copy the file again or write the dataset again."
         )

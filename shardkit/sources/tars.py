@@ -95,6 +95,10 @@ def read_tars(source: Any, *, spool: Path, storage_options: Mapping[str, Any] | 
     for name, catalog in catalogs.items():
         result.splits[name] = reader.samples(catalog, result.problems)
         result.absent[name] = set(result.fields) - set(catalog.fields)
+    if not native and "label" not in result.fields:
+        held = {os.path.dirname(sample.filename) for split in result.splits.values() for sample in split}
+        if len(held) > 1:
+            result.notes.append("Folders inside a tar are not classes. For labels from them, unpack it first")
     return result
 
 

@@ -104,3 +104,8 @@ def test_a_truncated_gzip_is_refused(tmp_path):
     os.truncate(pack(tmp_path / "a.tgz", labelled(range(9)), mode="w:gz"), 2000)
     with pytest.raises(sk.ShardkitError, match=r"Cannot unpack .*a\.tgz"):
         sk.write(tmp_path / "a.tgz", tmp_path / "out")
+
+
+def test_a_tar_of_class_folders_is_not_left_unlabelled_without_a_word(tmp_path):
+    pack(tmp_path / "a.tar", [("cat/0.jpg", picture(0)), ("dog/0.jpg", picture(1))])
+    assert "unpack it first" in str(sk.write(tmp_path / "a.tar", tmp_path / "out"))

@@ -1,1 +1,0 @@
-from tests.storage.fixtures import bucket, index_cache, proxy, s3_server  # noqa: F401
