@@ -1,6 +1,5 @@
 """Whatever a user passes as `data`, opened as one numbered run of blocks."""
 
-import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,11 +9,9 @@ import xxhash
 from shardkit.errors import DamageError, OptionError, ShardkitError, warn
 from shardkit.shards.cache import Cache, CachedPart
 from shardkit.shards.foreign import open_tars
-from shardkit.shards.index import Rows, checksum
-from shardkit.shards.manifest import MANIFEST_NAME, parse_manifest
-from shardkit.shards.part import AGAIN, Allocate, Members, NativePart, Part
+from shardkit.shards.index import checksum
+from shardkit.shards.part import AGAIN, Members, NativePart, Part
 from shardkit.shards.places import Data, Location, NoShardsError, find
-from shardkit.storage.folder import ReplacedError
 
 __all__ = ["Catalog", "Data", "Location", "NoShardsError", "check_sample", "open_catalog", "read_block"]
 
@@ -93,27 +90,10 @@ def open_catalog(
         raise OptionError("cache_size needs cache, the folder to keep the blocks in.")
     kept = None if cache is None else Cache(cache, cache_size)
     folders, tars = find(data, storage_options)
-    parts: list[Part] = [_WatchedPart(folder) for folder in folders]
+    parts: list[Part] = [NativePart(folder) for folder in folders]
     if tars:
         parts.append(open_tars(tars))
     return Catalog(parts if kept is None else [CachedPart(part, kept) for part in parts])
-
-
-class _WatchedPart(NativePart):
-    """A replaced dataset looks like damage everywhere, and skipping that would empty the epoch."""
-
-    def fetch(self, block: int, members: Members, allocate: Allocate) -> Rows:
-        try:
-            return super().fetch(block, members, allocate)
-        except DamageError:
-            if self._is_unchanged():
-                raise
-        raise ReplacedError(f"{self.name} was replaced or removed after it was opened. Open it again.")
-
-    def _is_unchanged(self) -> bool:
-        with contextlib.suppress(DamageError):
-            return parse_manifest(self.folder.read(MANIFEST_NAME), "").fingerprint == self.fingerprint
-        return False
 
 
 def _refuse_disagreement(first: Part, other: Part) -> None:
