@@ -4,7 +4,7 @@ import math
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from shardkit.errors import OptionError
 from shardkit.shards.fields import RESERVED, Kind
 from shardkit.sources.classes import are_numbers, look_alikes, order_classes, read_class_file
 from shardkit.sources.columns import clean, is_id_name, is_missing, settle, to_number
-from shardkit.sources.conventions import common_folder, counted, folder_of, some
+from shardkit.sources.conventions import common_folder, counted, folders_of, some
 from shardkit.sources.draft import Draft, Entry
 from shardkit.sources.folders import IMAGE_ENDINGS, ending
 from shardkit.sources.sample import Sample, Source
@@ -64,7 +64,7 @@ class _Assembly:
                 )
         roots = [draft.finder.root]
         if draft.finder.anywhere:
-            roots = sorted({Path(draft.finder.path(f)) for f in {folder_of(e.image) for e in self.entries}})
+            roots = sorted({Path(draft.finder.path(f)) for f in folders_of(e.image for e in self.entries)})
         return Source(
             draft.description,
             splits,
@@ -76,10 +76,10 @@ class _Assembly:
             dict(self.absent),
         )
 
-    def _declare(self, name: str, kind: Kind, present: Sequence[bool]) -> Sequence[int]:
+    def _declare(self, name: str, kind: Kind, present: Callable[[int], bool]) -> Sequence[int]:
         """Add a field, and give the rows that must have it: those of each split where any row does."""
         self.fields[name] = kind
-        having = {split for split, rows in self.rows.items() if any(present[row] for row in rows)}
+        having = {split for split, rows in self.rows.items() if any(map(present, rows))}
         if len(having) in (0, len(self.rows)):
             return range(len(self.entries))
         for split in self.rows.keys() - having:
@@ -89,8 +89,8 @@ class _Assembly:
     def _classes(self) -> tuple[list[str], dict[str, int]]:
         draft = self.draft
         used = {entry.label for entry in self.entries if entry.label is not None}
-        used.update(chain.from_iterable(entry.labels or () for entry in self.entries))
-        if any(e.label is not None and set(e.labels or ()) - {e.label} for e in self.entries):
+        used.update(chain.from_iterable(entry.labels for entry in self.entries if entry.labels))
+        if any(e.labels and e.label and set(e.labels) != {e.label} for e in self.entries):
             draft.notes.append("The images' labels and the objects' labels share one class list")
         classes = draft.classes
         if classes is None and not draft.options.has_classes and (used or any(e.mask for e in self.entries)):
@@ -119,7 +119,7 @@ class _Assembly:
 
     def _add_label(self, number: dict[str, int]) -> None:
         present = [entry.label is not None for entry in self.entries]
-        for row in self._declare("label", Kind.CLASS, present) if any(present) else ():
+        for row in self._declare("label", Kind.CLASS, present.__getitem__) if any(present) else ():
             entry = self.entries[row]
             if entry.label is None:
                 self.draft.reject(entry, f"{entry.image} has no label, and other images do. Give it one.")
@@ -129,23 +129,25 @@ class _Assembly:
     def _add_mask(self) -> None:
         if not any(entry.mask for entry in self.entries):
             return
-        rows = self._declare("mask", Kind.MASK, [bool(entry.mask or entry.file) for entry in self.entries])
+        rows = self._declare("mask", Kind.MASK, [bool(e.mask or e.file) for e in self.entries].__getitem__)
         for row in rows:
             self.values[row]["mask"] = self.entries[row].mask
         if bare := [self.entries[row].image for row in rows if not self.entries[row].mask]:
             self.draft.notes.append(f"No mask for {some(bare)}")
 
     def _add_objects(self, number: dict[str, int], image_keys: list[str]) -> None:
-        present = [entry.boxes is not None for entry in self.entries]
-        if not any(present):
+        def has_objects(row: int) -> bool:
+            return self.entries[row].boxes is not None
+
+        if all(entry.boxes is None for entry in self.entries):
             return
-        rows = self._declare("boxes", Kind.BOXES, present)
-        self._declare("labels", Kind.OBJECT_CLASS, present)
+        rows = self._declare("boxes", Kind.BOXES, has_objects)
+        self._declare("labels", Kind.OBJECT_CLASS, has_objects)
         entries = [self.entries[row] for row in rows]
         for row, entry in zip(rows, entries):
             self.values[row].update(boxes=entry.boxes or [], labels=[number[n] for n in entry.labels or ()])
         if any(any(entry.shapes or ()) for entry in entries):
-            self._declare("masks", Kind.OBJECT_MASKS, present)
+            self._declare("masks", Kind.OBJECT_MASKS, has_objects)
             bare = 0
             for row, entry in zip(rows, entries):
                 shapes = entry.shapes or [()] * len(entry.boxes or ())
@@ -156,7 +158,7 @@ class _Assembly:
         keys = list(dict.fromkeys(chain.from_iterable(entry.per_object or () for entry in entries)))
         for key in keys:
             name = self._name(f"object_{key}" if key in image_keys else key, key, [*keys, *image_keys])
-            self._declare(name, Kind.OBJECT_VALUE, present)
+            self._declare(name, Kind.OBJECT_VALUE, has_objects)
             self._add_object_column(key, name, rows)
 
     def _add_object_column(self, key: str, name: str, rows: Sequence[int]) -> None:
@@ -179,7 +181,7 @@ class _Assembly:
     def _add_column(self, key: str, keys: list[str]) -> None:
         name = self._name(key, key, keys)
         stated, values = self._stated_type(key, name), [entry.extra.get(key) for entry in self.entries]
-        rows = self._declare(name, Kind.VALUE, [not is_missing(value) for value in values])
+        rows = self._declare(name, Kind.VALUE, lambda row: not is_missing(values[row]))
         column = settle(key, [values[row] for row in rows], stated, self.draft.dialect)
         self.fields[name] = column.kind
         for row, value in zip(rows, column.values):
@@ -221,7 +223,7 @@ class _Assembly:
 
     def _samples(self, split: str) -> list[Sample]:
         rows = self.rows[split]
-        top = len(common_folder(folder_of(self.entries[row].image) for row in rows))
+        top = len(common_folder(folders_of(self.entries[row].image for row in rows)))
         return [
             self._sample(self.entries[row], self.values[row], top)
             for row in rows

@@ -15,6 +15,7 @@ from shardkit.sources.folders import image_sizes
 BOX_FORMATS = ("xyxy", "xywh", "cxcywh")
 LARGEST_FRACTION = 1.5  # relative boxes may hang over the edge
 
+_NUMBERS = frozenset((int, float))
 _FARTHEST = 1e9
 _IMAGES_TO_TRY = 1000
 _USUAL_OVERHANG = 0.1  # real boxes hang over the edge a little
@@ -48,9 +49,17 @@ def box_keys(keys: tuple[str, ...]) -> tuple[list[str], tuple[str, ...]] | None:
 
 def four_numbers(value: Any, decimal: str = "") -> list[float]:
     if isinstance(value, list | tuple) and len(value) == 4:
-        numbers: list[Any] = [to_number(v, decimal) if isinstance(v, str) else v for v in value]
-        if all(type(v) in (int, float) and -_FARTHEST < v < _FARTHEST for v in numbers):
-            return [float(v) for v in numbers]
+        numbers: Any = value
+        if not _NUMBERS.issuperset(map(type, numbers)):
+            numbers = [
+                to_number(v, decimal) if isinstance(v, str) else v if type(v) in _NUMBERS else None
+                for v in value
+            ]
+        try:
+            if math.hypot(*numbers) < _FARTHEST:
+                return list(map(float, numbers))
+        except (TypeError, OverflowError):
+            pass
     raise Fault(f"the box {shown(value)} is not four numbers. Fix it.")
 
 

@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 from collections import defaultdict
+from itertools import chain
 from typing import Any
 
 from shardkit.errors import ShardkitError
@@ -15,7 +16,7 @@ from shardkit.sources.documents import Fault, parse_json, read_text, shown
 from shardkit.sources.draft import Draft, Entry
 from shardkit.sources.masks import match_size
 from shardkit.sources.records import stated_size
-from shardkit.sources.shapes import bounds, parse_shape, size_of
+from shardkit.sources.shapes import Runs, bounds, parse_shape
 
 # The files of the official download, of which each split gets the first that it has, and its captions.
 _OFFICIAL = re.compile(r"(instances|person_keypoints|stuff|captions|panoptic|image_info)_(.+)\.json")
@@ -218,7 +219,9 @@ def _add_objects(
             shape = record.get("segmentation") or ()
             if isinstance(shape, Fault):
                 raise shape
-            for size in size_of([shape]) - {entry.size}:
+            for part in shape:
+                if type(part) is not Runs or (size := part[:2]) == entry.size:
+                    continue
                 if entry.size:
                     raise Fault(
                         f"its RLE mask is {size[0]}x{size[1]} and its image is "
@@ -237,10 +240,11 @@ def _add_objects(
             crowd.append(int(bool(flag) and flag not in ("0", "false", "False")))
         except Fault as fault:
             draft.reject(entry, fault, _place(record, number))
-    keys = dict.fromkeys(key for _, record in records for key in record if key not in _OF_AN_OBJECT)
+    keys = dict.fromkeys(chain.from_iterable(record for _, record in records))
     entry.per_object = {"iscrowd": crowd}
     for key in keys:
-        entry.per_object["annotation_id" if key == "id" else key] = [record.get(key) for _, record in records]
+        if key not in _OF_AN_OBJECT:
+            entry.per_object["annotation_id" if key == "id" else key] = [each.get(key) for _, each in records]
     with contextlib.suppress(KeyError):  # whole in one file and not in the next, it would change its kind
         entry.per_object["area"] = [
             float(v) if type(v) is int and v < 1e30 else v for v in entry.per_object["area"]

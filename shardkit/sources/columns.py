@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +19,8 @@ _STATED_TRUTH = _TRUTH | {"1": True, "0": False, "yes": True, "no": False, "1.0"
 _WHOLE = re.compile(r"[+-]?[0-9]{1,300}")
 _PLAIN = re.compile(r"[+-]?(?:(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?|inf|Infinity)")
 _PADDED = re.compile(r"0[0-9]+")
+_PADDED_LINE = re.compile(r"^0[0-9]+$", re.MULTILINE)
+_ONLY_NUMBERS = re.compile(r"[-+0-9.eE\n]*")
 _EITHER = re.compile(r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}")  # 1,234 and 1.234 each have two readings
 _GROUP = "[ '’\u00a0\u202f]"
 _POINT = re.compile(rf"[+-]?[1-9][0-9]{{0,2}}(?:(?:,|{_GROUP})[0-9]{{3}})+(?:\.[0-9]*)?")
@@ -32,7 +34,7 @@ _INT64 = range(-(1 << 63), 1 << 63)
 class Dialect(NamedTuple):
     """How a source spells its values."""
 
-    cells: bool = False  # every value is text, and may stand for a number
+    cells: bool = False  # the values of a table are all text, and may stand for numbers
     table: bool = False  # whole numbers load as float32 too
     decimal: str = ""  # the decimal mark, where the file shows it
     strict: bool = True  # a missing number is a fault; otherwise the column becomes a list with None in it
@@ -52,11 +54,11 @@ def is_id_name(name: str) -> bool:
     return bool(_ID_NAME.fullmatch(name))
 
 
-def decimal_mark(cells: list[str]) -> str:
+def decimal_mark(cells: Iterable[str]) -> str:
     """The decimal mark that these cells prove: "," or ".", or "" for neither or both."""
     marks = set()
     for cell in cells:
-        if ("," in cell or "." in cell) and not _EITHER.fullmatch(cell):
+        if ("," in cell or "." in cell) and cell[-1].isdigit() and not _EITHER.fullmatch(cell):
             point, comma = _PLAIN.fullmatch(cell) or _POINT.fullmatch(cell), _COMMA.fullmatch(cell)
             if bool(point) != bool(comma) and (point or "," in cell):
                 marks.add("." if point else ",")
@@ -65,6 +67,8 @@ def decimal_mark(cells: list[str]) -> str:
 
 def to_number(text: str, decimal: str = "") -> int | float | None:
     """The number that a cell spells, or None. With no known decimal mark, `1,234` is None."""
+    if text[:1].isalpha() and text not in ("inf", "Infinity"):
+        return None
     if _WHOLE.fullmatch(text):
         return int(text)
     if _PLAIN.fullmatch(text):
@@ -83,6 +87,8 @@ def to_number(text: str, decimal: str = "") -> int | float | None:
 
 def settle(name: str, values: list[Any], stated: str | None, dialect: Dialect) -> Column:
     """`stated` is the type that the user gave, if any."""
+    if (column := _all_at_once(values, stated, dialect)) is not None:
+        return column
     if stated == "text":
         return _each(Kind.TEXT, values, _to_text)
     if stated == "value":
@@ -115,6 +121,30 @@ def settle(name: str, values: list[Any], stated: str | None, dialect: Dialect) -
     return _each(Kind.VALUE, values, storable)
 
 
+def _all_at_once(values: list[Any], stated: str | None, dialect: Dialect) -> Column | None:
+    """The usual columns, with nothing missing and nothing odd, without a Python call for each value."""
+    types = set(map(type, values))
+    numbers = values
+    if types == {str}:
+        text = "\n".join(values)
+        if stated == "text" or (stated is None and (not dialect.cells or _PADDED_LINE.search(text))):
+            return Column(Kind.TEXT, values, {}) if clean(text) == text and all(values) else None
+        if not _ONLY_NUMBERS.fullmatch(text) or (dialect.decimal == "," and "." in text):
+            return None
+        try:
+            numbers = list(map(int if stated == "int" else float, values))
+        except ValueError:
+            return None
+        types = {type(numbers[0])}
+    if types == {int} and (stated == "int" or (stated is None and not dialect.table)):
+        return Column(Kind.INT, numbers, {}) if min(numbers) in _INT64 and max(numbers) in _INT64 else None
+    if types and types <= {int, float} and stated in (None, "float", "float?"):
+        limit = 1 << 24 if dialect.table and stated is None else 3.4e38
+        if -limit <= min(numbers) and max(numbers) <= limit and not math.isnan(sum(numbers)):
+            return Column(Kind.FLOAT, list(map(float, numbers)), {})
+    return None
+
+
 def _each(kind: Kind, values: list[Any], convert: Callable[[Any], Any]) -> Column:
     return Column(kind, [convert(value) for value in values], {})
 
@@ -145,16 +175,12 @@ def _mixed(name: str, values: list[Any], numbers: list[Any], dialect: Dialect) -
 
 def _parsed(values: list[Any], dialect: Dialect) -> list[Any]:
     """Each value as a number, as None where it is missing, or as it was."""
-    cells = [value for value in values if isinstance(value, str)]
+    cells: dict[str, Any] = dict.fromkeys(value for value in values if isinstance(value, str))
     decimal = decimal_mark(cells) or dialect.decimal
-
-    def parse(value: Any) -> Any:
-        if not isinstance(value, str):
-            return None if is_missing(value) else value
-        number = to_number(value, decimal)
-        return number if number is not None else None if value.strip().lower() in _NO_VALUE else value
-
-    return [parse(value) for value in values]
+    for cell in cells:
+        number = to_number(cell, decimal)
+        cells[cell] = number if number is not None or cell.strip().lower() in _NO_VALUE else cell
+    return [cells[v] if isinstance(v, str) else v if v == v else None for v in values]
 
 
 def _numbers(

@@ -21,6 +21,10 @@ def folder_of(path: str) -> str:
     return path[: path.rfind("/") + 1]
 
 
+def folders_of(paths: Iterable[str]) -> set[str]:
+    return {path[: path.rfind("/") + 1] for path in paths}
+
+
 def name_of(path: str) -> str:
     return path[path.rfind("/") + 1 :]
 
@@ -59,6 +63,7 @@ def split_of_file(path: str) -> str | None:
     return words.pop() if len(words) == 1 else None
 
 
+@functools.cache
 def family(split: str | None) -> str | None:
     """One name for `val`, `valid` and `validation`, and so on."""
     return split and next((name for name in ("train", "val", "test") if split.startswith(name)), split)

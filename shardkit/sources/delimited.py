@@ -42,7 +42,8 @@ def parse_delimited(
     at = _header_row([cells for _, cells in rows[:_HEAD]], is_image_name, is_image)
     header = [] if at is None else rows[at][1]
     rows = [row for row in rows[0 if at is None else at + 1 :] if row[1] != header]
-    rows = [(line, cells) for line, cells in rows if not _is_comment(cells, is_image)]
+    if "#" in text:
+        rows = [row for row in rows if not _is_comment(row[1], is_image)]
     width = len(header) or max(len(cells) for _, cells in rows[:_HEAD])
     names = [" ".join(name.split()) for name in header + [""] * (width - len(header))]
     if twice := [name for name, count in Counter(names).items() if name and count > 1]:
@@ -73,7 +74,7 @@ def _reader(
     line = 1
     try:
         for row in reader:
-            cells = [cell.strip() for cell in row]
+            cells = list(map(str.strip, row))
             if any(cells):
                 yield line, cells
             line = reader.line_num + 1

@@ -72,11 +72,11 @@ class Finder:
             return [beside]
         if "/" in name and name in self._all:
             return [name]
-        key = _normal(name_of(name))
+        key = name if name.isascii() and "/" not in name else _normal(name_of(name))
         found = self._by_name.get(key) or self._by_stem.get(key) or self._by_name.get(unquote(key), [])
         if len(found) > 8 or "/" in name:
             found = self._along(folder_of(name), found, key)
-        if split and not split_of_folder(folder_of(name)) and split in self._splits:
+        if split and split in self._splits and not split_of_folder(folder_of(name)):
             found = [path for path in found if family(split_of_folder(folder_of(path))) in (split, None)]
         if len(found) > 1:
             place = near if split is None or split_of_folder(near) else f"{near}{split}/"
@@ -163,7 +163,7 @@ class Finder:
     @functools.cached_property
     def _folders(self) -> set[str]:
         """Every folder with an image somewhere below it."""
-        folders = set(map(folder_of, self.listing.images))
+        folders = names.folders_of(self.listing.images)
         return {folder[: at + 1] for folder in folders for at, c in enumerate(folder) if c == "/"}
 
     @functools.cached_property
@@ -180,16 +180,19 @@ class Finder:
 
     @functools.cached_property
     def _by_name(self) -> dict[str, list[str]]:
-        index = defaultdict(list)
-        for path in self.listing.images:
-            index[_normal(name_of(path))].append(path)
-        return index
+        return self._index([path.rpartition("/")[2] for path in self.listing.images])
 
     @functools.cached_property
     def _by_stem(self) -> dict[str, list[str]]:
+        found = [path.rpartition("/")[2] for path in self.listing.images]
+        return self._index([name.rpartition(".")[0] or name for name in found])
+
+    def _index(self, keys: list[str]) -> dict[str, list[str]]:
+        if not "".join(keys).isascii():
+            keys = list(map(_normal, keys))
         index = defaultdict(list)
-        for path in self.listing.images:
-            index[_normal(stem_of(path))].append(path)
+        for key, path in zip(keys, self.listing.images):
+            index[key].append(path)
         return index
 
     @functools.cached_property

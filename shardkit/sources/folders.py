@@ -61,14 +61,14 @@ def list_folder(root: Path) -> Listing:
             listing.folders.append(prefix)
             with os.scandir(folder) as entries:
                 for entry in entries:
-                    if entry.name.startswith(".") or entry.name in _LITTER:
+                    name = entry.name
+                    if name[0] == "." or name in _LITTER:
                         continue
                     if entry.is_dir():
-                        pending.append((f"{prefix}{entry.name}/", (*above, identity)))
+                        pending.append((f"{prefix}{name}/", (*above, identity)))
                     elif entry.is_file() or not os.path.exists(entry):  # a broken link is reported later
-                        (listing.images if is_image(entry.path) else listing.others).append(
-                            prefix + entry.name
-                        )
+                        usual = name.endswith((".jpg", ".png")) or is_image(entry.path)
+                        (listing.images if usual else listing.others).append(prefix + name)
         except OSError as error:
             where = error.filename or folder
             raise ShardkitError(f"cannot list {where}: {error.strerror}. Check the path.") from None

@@ -54,7 +54,11 @@ class _Objects:
             self._take(key, self._listed)
             return True
         for key in self.keys:
-            if any(_holds_objects(entry.extra.get(key)) for entry in entries):
+            values: list[Any] = [entry.extra.get(key) for entry in entries]
+            types = set(map(type, values))
+            if types == {str} and "{" not in "".join(values):
+                continue
+            if types & {str, list, dict} and any(map(_holds_objects, values)):
                 self._take(key, self._nested)
                 return True
         if named := box_keys(tuple(self.keys)):

@@ -9,7 +9,7 @@ import numpy as np
 from shardkit.errors import OptionError
 from shardkit.sources.classes import class_name
 from shardkit.sources.columns import is_missing, to_number
-from shardkit.sources.conventions import counted, folder_of, some, split_of_folder
+from shardkit.sources.conventions import counted, folders_of, some, split_of_folder
 from shardkit.sources.documents import Fault, shown
 from shardkit.sources.draft import Draft, Entry
 from shardkit.sources.folders import IMAGE_ENDINGS, ending
@@ -33,7 +33,8 @@ def interpret(draft: Draft, usual_box_format: str | None = None) -> None:
     for entry in entries:
         if entry.boxes and entry.labels is None:
             entry.labels = [entry.label or "object"] * len(entry.boxes)
-    repeats = Counter((entry.file, entry.image) for entry in entries)
+    images = {entry.image for entry in entries}
+    repeats = Counter((entry.file, entry.image) for entry in entries if len(images) < len(entries))
     if repeated := [image for (_, image), count in repeats.items() if count > 1]:
         draft.notes.append(
             f"{counted(len(repeated), 'image')} in several rows, written once a row: {some(repeated)}"
@@ -190,6 +191,6 @@ def _hint_at_labels(draft: Draft, keys: list[str]) -> None:
     ):
         draft.notes.append(f'No labels: to make classes of "{key}", pass --label-column {key}')
         return
-    folders = {folder_of(entry.image) for entry in draft.entries}
+    folders = folders_of(entry.image for entry in draft.entries)
     if len(folders) > len(set(map(split_of_folder, folders))):
         draft.notes.append("No labels: if the images' folders are classes, pass --format folders")

@@ -68,6 +68,8 @@ def parse_shape(value: Any) -> Shape:
         return ()
     if not isinstance(value, list):
         raise Fault(f"the mask {shown(value)} is neither polygons nor RLE. Fix it.")
+    if len(value) == 1 and type(value[0]) is list and len(value[0]) > 2:
+        return (parse_polygon(value[0]),)
     if not isinstance(value[0], list | dict) or _is_point(value[0]):
         return (parse_polygon(value),)
     return tuple(parse_runs(p) if isinstance(p, dict) and "counts" in p else parse_polygon(p) for p in value)
@@ -82,7 +84,7 @@ def _is_point(value: Any) -> bool:
 def parse_polygon(value: Any) -> Polygon:
     try:
         flat = value
-        if value and isinstance(value[0], list | dict):
+        if value and type(value[0]) in (list, dict):
             flat = [
                 v for x, y in ((p["x"], p["y"]) if isinstance(p, dict) else p for p in value) for v in (x, y)
             ]
@@ -106,7 +108,9 @@ def parse_runs(value: dict[str, Any]) -> Runs:
         if isinstance(counts, bytes):
             counts = counts.decode()
         if not isinstance(counts, str):
-            counts = array("q", [int(n) if isinstance(n, float) and n.is_integer() else n for n in counts])
+            if float in map(type, counts):
+                counts = [int(n) if isinstance(n, float) and n.is_integer() else n for n in counts]
+            counts = array("q", counts)
         runs = Runs(height, width, counts)
         lengths = _lengths(runs)
     except (TypeError, ValueError, KeyError, OverflowError):

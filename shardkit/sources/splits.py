@@ -14,17 +14,18 @@ def place_splits(draft: Draft) -> None:
     _refuse_rivals(draft)
     if draft.finder.listed:
         _add_unannotated(draft)
-    if len({entry.split for entry in draft.entries}) == 1 and not _keeps_its_name(draft):
+    splits = {entry.split for entry in draft.entries}
+    if len(splits) == 1 and splits != {""} and not _keeps_its_name(draft):
         for entry in draft.entries:
             entry.split = ""
 
 
 def _infer(draft: Draft) -> None:
     """A folder called `train` is a split only if every image is in some split."""
-    files = {entry.file: draft.finder.relative(entry.file) for entry in draft.entries}
+    files = {file: draft.finder.relative(file) for file in {entry.file for entry in draft.entries}}
     by_name = {file: names.split_of_file(path) for file, path in files.items()}
     by_home = {file: split_of_folder(folder_of(path)) for file, path in files.items()}
-    folders = {folder_of(entry.image) for entry in draft.entries}
+    folders = names.folders_of(entry.image for entry in draft.entries)
     top = names.common_folder(folders)
     by_folder = {folder: split_of_folder(folder[len(top) :]) for folder in folders}
     # `test_01.json` describes the image `test_01.jpg`; `test.csv` describes a split.
@@ -71,8 +72,8 @@ def _refuse_rivals(draft: Draft) -> None:
 def _add_unannotated(draft: Draft) -> None:
     """A test or validation folder with no annotations is still wanted. Stray images are not."""
     known = draft.accounted.union(entry.image for entry in draft.entries)
-    annotated = {family(entry.split) for entry in draft.entries}
-    annotated |= {family(split_of_folder(folder_of(image))) for image in known} - {None}
+    annotated = set(map(family, {entry.split for entry in draft.entries}))
+    annotated |= {family(split_of_folder(folder)) for folder in names.folders_of(known)} - {None}
     by_split = defaultdict(list)
     for image in draft.finder.listing.images:
         if image not in known:
@@ -96,5 +97,7 @@ def _add_unannotated(draft: Draft) -> None:
 
 def _keeps_its_name(draft: Draft) -> bool:
     """A lone `test/` becomes DEST/test, and a lone `train2017/` or `train.csv` becomes DEST."""
-    top = names.common_folder(folder_of(entry.image) for entry in draft.entries)
-    return not draft.options.has_annotations and draft.entries[0].split in top.lower().split("/")
+    if draft.options.has_annotations:
+        return False
+    top = names.common_folder(names.folders_of(entry.image for entry in draft.entries))
+    return draft.entries[0].split in top.lower().split("/")

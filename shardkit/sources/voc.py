@@ -43,7 +43,7 @@ _FLAGS = ("difficult", "truncated", "occluded")
 def read_voc(draft: Draft, files: list[str], given_masks: list[str]) -> None:
     """`given_masks` are those of --masks, which take the place of SegmentationClass."""
     finder = draft.finder
-    draft.dialect = Dialect(cells=True, strict=False)
+    draft.dialect = Dialect(strict=False)
     draft.description = f"Pascal VOC ({describe_files(draft, files)})" if files else "Pascal VOC (masks)"
     class_masks, object_masks = (
         _take_folder(draft, name) for name in ("SegmentationClass", "SegmentationObject")
@@ -105,10 +105,10 @@ def _entry(draft: Draft, file: str) -> Entry:
         except Fault as fault:
             draft.reject(entry, fault, f"object {number}")
     entry.per_object = {
-        flag: ["1" if _text(element, flag).lower() in ("1", "true", "yes") else "0" for element in objects]
+        flag: [int(_text(element, flag).lower() in ("1", "true", "yes")) for element in objects]
         for flag in _FLAGS
     }
-    entry.per_object["pose"] = [_text(element, "pose") for element in objects]
+    entry.per_object["pose"] = [_text(element, "pose") or None for element in objects]
     return entry
 
 

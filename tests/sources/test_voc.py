@@ -17,7 +17,7 @@ def test_real_boxes(shared):
     root = shared / "annotated/voc-bccd"
     source = open_source(root)
     boxes, labels = column(source, "boxes"), column(source, "labels")
-    assert sum(map(len, boxes.values())) == 169
+    assert sum(map(len, boxes.values())) == 169 and source.fields["difficult"] == "object_int"
     for file in (root / "Annotations").iterdir():
         objects = VOCDetection.parse_voc_xml(ElementTree.parse(file).getroot())["annotation"]["object"]
         assert boxes[file.stem + ".jpg"] == [list(map(float, o["bndbox"].values())) for o in objects]
