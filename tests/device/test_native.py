@@ -1,0 +1,47 @@
+"""The C routines refuse arguments that would take them outside a buffer."""
+
+import numpy as np
+import pytest
+
+from shardkit.device import recipe as r
+from shardkit.images.extension import native
+
+pytestmark = pytest.mark.skipif(native is None, reason="the C extension is not built")
+
+
+def augment(top=0, pixels=(8, 8, 3), out=(4, 4, 3), jitters=0):
+    draw, result = np.zeros(r.COLUMNS, np.float32), np.zeros(out, np.float32)
+    draw[r.TOP] = top
+    frames = (8, 8, False), (4, 4, False)
+    native.augment(np.ones(pixels, np.uint8), draw, result, *frames, jitters, 1, (1, 1, 1), (0, 0, 0))
+    return result
+
+
+def box_mean(rows=(8, 3, 1, 0, True), out=(6, 6), first=0):
+    result = np.zeros(out, np.float32)
+    native.box_mean(np.ones((8, 8), np.float32), result, True, 1, rows, (8, 3, 1, 0, True), first, 99)
+    return result
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [{"top": 5}, {"top": -1}, {"top": np.nan}, {"pixels": (8, 7, 3)}, {"out": (4, 4, 1)}, {"jitters": 4}],
+)
+def test_augment(fault):
+    assert (augment(top=4) == 1).all()
+    with pytest.raises(ValueError):
+        augment(**fault)
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        {"out": (5, 6)},
+        {"first": -1},
+        *({"rows": (*w, True)} for w in [(9, 4, 1, 0), (8, 3, 0, 0), (8, 7, 1, 4)]),
+    ],
+)
+def test_box_mean(fault):
+    assert (box_mean() == 1).all()
+    with pytest.raises(ValueError):
+        box_mean(**fault)
