@@ -35,7 +35,7 @@ def test_a_tasks_own_error_comes_through_as_it_is():
 
 def test_a_missing_dask_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "distributed", None)
-    with pytest.raises(sk.ShardkitError, match=r"shardkit\[dask\]"), dask_client("tcp://127.0.0.1:1"):
+    with pytest.raises(sk.ShardkitError, match=r"shardkit\[dask\]"), dask_client("unused"):
         pass
 
 
