@@ -119,11 +119,12 @@ def _header_row(
     """The header's position among the first rows, past any titles. None if the data start at once."""
 
     def is_data(cells: list[str]) -> bool:
-        return any(
-            is_image(cell) or (ending(cell) in IMAGE_ENDINGS and " " not in cell) for cell in cells if cell
-        )
+        # Columns may be called 1 and 2, as images are; the first column never is.
+        words = [cell for at, cell in enumerate(cells) if cell and not (at and cell.isdigit())]
+        return any(is_image(cell) or (ending(cell) in IMAGE_ENDINGS and " " not in cell) for cell in words)
 
-    filled = [sum(map(bool, cells)) for cells in head]
+    # pandas leaves the name of its index empty.
+    filled = [sum(map(bool, cells)) + (not cells[0] and all(cells[1:])) for cells in head]
     usual = max(Counter(filled).items(), key=lambda pair: pair[::-1])[0]
     wide = [at for at, count in enumerate(filled) if count >= max(min(usual, 2), usual - 1)]
     named = [at for at, cells in enumerate(head) if any(map(is_image_name, cells))]

@@ -72,7 +72,13 @@ def open_source(
         _check_choice(f"the type in --field {name}", kind, FIELD_TYPES)
     finder, annotations, is_whole = _locate(source, annotations)
     options = Options(
-        box_format, image_column, label_column, field_types or {}, classes is not None, not is_whole
+        box_format,
+        image_column,
+        label_column,
+        field_types or {},
+        has_format=format is not None,
+        has_classes=classes is not None,
+        has_annotations=not is_whole,
     )
     draft = Draft(finder, options)
     mask_folder = None if masks is None else Path(masks).expanduser()
@@ -84,7 +90,7 @@ def open_source(
         found = assemble(draft)
         if not found.splits and not found.problems:
             raise ShardkitError(
-                f"{found.description} describes no image under {finder.root}. Check the paths."
+                f"{found.description} describes no image under {finder.top}. Check the paths."
             )
         found.roots += [mask_folder] if mask_folder else []
         return arrange(
@@ -154,7 +160,7 @@ def _read(draft: Draft, annotations: Any, format: str | None, mask_folder: Path 
     format, files = ("table", []) if is_data_frame(annotations) else _choose(draft, annotations, format)
     if not finder.anywhere and not finder.listing.images and format != "labelme":
         raise ShardkitError(
-            f"no images under {finder.root}. Give the folder that holds the images as the source."
+            f"no images under {finder.top}. Give the folder that holds the images as the source."
         )
     _check_options(draft.options, format)
     if is_data_frame(annotations):
@@ -168,18 +174,15 @@ def _read(draft: Draft, annotations: Any, format: str | None, mask_folder: Path 
     else:
         if format is None and not masks:
             masks = separate_masks(finder.listing, None)
-        read_folders(draft, format or _format_with_masks(draft, masks))
+        one_folder = masks and len(names.folders_of(finder.listing.images)) == 1
+        read_folders(draft, format or ("flat" if one_folder else None))
+        if not masks and (mask := next((p for p in finder.listing.images if p.endswith("_mask.png")), None)):
+            draft.notes.append(f"{mask} is written as an image. If it is a mask, pass --masks {finder.root}")
     place_splits(draft)
     if masks and format != "voc":
         attach_masks(draft, masks)
         top = names.common_folder(names.folder_of(finder.relative(mask)) for mask in masks)
         draft.description += f", with {counted(len(masks), 'mask')}" + (f" in {top}" if top else "")
-
-
-def _format_with_masks(draft: Draft, masks: list[str]) -> str | None:
-    """Segmentation datasets group their images by city or patient, and seldom by class."""
-    folders = {names.folder_of(image) for image in draft.finder.listing.images}
-    return "flat" if masks and len(folders) == 1 else None
 
 
 def _choose(draft: Draft, annotations: Path | None, format: str | None) -> tuple[str | None, list[str]]:
@@ -208,11 +211,13 @@ def _choose(draft: Draft, annotations: Path | None, format: str | None) -> tuple
         readings = [f"{_TITLES[name]} ({finder.relative(files[0])})" for name, files in found.files.items()]
         flags = " or ".join(f"--format {name}" for name in found.files)
         raise ShardkitError(f"{listing.root} could be read as {' or as '.join(readings)}. Pass {flags}.")
+    if found.unmatched and not found.files:  # the reader says what each row lacks
+        return "table", found.unmatched
     format, files = next(iter(found.files.items()), (None, []))
     _account_for_the_rest(draft, found, format, files)
     if format is None and annotations:
         raise ShardkitError(
-            f"--annotations {annotations} holds none for the images under {finder.root}. Each file is named "
+            f"--annotations {annotations} holds none for the images under {finder.top}. Each file is named "
             "as its image; check both paths, or pass --format."
         )
     if format is None and any(folder.endswith("SegmentationClass/") for folder in listing.folders):
@@ -240,12 +245,12 @@ def _account_for_the_rest(draft: Draft, found: Survey, format: str | None, files
         of_a_split = names.split_of_file(relative) and any(ending(other) == ending(file) for other in files)
         if format is None and finder.listing.images:
             raise ShardkitError(f"{fault.fatal(file)} To ignore it, pass --format flat or --format folders.")
-        if twin or (of_a_split and "none of its columns" not in fault.cause):
+        if twin or (of_a_split and file not in found.unmatched):
             raise fault.fatal(file)
         found.unread.append(file)
     if found.unread:
         unread = some(map(finder.relative, sorted(found.unread)))
-        draft.notes.append(f"Not read, being no annotations that shardkit knows for these images: {unread}")
+        draft.notes.append(f"Not read: {unread}. If one holds annotations, pass it as --annotations")
 
 
 def _check_options(options: Options, format: str | None) -> None:

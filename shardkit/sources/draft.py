@@ -20,6 +20,7 @@ class Options:
     image_column: str | None = None
     label_column: str | None = None
     field_types: Mapping[str, str] = field(default_factory=dict)
+    has_format: bool = False
     has_classes: bool = False
     has_annotations: bool = False  # the user named the annotations, so nothing else is to be written
 

@@ -23,7 +23,7 @@ class Finder:
 
     def __init__(self, root: Path, *, anywhere: bool = False, listing: Listing | None = None) -> None:
         self.root, self.anywhere, self.listed = root, anywhere, listing
-        self._prefix = os.path.join(root, "")
+        self.top = os.path.join(root, "")  # with a closing separator
         self._contexts: dict[str, tuple[str, str | None]] = {}
 
     @property
@@ -33,11 +33,11 @@ class Finder:
         return self.listed
 
     def path(self, relative: str) -> str:
-        return relative if self.anywhere and os.path.isabs(relative) else self._prefix + relative
+        return relative if self.anywhere and os.path.isabs(relative) else self.top + relative
 
     def relative(self, path: str) -> str:
-        if path.startswith(self._prefix) and not path.startswith(self._prefix + ".."):
-            return path[len(self._prefix) :].replace(os.sep, "/")
+        if path.startswith(self.top) and not path.startswith(self.top + ".."):
+            return path[len(self.top) :].replace(os.sep, "/")
         try:
             return os.path.relpath(path, self.root).replace(os.sep, "/")
         except ValueError:  # another drive
@@ -52,9 +52,7 @@ class Finder:
             raise Fault(f"{shown(stated)} could be {' or '.join(found[:3])}. Name its folder and extension.")
         nearest = self._loose.get(_loosely(name_of(stated.replace("\\", "/"))))
         hint = f" (the nearest is {shown(nearest)})" if nearest else ""
-        raise Fault(
-            f"no {'mask' if mask else 'image'} {shown(stated)} under {self.root}{hint}. Fix the name."
-        )
+        raise Fault(f"no {'mask' if mask else 'image'} {shown(stated)} under {self.top}{hint}. Fix the name.")
 
     def matches(self, stated: str, file: str, *, mask: bool = False) -> list[str]:
         """The images that fit best: none, one, or several that cannot be told apart."""
@@ -114,7 +112,7 @@ class Finder:
             raise Fault(f"it could belong to {' or '.join(found[:3])}. Rename one of them.")
         stem = stem_of(self.relative(file))
         raise Fault(
-            f"no image named {shown(stem)} for it under {self.root}. Add the image or remove this file."
+            f"no image named {shown(stem)} for it under {self.top}. Add the image or remove this file."
         )
 
     def _other_group(self, ours: str, theirs: str) -> bool:

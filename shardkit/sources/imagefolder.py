@@ -46,7 +46,7 @@ def read_folders(draft: Draft, format: str | None) -> None:
                 f"There is one class. If its folders are the classes, give {folder}{min(children)}"
             )
     if format == "folders" and not classes:
-        raise ShardkitError(f"{draft.finder.root} has no class folders with images in them. Drop --format.")
+        raise ShardkitError(f"{draft.finder.top} has no class folders with images in them. Drop --format.")
     if classes:
         draft.classes = [clean(name) for name in sorted(classes)]
         draft.notes += [

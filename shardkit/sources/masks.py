@@ -108,7 +108,7 @@ def match_size(draft: Draft, entry: Entry, size: tuple[int, int], what: str) -> 
 def separate_masks(listing: Listing, given: Path | None) -> list[str]:
     """Take the masks out of a listing, and return their paths. With no folder given, only clear cases."""
     if given is None:
-        masks = {p for p in listing.images if names.in_mask_folder(folder_of(p)) and ending(p) not in _LOSSY}
+        masks = {path for path in listing.images if names.in_mask_folder(folder_of(path))}
         others = {folder_of(path) for path in listing.images if path not in masks}
         plain = all(
             not f or names.is_image_folder(name_of(f[:-1])) or names.split_of_folder(f) for f in others
@@ -162,7 +162,7 @@ def attach_masks(draft: Draft, masks: list[str]) -> None:
     paired, alone = pair_masks(draft.finder, masks)
     if not paired:
         raise ShardkitError(
-            f"no mask, such as {masks[0]}, is named after an image under {draft.finder.root}. "
+            f"no mask, such as {masks[0]}, is named after an image under {draft.finder.top}. "
             "Name each as its image, or NAME_mask.png."
         )
     owner: dict[str, str] = {}

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from shardkit.errors import OptionError
+from shardkit.errors import OptionError, ShardkitError
 from shardkit.sources.classes import class_name
 from shardkit.sources.columns import is_missing, to_number
-from shardkit.sources.conventions import counted, folders_of, some, split_of_folder
-from shardkit.sources.documents import Fault, shown
+from shardkit.sources.conventions import counted, folders_of, name_of, some, split_of_folder
+from shardkit.sources.documents import Fault, locate, shown
 from shardkit.sources.draft import Draft, Entry
 from shardkit.sources.folders import IMAGE_ENDINGS, ending
 from shardkit.sources.masks import MaskFile, PackedMask, match_size
@@ -41,6 +41,8 @@ def interpret(draft: Draft, usual_box_format: str | None = None) -> None:
         )
     if not any(entry.label or entry.boxes or entry.mask for entry in entries):
         _hint_at_labels(draft, keys)
+    elif not (draft.options.has_annotations or draft.options.label_column or draft.options.has_format):
+        _compare_with_folders(draft, entries)
 
 
 def take_size(entry: Entry) -> None:
@@ -109,6 +111,8 @@ def _take_grid(draft: Draft, entry: Entry, rows: list[Any]) -> bool:
         if len(rows) >= 8 and sum(isinstance(row, list) and len(set(map(str, row))) <= 2 for row in rows) > 4:
             raise Fault("the rows of the mask differ in length. Save it at the image's size.") from None
         return False
+    if not grid.size:
+        return True
     if grid.dtype.kind not in "biuf":
         if len(rows) != _boxes_in(entry) and grid.size > 64:
             raise Fault("the mask holds values that are not numbers. Save it as class ids.")
@@ -130,7 +134,9 @@ def _take_grid(draft: Draft, entry: Entry, rows: list[Any]) -> bool:
         if height == _boxes_in(entry) and (flags or width < 6):
             return True
         few_values = height >= 4 and grid.size >= 64 and len(np.unique(grid)) <= grid.size // 8
-        if flags or (few_values and width > 2) or width % 2 or width == 4:
+        # Polygons seldom share a length unless they have few corners, and never lie within a few pixels.
+        like_ids = not (grid % 1).any() and (few_values or grid.max() < 8 or (height > 2 and width > 12))
+        if flags or (like_ids and width > 2) or width % 2 or width == 4:
             raise
         return False
     entry.mask = PackedMask.of(grid)
@@ -183,6 +189,20 @@ def _take_label(draft: Draft, keys: list[str]) -> None:
             f'{entries[0].file}: "{key}" holds numbers such as {odd}. Pass --field {key}:float to make it a '
             f"regression target, or --label-column {key} to make each value a class."
         )
+
+
+def _compare_with_folders(draft: Draft, entries: list[Entry]) -> None:
+    """Folders named after the labels are a second set of labels, which had better agree."""
+    pairs = {(entry.image.rpartition("/")[0], entry.label) for entry in entries if entry.label}
+    folders = {name_of(folder) for folder, _ in pairs}
+    if len(folders) < 2 or not folders <= {label for _, label in pairs}:
+        return
+    for entry in entries:
+        if entry.label and name_of(entry.image.rpartition("/")[0]) != entry.label:
+            raise ShardkitError(
+                f"{locate(entry.file, entry.place)} labels {entry.image} as {shown(entry.label)}, and its class "
+                "folder says otherwise. Pass --annotations to go by the annotations, or --format folders."
+            )
 
 
 def _hint_at_labels(draft: Draft, keys: list[str]) -> None:

@@ -116,7 +116,7 @@ def parse_runs(value: dict[str, Any]) -> Runs:
     except (TypeError, ValueError, KeyError, OverflowError):
         raise Fault(f'{shown(value)} is not RLE with a "size" and valid "counts". Fix it.') from None
     area = height * width
-    if min(height, width) < 1 or lengths.min(initial=0) < 0 or lengths.sum(dtype=np.float64) != area:
+    if min(height, width) < 1 or lengths.min(initial=0) < 0 or float(lengths.sum(dtype=np.float64)) != area:
         raise Fault(
             f"the counts of an RLE mask do not add up to its size, {height}x{width}. Export it again."
         )

@@ -30,6 +30,7 @@ _ABOUT_THE_DATASET = re.compile(
 class Survey:
     files: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))  # by format
     doubtful: dict[str, Fault] = field(default_factory=dict)  # meant as annotations, it seems, and unreadable
+    unmatched: list[str] = field(default_factory=list)  # tables whose images are all missing
     unread: list[str] = field(default_factory=list)
 
 
@@ -192,8 +193,10 @@ def _sort_table(draft: Draft, file: str, found: Survey) -> None:
             return
         if not table.rows:
             raise Fault("it has no rows. Export it again.")
+        if any(map(is_image_key, keys)):
+            found.unmatched.append(file)
         raise Fault(
-            f"none of its columns ({', '.join(keys[:20])}) names images under {draft.finder.root}. "
+            f"none of its columns ({', '.join(keys[:20])}) names images under {draft.finder.top}. "
             "Pass --image-column, or give the folder that holds the images as the source."
         )
     except Fault as fault:

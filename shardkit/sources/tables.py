@@ -74,7 +74,7 @@ def load_table(draft: Draft, file: str, limit: int = -1) -> Table:
     sheet = parse_delimited(
         text,
         lambda cell: cell == stated or is_image_key(cell),
-        lambda cell: not cell.isdigit() and bool(draft.finder.matches(cell, file)),
+        lambda cell: bool(draft.finder.matches(cell, file)),
     )
     names, width = sheet.names, len(sheet.names)
     rows: list[Any] = []
@@ -85,7 +85,7 @@ def load_table(draft: Draft, file: str, limit: int = -1) -> Table:
         else:
             rows.append((line, row := dict(zip(names, cells))))
             row.pop("", None)
-    note = f"{name_of(file)} has no header row, so its columns are {some(filter(None, names))}"
+    note = f"{name_of(file)} has no header row to name its columns, so they are {some(filter(None, names))}"
     return Table(file, rows, Dialect(cells=True, table=True, decimal=sheet.decimal), note * sheet.headless)
 
 
@@ -189,7 +189,7 @@ def _image_column(draft: Draft, table: Table, keys: list[str]) -> str:
         )
     if not found:
         raise ShardkitError(
-            f"{table.file}: none of the columns {some(keys, 20)} names images under {draft.finder.root}. "
+            f"{table.file}: none of the columns {some(keys, 20)} names images under {draft.finder.top}. "
             "Pass --image-column, or give the folder of the images as the source and this as --annotations."
         )
     return found[0]

@@ -162,9 +162,10 @@ def test_objects_with_masks(tmp_path, record):
         ({"mask": [[0, 1], [1, 0]]}, "the mask is 2x2"),
         ({"mask": {"size": [2, 2], "counts": [4]}}, "RLE mask is 2x2"),
         ({"mask": (SQUARE / 2).tolist()}, "not whole numbers"),
+        ({"mask": np.arange(300).reshape(15, 20).tolist()}, "the mask is 15x20"),
         ({"mask": "gone.png"}, "no mask 'gone.png'"),
     ],
-    ids=range(18),
+    ids=range(19),
 )
 def test_a_bad_file_costs_one_sample(tmp_path, record, cause):
     source = read(tmp_path, {"bboxes": BOXES, "labels": ["a", "b"]}, record, box_format="xyxy")

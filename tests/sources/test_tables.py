@@ -81,6 +81,7 @@ def test_windows_1252_is_read_with_a_warning(tmp_path):
         (("1", "2", "3"), None, "float", [1.0, 2.0, 3.0]),
         (("1", "2", "3.0"), "int", "int", [1, 2, 3]),
         (("1", "2", "16777217"), None, "int", [1, 2, 16777217]),
+        (("1.0", "2.0", "16777217.0"), None, "int", [1, 2, 16777217]),
         (("1", "2", "1" * 25), None, "text", ["1", "2", "1" * 25]),
         (("1", "2", "3.50"), "text", "text", ["1", "2", "3.50"]),
         (("007", "2", "3"), "int", "int", [7, 2, 3]),
@@ -158,6 +159,28 @@ def test_numeric_labels_keep_their_values(tmp_path):
         "10.jpg": 1,
     }
     assert source.classes[10] == "10"
+
+
+def test_the_index_of_pandas_is_not_the_image_column(tmp_path):
+    source = open_source(make(tmp_path, "0.jpg 1.jpg", {"t.csv": ",id,x\n0,1,5\n1,0,6\n"}))
+    assert column(source, "x") == {"1.jpg": 5, "0.jpg": 6}
+
+
+def test_a_table_with_no_header_loses_no_row(tmp_path):
+    make(tmp_path, "1.jpg 2.jpg", {"t.csv": "1,oak\n2,elm\n"})
+    assert column(open_source(tmp_path, label_column="column2"), "label") == {"1.jpg": "oak", "2.jpg": "elm"}
+
+
+def test_labels_that_contradict_class_folders(tmp_path):
+    make(tmp_path, "oak/a.jpg oak/b.jpg elm/c.jpg", {"t.csv": "file,label\na.jpg,oak\nb.jpg,elm\nc.jpg,elm"})
+    with pytest.raises(ShardkitError, match=r"line 3.*--annotations.*--format folders"):
+        open_source(tmp_path)
+    assert column(open_source(tmp_path, format="table"), "label")["oak/b.jpg"] == "elm"
+
+
+def test_labels_that_differ_by_a_slip(tmp_path):
+    source = table(tmp_path, "red oak", "red\xa0oak\0", "Red Oak.", label_column="x")
+    assert source.classes == ["Red Oak.", "red oak"] and "look alike" in notes(source)
 
 
 def test_a_row_never_takes_an_image_from_another_folder(tmp_path):
