@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import os
 import re
 import reprlib
 from collections.abc import Callable
@@ -10,7 +11,7 @@ from xml.etree import ElementTree
 
 import numpy as np
 
-from shardkit.errors import ShardkitError, warn_once
+from shardkit.errors import ShardkitError, printable, warn
 
 MAX_DEPTH = 64
 
@@ -75,7 +76,10 @@ def read_text(path: str, limit: int = -1) -> str:
         except (UnicodeError, LookupError):
             continue
         if guess == "cp1252" and limit < 0 and not declared:
-            warn_once("an annotation file is not UTF-8 and was read as Windows-1252: check accented names")
+            folder = printable(os.path.dirname(path) or ".")  # one warning for a folder of many such files
+            warn(
+                f"Annotations in {folder} are not UTF-8 and were read as Windows-1252. Check accented names."
+            )
         return text.lstrip("\ufeff").rstrip("\x1a")
     raise Fault("it is not text in a known encoding. Save it as UTF-8.")
 

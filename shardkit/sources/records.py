@@ -130,12 +130,13 @@ def _take_grid(draft: Draft, entry: Entry, rows: list[Any]) -> bool:
         match_size(draft, entry, (grid.shape[0], grid.shape[1]), "the mask")
     except Fault:
         height, width = grid.shape
-        flags = grid.max() <= 2 and not (grid % 1).any()
+        whole = grid.dtype.kind != "f" or (np.floor(grid) == grid).all()
+        flags = whole and grid.max() <= 2
         if height == _boxes_in(entry) and (flags or width < 6):
             return True
         few_values = height >= 4 and grid.size >= 64 and len(np.unique(grid)) <= grid.size // 8
         # Polygons seldom share a length unless they have few corners, and never lie within a few pixels.
-        like_ids = not (grid % 1).any() and (few_values or grid.max() < 8 or (height > 2 and width > 12))
+        like_ids = whole and (few_values or grid.max() < 8 or (height > 2 and width > 12))
         if flags or (like_ids and width > 2) or width % 2 or width == 4:
             raise
         return False
