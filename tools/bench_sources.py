@@ -9,6 +9,7 @@ folder, detecting the format, and reading and checking every annotation. So the 
 
 import argparse
 import json
+import os
 import resource
 import subprocess
 import sys
@@ -25,8 +26,11 @@ HEIGHT, WIDTH = 480, 640
 def make_images(folder: Path, count: int) -> list[str]:
     folder.mkdir(parents=True)
     names = [f"{number:012d}.jpg" for number in range(count)]
-    for name in names:
-        (folder / name).open("x").close()
+    for number, name in enumerate(names):  # links are quicker to make than files, up to a limit for each
+        if number % 1000:
+            os.link(f"{folder}/{names[number - number % 1000]}", f"{folder}/{name}")
+        else:
+            (folder / name).touch()
     return names
 
 

@@ -14,7 +14,7 @@ from shardkit.shards.fields import RESERVED, Kind
 from shardkit.sources.classes import are_numbers, look_alikes, order_classes, read_class_file
 from shardkit.sources.columns import clean, is_id_name, is_missing, settle, to_number
 from shardkit.sources.conventions import common_folder, counted, folders_of, some
-from shardkit.sources.draft import Draft, Entry
+from shardkit.sources.draft import Draft
 from shardkit.sources.folders import IMAGE_ENDINGS, ending
 from shardkit.sources.sample import Sample, Source
 from shardkit.sources.shapes import ObjectMasks
@@ -222,17 +222,15 @@ class _Assembly:
             )
 
     def _samples(self, split: str) -> list[Sample]:
-        rows = self.rows[split]
-        top = len(common_folder(folders_of(self.entries[row].image for row in rows)))
-        return [
-            self._sample(self.entries[row], self.values[row], top)
-            for row in rows
-            if not self.entries[row].rejected
-        ]
-
-    def _sample(self, entry: Entry, values: dict[str, Any], top: int) -> Sample:
-        image = entry.data or self.draft.finder.path(entry.image)
-        name = entry.name or entry.image[top:]
-        if not name.isascii():
-            name = os.fsencode(name).decode(errors="backslashreplace")
-        return Sample(name, image, values, entry.size, entry.relative)
+        rows, path = self.rows[split], self.draft.finder.path
+        top = len(common_folder(folders_of([self.entries[row].image for row in rows])))
+        samples = []
+        for row in rows:
+            entry = self.entries[row]
+            if not entry.rejected:
+                name = entry.name or entry.image[top:]
+                if not name.isascii():
+                    name = os.fsencode(name).decode(errors="backslashreplace")
+                image = entry.data or path(entry.image)
+                samples.append(Sample(name, image, self.values[row], entry.size, entry.relative))
+        return samples

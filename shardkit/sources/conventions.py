@@ -22,6 +22,11 @@ def folder_of(path: str) -> str:
 
 
 def folders_of(paths: Iterable[str]) -> set[str]:
+    paths = list(paths)
+    first = folder_of(min(paths, default=""))
+    # One folder is usual, and can be told without a Python step for each path.
+    if paths and max(paths).startswith(first) and "".join(paths).count("/") == first.count("/") * len(paths):
+        return {first}
     return {path[: path.rfind("/") + 1] for path in paths}
 
 

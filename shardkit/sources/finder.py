@@ -45,6 +45,10 @@ class Finder:
 
     def find(self, stated: str, file: str, *, mask: bool = False) -> str:
         """The image that `stated` names in the annotation file `file`."""
+        if self.listed and not self.anywhere and (path := self._by_name.single.get(stated)):
+            split = (self._contexts.get(file) or self._context(file))[1]
+            if split is None or family(split_of_folder(folder_of(path))) in (split, None):
+                return path
         found = self.matches(stated, file, mask=mask)
         if len(found) == 1:
             return found[0]
@@ -71,7 +75,7 @@ class Finder:
         if "/" in name and name in self._all:
             return [name]
         key = name if name.isascii() and "/" not in name else _normal(name_of(name))
-        found = self._by_name.get(key) or self._by_stem.get(key) or self._by_name.get(unquote(key), [])
+        found = self._by_name.get(key) or self._by_stem.get(key) or self._by_name.get(unquote(key))
         if len(found) > 8 or "/" in name:
             found = self._along(folder_of(name), found, key)
         if split and split in self._splits and not split_of_folder(folder_of(name)):
@@ -90,7 +94,7 @@ class Finder:
         """The images that share the name of the annotation file: `a.jpg` for `a.json` or `a.jpg.json`."""
         relative = self.relative(file)
         folder, key = folder_of(relative), _normal(stem or stem_of(relative))
-        found = self._by_stem.get(key) or self._by_name.get(key, [])
+        found = self._by_stem.get(key) or self._by_name.get(key)
         if len(found) > 8:
             found = self._by_tail.get((name_of(folder[:-1]), key), found)
         if split := family(split_of_folder(folder)):
@@ -177,21 +181,12 @@ class Finder:
         return {family(split_of_folder(folder)) for folder in self._folders}
 
     @functools.cached_property
-    def _by_name(self) -> dict[str, list[str]]:
-        return self._index([path.rpartition("/")[2] for path in self.listing.images])
+    def _by_name(self) -> "_Index":
+        return _Index([path.rpartition("/")[2] for path in self.listing.images], self.listing.images)
 
     @functools.cached_property
-    def _by_stem(self) -> dict[str, list[str]]:
-        found = [path.rpartition("/")[2] for path in self.listing.images]
-        return self._index([name.rpartition(".")[0] or name for name in found])
-
-    def _index(self, keys: list[str]) -> dict[str, list[str]]:
-        if not "".join(keys).isascii():
-            keys = list(map(_normal, keys))
-        index = defaultdict(list)
-        for key, path in zip(keys, self.listing.images):
-            index[key].append(path)
-        return index
+    def _by_stem(self) -> "_Index":
+        return _Index([name.rpartition(".")[0] or name for name in self._by_name.keys], self._by_name.paths)
 
     @functools.cached_property
     def _by_tail(self) -> dict[tuple[str, str], list[str]]:
@@ -206,6 +201,25 @@ class Finder:
     @functools.cached_property
     def _loose(self) -> dict[str, str]:
         return {_loosely(name_of(path)): path for path in reversed(self.listing.images)}
+
+
+class _Index:
+    """Paths by key. Nearly every key has one path, and a million lists of one would be slow to make."""
+
+    def __init__(self, keys: list[str], paths: list[str]) -> None:
+        self.keys = keys if "".join(keys).isascii() else list(map(_normal, keys))
+        self.paths = paths
+        self.single = dict(zip(self.keys, paths))
+        self._shared: dict[str, list[str]] = {}
+        if len(self.single) < len(paths):
+            self._shared = {key: [] for key, count in Counter(self.keys).items() if count > 1}
+            for key, path in zip(self.keys, paths):
+                if key in self._shared:
+                    self._shared[key].append(path)
+                    self.single.pop(key, None)
+
+    def get(self, key: str) -> list[str]:
+        return [self.single[key]] if key in self.single else self._shared.get(key, [])
 
 
 def _normal(name: str) -> str:

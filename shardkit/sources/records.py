@@ -194,9 +194,8 @@ def _take_label(draft: Draft, keys: list[str]) -> None:
 
 def _compare_with_folders(draft: Draft, entries: list[Entry]) -> None:
     """Folders named after the labels are a second set of labels, which had better agree."""
-    pairs = {(entry.image.rpartition("/")[0], entry.label) for entry in entries if entry.label}
-    folders = {name_of(folder) for folder, _ in pairs}
-    if len(folders) < 2 or not folders <= {label for _, label in pairs}:
+    folders = {name_of(folder[:-1]) for folder in folders_of(e.image for e in entries if e.label)}
+    if len(folders) < 2 or not folders <= {entry.label for entry in entries}:
         return
     for entry in entries:
         if entry.label and name_of(entry.image.rpartition("/")[0]) != entry.label:

@@ -77,14 +77,15 @@ def load_table(draft: Draft, file: str, limit: int = -1) -> Table:
         lambda cell: bool(draft.finder.matches(cell, file)),
     )
     names, width = sheet.names, len(sheet.names)
-    rows: list[Any] = []
-    for line, cells in sheet.rows:
+    rows: list[Any] = sheet.rows  # changed in place, so that a million rows are not held twice
+    for at, (line, cells) in enumerate(rows):
         if len(cells) > width and any(cells[width:]):
             cause = f"it has {len(cells)} cells and the header has {width}. Quote any cell with a comma."
-            rows.append((line, Fault(cause)))
+            rows[at] = line, Fault(cause)
         else:
-            rows.append((line, row := dict(zip(names, cells))))
+            row = dict(zip(names, cells))
             row.pop("", None)
+            rows[at] = line, row
     note = f"{name_of(file)} has no header row to name its columns, so they are {some(filter(None, names))}"
     return Table(file, rows, Dialect(cells=True, table=True, decimal=sheet.decimal), note * sheet.headless)
 
