@@ -4,7 +4,7 @@ The modules import their work inside `run`, so that `--help` is instant.
 """
 
 import argparse
-import importlib.util
+import importlib
 import os
 import sys
 import warnings
@@ -22,8 +22,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"shardkit {shardkit.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name in _COMMANDS:
-        if not importlib.util.find_spec(f"shardkit.cli.{name}"):
-            continue
         module = importlib.import_module(f"shardkit.cli.{name}")
         command = commands.add_parser(
             name, help=module.__doc__, description=module.__doc__, allow_abbrev=False

@@ -29,6 +29,8 @@ class WebLoader:
     A batch is a dict, or a tuple in the order of `fields`. docs/api.md describes every option.
     """
 
+    batch_sampler = None  # Lightning reads this from anything that has a sampler.
+
     def __init__(
         self,
         data: Data,
