@@ -13,6 +13,8 @@ from shardkit.sources.conventions import family, folder_of, name_of, split_of_fo
 from shardkit.sources.documents import Fault, shown
 from shardkit.sources.folders import IMAGE_ENDINGS, Listing, ending, list_folder
 
+_FEW = 8  # images of one name that are quicker to compare than to index
+
 
 class Finder:
     """The images under a folder. Paths are relative to it, with forward slashes.
@@ -24,6 +26,7 @@ class Finder:
     def __init__(self, root: Path, *, anywhere: bool = False, listing: Listing | None = None) -> None:
         self.root, self.anywhere, self.listed = root, anywhere, listing
         self.top = os.path.join(root, "")  # with a closing separator
+        self._closest: dict[str, set[str]] = {}
         self._contexts: dict[str, tuple[str, str | None]] = {}
 
     @property
@@ -76,7 +79,7 @@ class Finder:
             return [name]
         key = name if name.isascii() and "/" not in name else _normal(name_of(name))
         found = self._by_name.get(key) or self._by_stem.get(key) or self._by_name.get(unquote(key))
-        if len(found) > 8 or "/" in name:
+        if len(found) > _FEW or "/" in name:
             found = self._along(folder_of(name), found, key)
         if split and split in self._splits and not split_of_folder(folder_of(name)):
             found = [path for path in found if family(split_of_folder(folder_of(path))) in (split, None)]
@@ -90,39 +93,48 @@ class Finder:
             found = [path for path, score in zip(found, scores) if score == best]
         return found
 
-    def beside(self, file: str, stem: str | None = None) -> list[str]:
+    def beside(self, file: str, stem: str | None = None, mask_name: str = "") -> list[str]:
         """The images that share the name of the annotation file: `a.jpg` for `a.json` or `a.jpg.json`."""
         relative = self.relative(file)
         folder, key = folder_of(relative), _normal(stem or stem_of(relative))
         found = self._by_stem.get(key) or self._by_name.get(key)
-        if len(found) > 8:
-            found = self._by_tail.get((name_of(folder[:-1]), key), found)
+        if len(found) > _FEW:
+            if folder not in self._closest:
+                self._closest[folder] = _nearest(folder, list(self._homes))
+            found = [
+                path for home in self._closest[folder] for path in self._by_home.get(home + key)
+            ] or found
+        mask_homes = set()
+        if mask_name and (others := [path for path in found if name_of(path) != mask_name]):
+            mask_homes, found = names.folders_of(set(found) - set(others)), others
         if split := family(split_of_folder(folder)):
             found = [path for path in found if family(split_of_folder(folder_of(path))) in (split, None)]
         if len(found) > 1:
-            folders = map(folder_of, found)
-            scores = [(not names.in_mask_folder(f), names.closeness(folder, f)) for f in folders]
-            best = max(scores)
-            found = [path for path, score in zip(found, scores) if score == best]
-        if len(found) == 1 and self._other_group(folder, folder_of(found[0])):
+            best = _nearest(folder, list(map(folder_of, found)))
+            found = [path for path in found if folder_of(path) in best]
+        if len(found) == 1 and self._own_groups(folder, folder_of(found[0])) - mask_homes:
             return []
         return found
 
-    def find_beside(self, file: str) -> str:
-        found = self.beside(file)
+    def find_beside(self, file: str, mask_name: str = "") -> str:
+        found = self.beside(file, mask_name=mask_name)
         if len(found) == 1:
             return found[0]
         if found:
             raise Fault(f"it could belong to {' or '.join(found[:3])}. Rename one of them.")
         stem = stem_of(self.relative(file))
-        raise Fault(
-            f"no image named {shown(stem)} for it under {self.top}. Add the image or remove this file."
-        )
+        raise Fault(f"no image named {shown(stem)} for it under {self.top}. Add it, or remove this file.")
 
-    def _other_group(self, ours: str, theirs: str) -> bool:
-        """Whether `cats/1.json`, whose own image is gone, would be paired with `dogs/1.jpg`."""
-        name = name_of(ours[:-1])
-        return self._is_one_of_many(theirs) and name in self._folder_names and name not in theirs.split("/")
+    def _own_groups(self, ours: str, theirs: str) -> set[str]:
+        """Image folders like `theirs`, with a name from `ours`: `cats/1.json` is not about `dogs/1.jpg`."""
+        own, parts = set(ours.split("/")), theirs.split("/")
+        others = {
+            "/".join([*parts[:at], name, *parts[at + 1 :]])
+            for at, part in enumerate(parts)
+            if part not in own and not names.is_image_folder(part)
+            for name in own.difference(parts)
+        }
+        return {folder for folder in others & self._homes if not names.in_mask_folder(folder)}
 
     def _context(self, file: str) -> tuple[str, str | None]:
         relative = self.relative(file)
@@ -133,7 +145,11 @@ class Finder:
     def _along(self, stated: str, found: list[str], key: str) -> list[str]:
         """Those of `found` whose folders end most like the stated one."""
         ours = [part for part in _normal(stated).split("/") if part not in ("", ".", "..")]
-        if ours and len(found) > 8:
+        if ours and len(found) > _FEW:
+            for start in range(len(ours)):
+                path = "/".join([*ours[start:], key])
+                if exact := self._all & {path, self._common + path}:
+                    return sorted(exact)
             found = self._by_tail.get((ours[-1], key), found)
         by_length = defaultdict(list)
         for path in found:
@@ -163,14 +179,17 @@ class Finder:
         return set(self.listing.images)
 
     @functools.cached_property
-    def _folders(self) -> set[str]:
-        """Every folder with an image somewhere below it."""
-        folders = names.folders_of(self.listing.images)
-        return {folder[: at + 1] for folder in folders for at, c in enumerate(folder) if c == "/"}
+    def _homes(self) -> set[str]:
+        return names.folders_of(self.listing.images)
 
     @functools.cached_property
-    def _folder_names(self) -> set[str]:
-        return {name_of(folder[:-1]) for folder in self._folders if not names.in_mask_folder(folder)}
+    def _common(self) -> str:
+        return names.common_folder(self._homes)
+
+    @functools.cached_property
+    def _folders(self) -> set[str]:
+        """Every folder with an image somewhere below it."""
+        return {folder[: at + 1] for folder in self._homes for at, c in enumerate(folder) if c == "/"}
 
     @functools.cached_property
     def _children(self) -> Counter[str]:
@@ -187,6 +206,10 @@ class Finder:
     @functools.cached_property
     def _by_stem(self) -> "_Index":
         return _Index([name.rpartition(".")[0] or name for name in self._by_name.keys], self._by_name.paths)
+
+    @functools.cached_property
+    def _by_home(self) -> "_Index":
+        return _Index([folder_of(p) + stem_of(p) for p in self.listing.images], self.listing.images)
 
     @functools.cached_property
     def _by_tail(self) -> dict[tuple[str, str], list[str]]:
@@ -220,6 +243,12 @@ class _Index:
 
     def get(self, key: str) -> list[str]:
         return [self.single[key]] if key in self.single else self._shared.get(key, [])
+
+
+def _nearest(folder: str, homes: list[str]) -> set[str]:
+    scores = [(not names.in_mask_folder(home), names.closeness(folder, home)) for home in homes]
+    best = max(scores)
+    return {home for home, score in zip(homes, scores) if score == best}
 
 
 def _normal(name: str) -> str:

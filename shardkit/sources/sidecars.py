@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from shardkit.sources.conventions import common_folder, counted, folder_of, some, stem_of
+from shardkit.sources.conventions import common_folder, counted, folder_of, name_of, some, stem_of
 from shardkit.sources.documents import Fault, parse_json, read_text, shown
 from shardkit.sources.draft import Draft, Entry
 from shardkit.sources.folders import ending
@@ -51,14 +51,16 @@ def _image_of(draft: Draft, file: str, record: dict[str, Any], misnamed: list[st
     finder = draft.finder
     key = draft.options.image_column or pick([k for k, v in record.items() if isinstance(v, str)], NAME_KEYS)
     name = record.get(key or "")
+    mask = record.get(pick(record, MASK_KEYS) or "")
+    mask_name = name_of(mask.replace("\\", "/")) if isinstance(mask, str) else ""
     if not name or not isinstance(name, str):
         record.pop("filename", None)
-        return finder.find_beside(file)
+        return finder.find_beside(file, mask_name)
     del record[key or ""]
-    own = finder.beside(file)
+    own = finder.beside(file, mask_name=mask_name)
     if ending(name) == "json":
         name = name[: -len(".json")]
-    if len(own) == 1 and name in (stem_of(own[0]), own[0].rpartition("/")[2]):
+    if len(own) == 1 and name in (stem_of(own[0]), name_of(own[0])):
         return own[0]
     if len(own) == 1 and not finder.matches(name, file):
         misnamed.append(finder.relative(file))

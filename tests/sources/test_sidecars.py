@@ -41,6 +41,22 @@ def test_annotations_elsewhere_and_names_that_repeat(tmp_path):
         assert [where.split("/")[-2] for where, _ in source.problems] == ["clip0"]
 
 
+@pytest.mark.parametrize("count", [2, 12])
+def test_a_file_never_takes_the_frame_of_another_clip(tmp_path, count):
+    files = {f"clip{i}/ann/1.json": {"clip": i, "bboxes": []} for i in range(count - 1)}
+    images = ["clip0/img/2.jpg", *(f"clip{i}/img/1.jpg" for i in range(1, count))]
+    source = open_source(make(tmp_path, images, files))
+    assert ["clip0" in where for where, _ in source.problems] == [True]
+    assert all(f"clip{s.values['clip']}/" in s.image for s in source.splits.get("", ()))
+
+
+@pytest.mark.parametrize("folder", ["", "json/"])
+def test_a_mask_beside_its_file_is_not_the_image(tmp_path, folder):
+    files = {f"{folder}1.png": SQUARE, f"{folder}1.json": {"filename": "1.json", "mask": "1.png"}}
+    masks = column(open_source(make(tmp_path, "frames/1.jpg" if folder else "1.jpg", files)), "mask")
+    assert np.array_equal(masks["1.jpg"](HEIGHT, WIDTH), SQUARE)
+
+
 @pytest.mark.parametrize(
     ("boxes", "corners"),
     [
