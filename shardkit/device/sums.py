@@ -66,6 +66,7 @@ class Summer:
             self._done.append(_rows(part))
             return
         stream = torch.accelerator.current_stream(images.device)
+        # In torch 2.11 a stream is neither equal nor unequal to None.
         if self._stream is None or stream != self._stream or self._held >= _FETCH_AT:
             self._fetch()
             self._stream = stream
