@@ -26,7 +26,7 @@ from tools.benchmark.workloads import Job
 Row = dict[str, Any]
 Counters = Callable[[], dict[str, float]]
 
-_PATIENCE = 900  # seconds, after which a contender is taken to hang
+_PATIENCE = 600  # seconds, after which a contender is taken to hang
 _OFFLINE = {"AWS_EC2_METADATA_DISABLED": "true", "LITDATA_DISABLE_VERSION_CHECK": "1"}
 
 
@@ -166,7 +166,9 @@ def race(
             if warm:
                 contenders[name].warm_up()
         for _ in range(rounds):
-            for contender in contenders.values():
+            for name, contender in contenders.items():
+                if len(jobs) > 1:
+                    print(f"    lap: {name}", file=sys.stderr)
                 before_lap(contender.job)
                 contender.lap(seconds, counters)
         return {name: contender.row() for name, contender in contenders.items()}

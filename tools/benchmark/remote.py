@@ -32,10 +32,8 @@ def s3(run: Run) -> Section:
                 keys = sorted(f"{job.peer}/{tar.name}" for tar in Path(job.data).iterdir())
                 sign = slow.client().generate_presigned_url
                 return replace(moved, data=[sign("get_object", {"Bucket": _BUCKET, "Key": k}) for k in keys])
-            if job.peer == "litdata":  # With room for its chunks, every later epoch would be local.
-                cache = {"cache_dir": f"{scratch}/litdata", "max_cache_size": "1MB"}
-                plain_http = moved.environment | {"AWS_ALLOW_HTTP": "true"}
-                return replace(moved, options=cache, environment=plain_http)
+            if job.peer == "litdata":
+                return replace(moved, options={"cache_dir": f"{scratch}/litdata"})
             return moved
 
         def traffic() -> dict[str, float]:

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import litdata
+from litdata.streaming import downloader
 from torchvision.transforms import v2
 
 from tools.benchmark.peers import Epoch
@@ -20,6 +21,9 @@ def write(job: Job) -> None:
 
 
 def load(job: Job) -> Epoch:
+    remote = job.data.startswith("s3://")
+    if remote:  # The loopback server speaks plain http, for which litdata has no option.
+        downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True
     transform = v2.Compose(job.work.steps(v2))
     dataset = litdata.StreamingDataset(
         job.data,
@@ -29,6 +33,13 @@ def load(job: Job) -> Epoch:
         **job.options,
     )
     loader = litdata.StreamingDataLoader(
-        dataset, batch_size=BATCH, num_workers=job.workers, persistent_workers=True
+        dataset, batch_size=BATCH, num_workers=job.workers, persistent_workers=not remote
     )
-    return lambda: loader
+
+    def epoch() -> Any:
+        if remote:  # Or every epoch but the first would be local.
+            for chunk in Path(job.options["cache_dir"]).rglob("*.bin"):
+                chunk.unlink()
+        return loader
+
+    return epoch
