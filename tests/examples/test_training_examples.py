@@ -1,0 +1,49 @@
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.loader.conftest import COUNT, folder, shards  # noqa: F401
+from tests.loader.test_ranks import torchrun
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+@pytest.fixture
+def example(monkeypatch, capsys, tmp_path):
+    def run(name, *arguments):
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run
+
+
+def test_ddp_stops_on_two_ranks_and_finishes_on_one(shards, tmp_path):  # noqa: F811
+    command = [
+        EXAMPLES / "ddp_resume.py",
+        shards,
+        tmp_path / "state.pt",
+        "--epochs=2",
+        "--size=32",
+        "--batch-size=12",
+    ]
+    assert "trained on 48 images" in torchrun(2, *command, "--stop-after=2", "--save-every=1")
+    assert f"trained on {2 * COUNT - 48} images" in torchrun(1, *command[:-1], "--batch-size=16")
+
+
+def test_lightning_fits_and_resumes(example, shards, tmp_path):  # noqa: F811
+    assert "after 1 steps" in example("lightning_fit.py", shards, shards, "--epochs=1", "--size=32")
+    (checkpoint,) = tmp_path.glob("checkpoints/*.ckpt")
+    assert "after 3 steps" in example(
+        "lightning_fit.py", shards, shards, "--epochs=3", "--size=32", "--resume", checkpoint
+    )
+
+
+def test_finetuning_writes_trains_and_reports(example, folder, tmp_path):  # noqa: F811
+    output = example("finetune.py", folder, tmp_path / "shards", "--epochs=1", "--size=32", "--from-scratch")
+    assert re.search(r"accuracy [01]\.\d+\n4\d images", output) and "Bottleneck" in output
