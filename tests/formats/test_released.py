@@ -1,0 +1,86 @@
+"""What a release wrote must open for ever. Never regenerate these fixtures: add a folder for a new version."""
+
+import io
+import json
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+from torchvision.transforms import v2
+
+import shardkit as sk
+from shardkit.cli import main
+
+V1 = Path(__file__).with_name("v1")
+
+
+def sample(number):
+    """What the fixture was written from: one field of each kind."""
+    rows, columns = np.mgrid[:48, :64]
+    inside = (rows >= 8) & (rows < 20 + number) & (columns >= 4) & (columns < 30)
+    return {
+        "image": np.stack([rows * 5, columns * 3 + number * 9, inside * 200], 2).astype(np.uint8),
+        "filename": f"{number}.jpg",
+        "label": number % 2,
+        "text": f"sample {number} ü",
+        "count": 2**40 + number,
+        "weight": number / 8 + 0.5,
+        "flag": number == 3,
+        "notes": {"tags": ["x"] * number},
+        "vector": np.arange(3, dtype=np.float32) + number,
+        "ragged": np.arange(number + 2, dtype=np.int16),
+        "mask": inside.astype(np.uint8) * 7,
+        "boxes": [[4, 8, 30, 20 + number]],
+        "labels": [1],
+        "masks": inside[None],
+        "iscrowd": [number],
+        "area": [number + 0.25],
+        "names": [f"object {number}"],
+    }
+
+
+def make_loader(batch_size):
+    transform = v2.Compose([v2.RandomResizedCrop(16), v2.RandomHorizontalFlip()])
+    return sk.WebLoader(V1 / "shards", batch_size, shuffle=True, seed=5, transform=transform, num_workers=0)
+
+
+def epoch_of(batches):
+    """The boxes show the crops, whatever this machine's decoder and resize do to the pixels."""
+    return [[b["filename"], [boxes.round(decimals=2).tolist() for boxes in b["boxes"]]] for b in batches]
+
+
+def test_version_1_shards_give_every_field():
+    assert main(["verify", str(V1 / "shards")]) == 0
+    batches = list(sk.WebLoader(V1 / "shards", 1, num_workers=0))
+    assert sorted(batch["filename"][0] for batch in batches) == [f"{number}.jpg" for number in range(6)]
+    for batch in batches:
+        expected = sample(int(batch["filename"][0][0]))
+        assert batch.keys() == expected.keys()
+        assert (
+            np.abs(batch.pop("image")[0].permute(1, 2, 0).numpy() - expected["image"].astype(int)).mean() < 6
+        )
+        for name, (value,) in batch.items():
+            assert (
+                np.array_equal(value, expected[name]) if torch.is_tensor(value) else value == expected[name]
+            ), name
+
+
+def test_version_1_seek_indexes_still_splice():
+    whole = []
+    for shard in sorted(V1.glob("shards/*.tar")):
+        with tarfile.open(shard) as tar:
+            assert all(member.size for member in tar if member.name.endswith(".seek"))
+            whole += [tar.extractfile(member).read() for member in tar if member.name.endswith(".jpg")]
+    (images,) = next(
+        iter(sk.WebLoader(V1 / "shards", 6, fields=("image",), transform=v2.CenterCrop(8), num_workers=0))
+    )
+    expected = [np.asarray(Image.open(io.BytesIO(jpeg)))[20:28, 28:36] for jpeg in whole]
+    assert np.array_equal(images.permute(0, 2, 3, 1), expected)
+
+
+def test_version_1_state_resumes_with_the_same_order_and_crops():
+    saved, loader = json.loads((V1 / "state.json").read_text()), make_loader(1)
+    loader.load_state_dict(saved["state"])
+    assert epoch_of(loader) == saved["rest"] and epoch_of(loader) == saved["next"]
