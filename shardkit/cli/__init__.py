@@ -17,7 +17,7 @@ from shardkit.errors import ShardkitError, printable
 _COMMANDS = ("write", "stats", "info", "show", "verify", "index", "bench")
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="shardkit", description="Fast image shards for PyTorch.")
     parser.add_argument("--version", action="version", version=f"shardkit {shardkit.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -29,7 +29,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         module.configure(command)
         command.add_argument("--json", action="store_true", help="print one JSON document")
         command.set_defaults(run=module.run)
-    args = parser.parse_args(argv)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = make_parser().parse_args(argv)
     with warnings.catch_warnings():
         warnings.showwarning = _show_warning
         try:
