@@ -48,7 +48,7 @@ def orientation(image: Image.Image) -> int:
         return 1
     try:
         with _reading():
-            value = image.getexif().get(_ORIENTATION_TAG)
+            value = image.getexif().get(_ORIENTATION_TAG, 1)
     except DamageError:  # Viewers show an image with broken EXIF as it is stored.
         return 1
     return int(value) if value in range(1, 9) else 1

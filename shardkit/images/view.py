@@ -47,7 +47,7 @@ class View(NamedTuple):
     def mirrored(self) -> "View":
         if self.resizes:
             return View(*self[:11], not self.mirror_after, self.bicubic)
-        return View(*self[:4], not self.mirror_before, *self[5:])
+        return self._replace(mirror_before=not self.mirror_before)
 
     def reach(self) -> tuple[int, int, int, int]:
         """The (top, left, bottom, right) of the image's pixels that have a part in the result."""

@@ -181,7 +181,11 @@ def _size(image: Any) -> Any:
 
 
 def _to_tensor(value: Any) -> Any:
-    return torch.from_numpy(np.require(value, requirements="CW")) if isinstance(value, np.ndarray) else value
+    return (
+        torch.from_numpy(np.require(value, requirements=["C", "W"]))
+        if isinstance(value, np.ndarray)
+        else value
+    )
 
 
 def _plain(value: Any) -> Any:

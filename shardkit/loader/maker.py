@@ -64,14 +64,15 @@ class Maker:
         self._seconds.update(dict.fromkeys(PHASES, 0.0))
         canvas = _Canvas(slot, len(rows), self._channels, self._dtype, recipe)
         draws = uniforms(rows["seed"], self._draws).tolist()
-        samples, kept = [], []
+        samples: list[dict[str, Any]] = []
+        kept = []
         for row, (offset, length, checksum, seed, part) in enumerate(rows.tolist()):
             try:
                 record, upright = self._open(window[offset : offset + length], checksum, part)
                 samples.append(self._sample(record, upright, draws[row], seed, canvas, len(samples)))
                 kept.append(row)
             except DamageError as error:
-                result.damage.append(Fault(row, str(error)))
+                result.damage.append((row, str(error)))
                 if not recipe.skip:
                     return result
             except OptionError as error:
@@ -165,7 +166,8 @@ class Maker:
         return Encoded(np.frombuffer(jpeg, np.uint8), View(view.top - top, view.left - left, *view[2:]))
 
     def _collate(self, samples: list[dict[str, Any]], canvas: "_Canvas", slot: Slot) -> dict[str, Any]:
-        recipe, batch = self._recipe, {}
+        recipe = self._recipe
+        batch: dict[str, Any] = {}
         names = list(samples[0] if samples else {**recipe.reads, **dict.fromkeys(recipe.gives or ())})
         if recipe.hooks is not None and any(sample.keys() != samples[0].keys() for sample in samples):
             raise OptionError("sample_transform must give every sample the same keys.")

@@ -78,7 +78,9 @@ def flatten(transform: Any) -> list[Any]:
     if isinstance(transform, type) or not callable(transform):
         fix = f"Call it: {transform.__name__}(...)." if isinstance(transform, type) else "Give a callable."
         raise OptionError(f"transform holds {transform!r}, which is not a step. {fix}")
-    return [] if type(transform) is v2.ToPureTensor else [to_v2(transform)]
+    if type(step := to_v2(transform)) is v2.Compose:
+        return flatten(step)
+    return [] if type(step) is v2.ToPureTensor else [step]
 
 
 def _leaves_pixels(step: Any, wide: bool) -> bool:

@@ -28,13 +28,20 @@ _TO_V2: dict[type, Callable[[Any], Any]] = {
     classic.RandomOrder: lambda s: v2.RandomOrder(list(s.transforms)),
     torch.nn.Sequential: lambda s: v2.Compose(list(s) or [v2.Identity()]),
 }
+_TIMM_TO_TENSOR = "timm.data.transforms.MaybeToTensor"  # It would leave a uint8 tensor unscaled.
+_WEIGHTS_PRESET = "torchvision.transforms._presets.ImageClassification"  # what `weights.transforms()` gives
 _CONTAINERS = (v2.Compose, v2.RandomApply, v2.RandomChoice, v2.RandomOrder)
 
 
 def to_v2(step: Any) -> Any:
     """The same step, with v2's types for those that the loader knows, inside containers too."""
-    if type(step) in (classic.ToTensor, getattr(v2, "ToTensor", None)):
+    origin = f"{type(step).__module__}.{type(step).__name__}"
+    if type(step) in (classic.ToTensor, getattr(v2, "ToTensor", None)) or origin == _TIMM_TO_TENSOR:
         return v2.ToDtype(torch.float32, scale=True)
+    if origin == _WEIGHTS_PRESET:
+        resize = v2.Resize(step.resize_size, step.interpolation, antialias=step.antialias)
+        scale, normalize = v2.ToDtype(torch.float32, scale=True), v2.Normalize(step.mean, step.std)
+        return v2.Compose([resize, v2.CenterCrop(step.crop_size), scale, normalize])
     if type(step) in _TO_V2:
         step = _TO_V2[type(step)](step)
     return with_children(step, to_v2)

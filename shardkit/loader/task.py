@@ -34,7 +34,7 @@ class Fault(NamedTuple):
 @dataclass
 class Result:
     batch: dict[str, Any] = field(default_factory=dict)  # arrays and `Placed` stand for tensors
-    damage: list[Fault] = field(default_factory=list)  # these samples are not in the batch
+    damage: list[tuple[int, str]] = field(default_factory=list)  # rows that are not in the batch, and why
     failure: Fault | None = None  # why there is no batch
     slot_size: int = 0  # what the slot had to hold
     seconds: dict[str, float] = field(default_factory=dict)

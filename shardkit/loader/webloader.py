@@ -188,7 +188,8 @@ class WebLoader:
         return Position(self._position.epoch + 1) if left_open else self._position
 
     def _move(self, position: Position, mover: "_Pass | None") -> None:
-        self._position, self._mover, self._peeker = position, mover and weakref.ref(mover), None
+        self._position, self._peeker = position, None
+        self._mover = None if mover is None else weakref.ref(mover)
 
 
 class _Pass:

@@ -12,13 +12,11 @@ from dataclasses import replace
 from typing import Any
 
 import cloudpickle
-import numpy as np
 import torch
 from torchvision.transforms import v2
 
 from shardkit.errors import OptionError, ShardkitError
 from shardkit.executors import as_executor, ordered_map, parallelism
-from shardkit.images.decode import MODES
 from shardkit.loader import order
 from shardkit.loader.plan import flatten
 from shardkit.loader.ranks import group_rank
@@ -121,7 +119,7 @@ class StatsJob:
         # Blocks in a random order make a limit a fair sample, and keep several disks busy at once.
         runs = next(order.undealt(self.catalog.counts, 0, 0, True, ()).pieces([span]))
         schedule = order.schedule(runs, 0, 0, order.Geometry(1, self._batch, 0, False), 0, 0)
-        full_scale = np.iinfo(MODES[self._setup.recipe.mode][1]).max
+        full_scale = 65535 if self._setup.recipe.mode == "I;16" else 255
         with contextlib.closing(Runner(self._setup, workers, None)) as runner:
             for first, stop in itertools.pairwise(marks):
                 stats = Stats()
@@ -174,6 +172,6 @@ def _absolute(data: Data) -> Any:
 def _unscaled(transform: Any) -> list[Any]:
     """Without a closing ToTensor: Stats scales integers to 0..1 itself, and sums them exactly."""
     steps = flatten(transform)
-    last = steps[-1] if steps else None
+    last: Any = steps[-1] if steps else None
     scales = type(last) is v2.ToDtype and last.scale and last.dtype in (torch.float32, torch.float64)
     return steps[:-1] if scales else steps

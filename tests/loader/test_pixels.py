@@ -192,3 +192,16 @@ def test_without_the_c_resize_pixels_are_the_same(shards, monkeypatch):
     fast = epoch()
     monkeypatch.setattr("shardkit.loader.setup.native_resize_is_exact", lambda: False)
     assert same(fast, epoch())
+
+
+@pytest.mark.parametrize("maker", ["torchvision", "timm"])
+def test_a_models_own_preset_takes_the_fast_path(shards, folder, maker):
+    from timm.data import create_transform
+    from torchvision.models import ResNet18_Weights
+
+    preset = ResNet18_Weights.DEFAULT.transforms() if maker == "torchvision" else create_transform(224)
+    loader = sk.WebLoader(shards, 4, transform=preset, num_workers=0)
+    assert "decoder: Resize(256), CenterCrop(224x224)" in str(loader) and "worker: -" in str(loader)
+    batch = next(iter(loader))
+    expected = torch.stack([preset(Image.open(folder / name)) for name in batch["filename"]])
+    torch.testing.assert_close(batch["image"], expected, atol=1.01 / 255 / min(STD), rtol=0)
