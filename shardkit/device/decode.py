@@ -1,20 +1,19 @@
 """Decodes a batch of JPEGs on the device, with nvJPEG on CUDA, and crops and resizes them there."""
 
 import functools
-import io
 from collections.abc import Callable
 
 import numpy as np
 import simplejpeg
 import torch
 from numpy.typing import NDArray
-from PIL import Image
 from torchvision.transforms import InterpolationMode
 from torchvision.transforms.v2.functional import resize
 
 from shardkit.device import kernels
 from shardkit.device.transfer import upload
 from shardkit.errors import DamageError, printable, warn_once
+from shardkit.images.decode import decode
 from shardkit.images.encoded import Encoded
 from shardkit.images.view import View
 
@@ -23,9 +22,9 @@ Decoder = Callable[[list[torch.Tensor]], list[torch.Tensor]]
 
 def decode_batch(items: list[Encoded], device: torch.device) -> torch.Tensor | list[torch.Tensor]:
     """RGB uint8 images: a channels_last batch where their sizes agree, and otherwise a list."""
-    jpegs = [item.data for item in items if item.data.ndim == 1]
-    decoded = iter(_decode(jpegs, device))
-    images = [next(decoded) if item.data.ndim == 1 else _upload_pixels(item.data, device) for item in items]
+    usual = [_is_usual(item.data) for item in items]
+    decoded = iter(_decode([item.data for item, taken in zip(items, usual) if taken], device))
+    images = [next(decoded) if taken else _by_host(item.data, device) for item, taken in zip(items, usual)]
     views = [item.view for item in items]
     for i, (image, view) in enumerate(zip(images, views)):
         if view.top + view.height > image.shape[1] or view.left + view.width > image.shape[2]:
@@ -36,6 +35,14 @@ def decode_batch(items: list[Encoded], device: torch.device) -> torch.Tensor | l
     if len({(view.out_height, view.out_width) for view in views}) == 1:
         return _apply_views(images, views)
     return [_apply_views([image], [view])[0] for image, view in zip(images, views)]
+
+
+def _is_usual(data: NDArray[np.uint8]) -> bool:
+    """Only YCbCr and grey JPEGs go to nvJPEG: a colour space that it misread would raise no error."""
+    try:
+        return data.ndim == 1 and simplejpeg.decode_jpeg_header(data)[2] in ("YCbCr", "Gray")
+    except (ValueError, KeyError):
+        return False
 
 
 def _decode(jpegs: list[NDArray[np.uint8]], device: torch.device) -> list[torch.Tensor]:
@@ -54,24 +61,20 @@ def _decode(jpegs: list[NDArray[np.uint8]], device: torch.device) -> list[torch.
             # One file fails the whole call. Halving finds it, and leaves the others in large batches.
             if half := len(jpegs) // 2:
                 return _decode(jpegs[:half], device) + _decode(jpegs[half:], device)
-    return [_upload_pixels(_decode_on_host(jpeg), device) for jpeg in jpegs]
+    return [_by_host(jpeg, device) for jpeg in jpegs]
 
 
 def _decode_on_host(jpeg: NDArray[np.uint8]) -> NDArray[np.uint8]:
     try:
-        return simplejpeg.decode_jpeg(jpeg)
-    except (ValueError, KeyError):
-        pass
-    try:
-        with Image.open(io.BytesIO(jpeg.tobytes()), formats=["JPEG"]) as image:
-            return np.array(image.convert("RGB"))
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        return decode(jpeg.tobytes())
+    except DamageError as error:
         raise DamageError(
-            f'a JPEG cannot be decoded ({printable(error)}). Load without decode="device" to learn which.'
+            f'a JPEG cannot be decoded: {printable(error)}. Load without decode="device" to learn which.'
         ) from None
 
 
-def _upload_pixels(pixels: NDArray[np.uint8], device: torch.device) -> torch.Tensor:
+def _by_host(data: NDArray[np.uint8], device: torch.device) -> torch.Tensor:
+    pixels = _decode_on_host(data) if data.ndim == 1 else data
     image = upload(torch.from_numpy(np.require(pixels, None, ["C", "W"])), device)
     return image.view(*image.shape[:2], -1).permute(2, 0, 1).expand(3, -1, -1)
 

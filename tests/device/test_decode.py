@@ -73,8 +73,8 @@ def test_every_kind_of_jpeg_in_one_batch(device):
     grey = noise(64, 80, 1).numpy()
     got = decode_batch([Encoded(data, WHOLE) for data in [*files, grey]], device)
     errors = [difference(image, by_torchvision(by_pillow(data), WHOLE)) for image, data in zip(got, files)]
-    # nvJPEG has its own inverse DCT and chroma upsampling. Libraries round CMYK differently.
-    limits = [0, 0, 0, 0, 0, 2, 0, 0] if device.type == "cpu" else [8] * 8
+    # nvJPEG has its own inverse DCT and chroma upsampling.
+    limits = [0] * 8 if device.type == "cpu" else [8, 8, 8, 8, 8, 0, 8, 0]
     assert all(error <= limit for error, limit in zip(errors, limits)), errors
     assert torch.equal(got[-1].cpu(), torch.from_numpy(grey).permute(2, 0, 1).expand(3, -1, -1))
 
