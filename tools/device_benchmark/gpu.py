@@ -25,11 +25,11 @@ def on_gpu(work: Work, inputs: Sequence[torch.Tensor]) -> float:
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         torch.cuda._sleep(100_000_000)
         start.record()
-        for x in [*inputs] * 2:
+        for x in [*inputs] * 4:
             work(x)
         end.record()
         end.synchronize()
-        times.append(start.elapsed_time(end) / 2e3 / len(inputs))
+        times.append(start.elapsed_time(end) / 4e3 / len(inputs))
     return statistics.median(times[1:])
 
 
