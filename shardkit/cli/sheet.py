@@ -119,7 +119,16 @@ def _caption(sample: Mapping[str, Any], classes: Sequence[str]) -> str:
 
 
 def _class_name(number: int, classes: Sequence[str]) -> str:
-    return classes[number] if 0 <= number < len(classes) else str(number)
+    named = 0 <= number < len(classes) and all(map(_has_glyph, printable(classes[number])))
+    return classes[number] if named else str(number)
+
+
+@functools.cache
+def _has_glyph(character: str) -> bool:
+    """A font draws one and the same box for all that it lacks, and no font has U+FFFF."""
+    if character.isascii() or character.isspace():
+        return True
+    return bytes(_font().getmask(character)) != bytes(_font().getmask("\uffff"))
 
 
 def _fitted(mask: Any, height: int, width: int) -> NDArray[Any]:

@@ -45,7 +45,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--max-pixels", type=positive, metavar="N", help="raise the limit on an image's size")
 
     add = parser.add_argument_group("the run").add_argument
-    add("--shard-size", metavar="SIZE", help="the most that a shard holds (default: 256MB)")
+    add("--shard-size", metavar="SIZE", type=_shard_size, help="the most that a shard holds (default: 256MB)")
     add("--on-error", choices=("raise", "skip"), help="skip leaves bad samples out and lists them")
     add("--overwrite", action="store_true", help="replace a dataset that shardkit wrote in DEST")
     add("--workers", type=int, metavar="N", help="threads (default: one a core)")
@@ -74,6 +74,12 @@ def _field(text: str) -> tuple[str, str]:
     if not name or not kind:
         raise argparse.ArgumentTypeError(f"{text!r} is not NAME:TYPE, as in age:int")
     return name, kind
+
+
+def _shard_size(text: str) -> str:
+    if text.strip().isdecimal() and 0 < float(text) <= 4096:
+        raise argparse.ArgumentTypeError(f"{text} bytes hold next to nothing: did you mean {text.strip()}MB?")
+    return text
 
 
 def _shares(text: str) -> list[tuple[str, float]]:

@@ -92,7 +92,8 @@ class _Finder:
     def expand(self, text: str) -> Iterator[Folder | Tar]:
         if text.startswith("pipe:"):
             url = re.search(r"\b(?:s3|gs|az|https?)://[^\s'\"]+", text)
-            native = redact(url[0]) if url else "s3://bucket/train-{000..099}.tar"
+            file = re.fullmatch(r"pipe:\s*cat\s+(['\"]?)([^-|;&<>'\"][^|;&<>'\"]*?)\1\s*", text)
+            native = redact(url[0]) if url else file[2] if file else "s3://bucket/train-{000..099}.tar"
             raise OptionError(f"shardkit runs no commands, so it takes no pipe: URL. Give {native} itself.")
         path = local_path(text)
         if path is not None and os.path.exists(path := os.path.expanduser(path)):

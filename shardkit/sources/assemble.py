@@ -2,7 +2,6 @@
 
 import math
 import os
-import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from itertools import chain
@@ -11,6 +10,7 @@ from typing import Any
 
 from shardkit.errors import OptionError
 from shardkit.shards.fields import RESERVED, Kind
+from shardkit.sources.cautions import COORDINATES, floats_merge, unmoved
 from shardkit.sources.classes import are_numbers, look_alikes, order_classes, read_class_file
 from shardkit.sources.columns import clean, is_id_name, is_missing, settle, to_number
 from shardkit.sources.conventions import common_folder, counted, folders_of, some
@@ -20,9 +20,6 @@ from shardkit.sources.sample import Sample, Source
 from shardkit.sources.shapes import ObjectMasks
 
 _PER_OBJECT = {Kind.INT: Kind.OBJECT_INT, Kind.FLOAT: Kind.OBJECT_FLOAT}
-_COORDINATES = re.compile(
-    r"(?i)point|landmark|joints|polygon|segmentation|contour|shapes|encodedpixels|\brle|box"
-)
 
 
 def assemble(draft: Draft) -> Source:
@@ -196,6 +193,11 @@ class _Assembly:
                     for row in self.rows[split]:
                         self.values[row][name] = math.nan if stated == "float?" else None
         self._note_coordinates(name, column.kind)
+        if column.kind is Kind.FLOAT and not column.faults and floats_merge(column.values):
+            self.draft.notes.append(
+                f'"{key}" loads as float32, which cannot tell some of its numbers apart; to keep every '
+                f"digit, pass --field {key}:text"
+            )
         quoted = column.kind is Kind.TEXT and not (stated or self.draft.dialect.cells or is_id_name(key))
         if quoted and all(text and to_number(text) is not None for text in column.values):
             self.draft.notes.append(
@@ -216,10 +218,8 @@ class _Assembly:
         return types.get(name) or types.get(key)
 
     def _note_coordinates(self, name: str, kind: Kind) -> None:
-        if kind in (Kind.VALUE, Kind.TEXT) and _COORDINATES.search(name):
-            self.draft.notes.append(
-                f'"{name}" is stored as it is: coordinates in it do not follow --resize, crops or flips'
-            )
+        if kind in (Kind.VALUE, Kind.TEXT) and COORDINATES.search(name):
+            self.draft.notes.append(unmoved(name))
 
     def _samples(self, split: str) -> list[Sample]:
         rows, path = self.rows[split], self.draft.finder.path

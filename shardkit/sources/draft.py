@@ -39,6 +39,7 @@ class Entry:
     shapes: list[Shape] | None = None
     per_object: dict[str, list[Any]] | None = None  # other keys with one value a box
     mask: MaskMaker | None = None
+    mask_a_box: bool = False  # its "mask" was a list with one mask for each box
     size: tuple[int, int] | None = None  # (height, width)
     relative: bool = False
     split: str | None = None

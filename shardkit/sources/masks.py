@@ -183,6 +183,7 @@ def attach_masks(draft: Draft, masks: list[str]) -> None:
 def check_mask_files(draft: Draft) -> None:
     """Check each file's size and kind, and give the colours of RGB masks their ids."""
     colours: dict[str, set[Colour]] = {}  # by file
+    by_mode: dict[str, Entry] = {}
     files = [(entry, entry.mask) for entry in draft.good() if isinstance(entry.mask, MaskFile)]
     for entry, mask in files:
         try:
@@ -190,6 +191,7 @@ def check_mask_files(draft: Draft) -> None:
                 if image.format in ("JPEG", "MPO"):
                     raise Fault(f"the mask {mask.path} is a JPEG, which blurs ids. Save the masks as PNG.")
                 match_size(draft, entry, image.size[::-1], f"the mask {mask.path}")
+                by_mode.setdefault(image.mode, entry)
                 if image.mode in ("RGB", "RGBA"):
                     colours[mask.path] = _colours_in(image, mask.path)
                 elif image.mode not in ("1", "L", "LA", "P", "PA", "F") and not image.mode.startswith("I"):
@@ -201,10 +203,9 @@ def check_mask_files(draft: Draft) -> None:
     for entry, mask in files:
         status = os.stat(mask.path)
         entry.mask = replace(mask, version=(status.st_size, status.st_mtime_ns), colours=palette)
-    if not palette and _only_black_and_white(
-        [entry for entry, _ in files[:: len(files) // _FILES_TO_SCAN + 1]]
-    ):
-        draft.notes.append("The masks seem to hold only 0 and 255. Ids are kept: `mask == 255` is the object")
+    if not palette:
+        spread = [entry for entry, _ in files[:: len(files) // _FILES_TO_SCAN + 1]]
+        _note_two_values(draft, [*spread, *(entry for entry in by_mode.values() if not entry.rejected)])
 
 
 def _colours_in(image: Image.Image, path: str) -> set[Colour]:
@@ -242,14 +243,23 @@ def _palette(draft: Draft, colours: dict[str, set[Colour]], paths: list[str]) ->
     return palette
 
 
-def _only_black_and_white(entries: list[Entry]) -> bool:
-    values: set[int] = set()
+def _note_two_values(draft: Draft, entries: list[Entry]) -> None:
+    examples: dict[frozenset[int], str] = {}  # by the ids other than 0
     for entry in entries:
-        if entry.mask and entry.size and entry.size[0] * entry.size[1] <= _MOST_PIXELS_TO_SCAN >> 3:
+        mask, size = entry.mask, entry.size
+        if isinstance(mask, MaskFile) and size and size[0] * size[1] <= _MOST_PIXELS_TO_SCAN >> 3:
             try:
-                values.update(np.flatnonzero(np.bincount(entry.mask(*entry.size).ravel())).tolist())
+                ids = frozenset(np.flatnonzero(np.bincount(mask(*size).ravel())).tolist()) - {0}
             except ShardkitError:
                 continue  # the writer reports it
-            if not values <= {0, 255}:
-                return False
-    return 255 in values
+            if not ids <= {1, 255}:
+                return
+            examples.setdefault(ids, name_of(mask.path))
+    white, one = examples.get(frozenset({255})), examples.get(frozenset({1}))
+    if white and one:
+        draft.notes.append(
+            f"Some masks hold 0 and 1 ({one}) and others 0 and 255 ({white}). Ids are kept, and 255 also "
+            'means "no mask": if both are the object, save all masks one way'
+        )
+    elif white and frozenset({1, 255}) not in examples:
+        draft.notes.append("The masks seem to hold only 0 and 255. Ids are kept: `mask == 255` is the object")

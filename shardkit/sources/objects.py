@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from shardkit.shards.rle import to_runs
-from shardkit.sources.boxes import BOX_FORMATS, box_keys, four_numbers, settle_boxes
+from shardkit.sources.boxes import BOX_FORMATS, box_keys, four_numbers
 from shardkit.sources.classes import class_name
 from shardkit.sources.columns import is_missing
 from shardkit.sources.conventions import some
@@ -17,12 +17,13 @@ from shardkit.sources.draft import Draft, Entry
 from shardkit.sources.masks import match_size
 from shardkit.sources.shapes import Shape, parse_runs, parse_shape, size_of
 
-_BOXES = ("bboxes", "boxes", "bbox", "box", "bounding_boxes", "bounding_box", "bndbox", "box2d")
-_LABELS = (
+BOX_KEYS = ("bboxes", "boxes", "bbox", "box", "bounding_boxes", "bounding_box", "bndbox", "box2d")
+LABEL_KEYS = (
     *("labels", "label", "category", "categories", "class", "classes", "class_name", "class_names"),
     *("category_name", "category_id", "category_ids", "class_id", "class_ids", "name", "names"),
 )
-_MASKS = ("masks", "segmentation", "segmentations", "mask")
+_NAMED_LABELS = tuple(name for name in LABEL_KEYS if "_id" not in name)  # Ids and names do not mix.
+SHAPE_KEYS = ("masks", "segmentation", "segmentations", "mask")
 _OF_THE_IMAGE = re.compile(r"(?i)(?:.*_)?(?:size|shape|resolution|dims|dimensions)")
 _NUMBER_LIST = re.compile(r"[-+0-9.eE]+(?:[\s,]+[-+0-9.eE]+){3}")
 
@@ -33,13 +34,14 @@ def pick(keys: Any, wanted: tuple[str, ...]) -> str | None:
     return next((spelled[name] for name in wanted if name in spelled), None)
 
 
-def take_objects(draft: Draft, keys: list[str], usual_format: str | None) -> None:
-    """Move boxes, and all that goes with them, out of each entry's `extra`."""
+def take_objects(draft: Draft, keys: list[str]) -> tuple[str, ...] | None:
+    """Move boxes, and all that goes with them, out of each entry's `extra`. Returns their possible formats."""
     finder = _Objects(draft, [key for key in keys if key not in draft.options.field_types])
     if finder.find():
         finder.take_lists()
         finder.take_labels_and_masks()
-        settle_boxes(draft, finder.formats, usual_format)
+        return finder.formats
+    return None
 
 
 class _Objects:
@@ -49,18 +51,14 @@ class _Objects:
 
     def find(self) -> bool:
         entries = self.draft.good()
-        key = pick(self.keys, _BOXES)
-        if key and any(_is_collection(entry.extra.get(key)) for entry in entries):
-            self._take(key, self._listed)
+        listed = [key for name in BOX_KEYS for key in self.keys if key.lower() == name]
+        listed = [key for key in listed if any(_is_collection(entry.extra.get(key)) for entry in entries)]
+        found = listed + [key for key in self.keys if key not in listed and _any_objects(entries, key)]
+        found.sort(key=lambda key: not any(parse_cell(entry.extra.get(key)) for entry in entries))
+        if found:
+            joined = self._join([entry.extra for entry in entries], found)
+            self._take(found[0], self._nested if joined.isdisjoint(listed) else self._listed)
             return True
-        for key in self.keys:
-            values: list[Any] = [entry.extra.get(key) for entry in entries]
-            types = set(map(type, values))
-            if types == {str} and "{" not in "".join(values):
-                continue
-            if types & {str, list, dict} and any(map(_holds_objects, values)):
-                self._take(key, self._nested)
-                return True
         if named := box_keys(tuple(self.keys)):
             columns, self.formats = named
             for entry in entries:
@@ -70,6 +68,21 @@ class _Objects:
             self._take(columns[0], self._listed)
             return True
         return False
+
+    def _join(self, records: list[dict[str, Any]], keys: list[str]) -> set[str]:
+        """Keys that no record has together are spellings of the first. Returns those that became one."""
+        joined = set(keys[:1])
+        for key in keys[1:]:
+            having = [record for record in records if not is_missing(record.get(key))]
+            if all(is_missing(record.get(keys[0])) for record in having):
+                joined.add(key)
+                if any(parse_cell(record[key]) for record in having):
+                    self.draft.notes.append(f'"{key}" in some records is read as "{keys[0]}" in the others')
+                for record in having:
+                    record[keys[0]] = record[key]
+                for record in records:
+                    record.pop(key, None)
+        return joined
 
     def _take(self, key: str, read: Any) -> None:
         single = True
@@ -84,7 +97,7 @@ class _Objects:
 
     def _listed(self, entry: Entry, value: Any) -> bool:
         """Read a list of boxes, or one. Returns whether it was at most one."""
-        if _holds_objects(value) or (isinstance(value, list) and value and isinstance(value[0], dict)):
+        if holds_objects(value) or (isinstance(value, list) and value and isinstance(value[0], dict)):
             return self._nested(entry, value)
         if is_missing(value):
             value = []
@@ -97,7 +110,7 @@ class _Objects:
         if is_missing(value) or not value:
             value = []
         if isinstance(value, dict):
-            key = pick(value, _BOXES)
+            key = pick(value, BOX_KEYS)
             boxes = value[key] or [] if key else None
             if not isinstance(boxes, list) or (boxes and not isinstance(boxes[0], list | dict)):
                 return self._nested(entry, [value])
@@ -106,7 +119,7 @@ class _Objects:
                 _check_length(name, items, len(boxes))
         elif isinstance(value, list) and all(isinstance(item, dict) for item in value):
             items = [dict(item) for item in value]
-            boxes = [_pop_box(item) for item in items]
+            boxes = [pop_box(item) for item in items]
             names = dict.fromkeys(name for item in items for name in item)
             columns = {name: [item.get(name) for item in items] for name in names}
         else:
@@ -133,7 +146,7 @@ class _Objects:
         groups = defaultdict(list)
         for entry in self.draft.entries:
             groups[entry.file, entry.image].append(entry)
-        label = self.draft.options.label_column or pick(self.keys, _LABELS)
+        label = self.draft.options.label_column or pick(self.keys, LABEL_KEYS)
         keys = dict.fromkeys(key for entry in self.draft.entries for key in entry.extra)
         varying = [
             key
@@ -161,7 +174,7 @@ class _Objects:
     def take_lists(self) -> None:
         """A key that always has one value a box belongs to the boxes."""
         entries = self.draft.good()
-        label = self.draft.options.label_column or pick(self.keys, _LABELS[:2])
+        label = self.draft.options.label_column or pick(self.keys, LABEL_KEYS[:2])
         found = []
         for key in self.keys:
             if self.draft.dialect.cells and not any(str(e.extra.get(key))[0:1] == "[" for e in entries[:100]):
@@ -189,14 +202,18 @@ class _Objects:
 
     def take_labels_and_masks(self) -> None:
         entries = [entry for entry in self.draft.good() if entry.boxes]
+        records = [entry.per_object for entry in entries if entry.per_object]
+        seen = set().union(*records) - self.draft.options.field_types.keys()
+        for names in (SHAPE_KEYS, () if self.draft.options.label_column else _NAMED_LABELS):
+            self._join(records, [key for name in names for key in sorted(seen) if key.lower() == name])
         keys = dict.fromkeys(key for entry in entries for key in entry.per_object or ())
         free = [key for key in keys if key not in self.draft.options.field_types]
         stated = self.draft.options.label_column
-        label = next((key for key in keys if stated in (key, f"objects.{key}")), None) or pick(free, _LABELS)
-        mask = pick(free, _MASKS)
-        if mask and not any(
-            _is_shape(v) for entry in entries for v in (entry.per_object or {}).get(mask, ())
-        ):
+        label = next((key for key in keys if stated in (key, f"objects.{key}")), None) or pick(
+            free, LABEL_KEYS
+        )
+        mask = pick(free, SHAPE_KEYS)
+        if mask and not any(is_shape(v) for entry in entries for v in (entry.per_object or {}).get(mask, ())):
             mask = None
         for entry in self.draft.good():
             columns, blank = entry.per_object or {}, [None] * len(entry.boxes or ())
@@ -204,7 +221,7 @@ class _Objects:
                 if label:
                     entry.labels = [_object_class(value, label) for value in columns.pop(label, blank)]
                 if mask:
-                    entry.shapes = [_object_shape(parse_cell(value)) for value in columns.pop(mask, blank)]
+                    entry.shapes = [object_shape(parse_cell(value)) for value in columns.pop(mask, blank)]
                     for size in size_of(entry.shapes):
                         match_size(self.draft, entry, size, "an object's mask")
             except Fault as fault:
@@ -232,21 +249,29 @@ def _is_collection(value: Any) -> bool:
     return isinstance(parse_cell(value), list | dict)
 
 
-def _holds_objects(value: Any) -> bool:
+def _any_objects(entries: list[Entry], key: str) -> bool:
+    values: list[Any] = [entry.extra.get(key) for entry in entries]
+    types = set(map(type, values))
+    if types == {str} and "{" not in "".join(values):
+        return False
+    return bool(types & {str, list, dict}) and any(map(holds_objects, values))
+
+
+def holds_objects(value: Any) -> bool:
     if isinstance(value, str):
         value = parse_cell(value) if value.startswith(("{", "[{")) else None
     first = value[0] if isinstance(value, list) and value else value
     if not isinstance(first, dict):
         return False
-    key = pick(first, _BOXES)
+    key = pick(first, BOX_KEYS)
     if key and isinstance(first[key], list | dict):
         return True
     inner = first.get("coordinates", first)  # Create ML
     return isinstance(value, list) and isinstance(inner, dict) and bool(box_keys(tuple(inner)))
 
 
-def _pop_box(item: dict[str, Any]) -> Any:
-    if key := pick(item, (*_BOXES, "coordinates")):
+def pop_box(item: dict[str, Any]) -> Any:
+    if key := pick(item, (*BOX_KEYS, "coordinates")):
         return item.pop(key)
     named = box_keys(tuple(item))
     return {key: item.pop(key) for key in named[0]} if named else None
@@ -265,7 +290,7 @@ def _object_class(value: Any, key: str) -> str:
     return class_name(value)
 
 
-def _is_shape(value: Any) -> bool:
+def is_shape(value: Any) -> bool:
     value = parse_cell(value)
     if isinstance(value, dict):
         return "counts" in value
@@ -276,12 +301,12 @@ def _is_shape(value: Any) -> bool:
     return len(value) >= 6 and len(value) % 2 == 0 and any(item not in (0, 1, 2) for item in value)
 
 
-def _object_shape(value: Any) -> Shape:
+def object_shape(value: Any) -> Shape:
     rows: list[Any] = value if isinstance(value, list) and len(value) > 2 else [None]
     if all(
-        isinstance(row, list) and len(row) == len(rows[0]) > 2 and all(v in (0, 1) for v in row)
+        isinstance(row, list) and len(row) == len(rows[0]) > 2 and all(v in (0, 1, 255) for v in row)
         for row in rows
     ):
-        pixels = np.array(rows)
+        pixels = np.array(rows) != 0
         return (parse_runs({"size": pixels.shape, "counts": to_runs(pixels)}),)
     return parse_shape(value)

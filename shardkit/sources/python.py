@@ -16,6 +16,7 @@ from tqdm import tqdm
 from shardkit.errors import DamageError, OptionError, ShardkitError
 from shardkit.shards.fields import Kind
 from shardkit.sources.python_fields import Column, Field, decide_classes, decide_fields
+from shardkit.sources.python_nested import nested_masks
 from shardkit.sources.python_rows import Row, Spool, as_dict, given, unpack_mask
 from shardkit.sources.sample import Problem, Sample, Source
 
@@ -26,6 +27,7 @@ _GEOMETRY = {"boxes": Kind.BOXES, "masks": Kind.OBJECT_MASKS, "mask": Kind.MASK}
 class _Seen:
     columns: dict[str, Column] = field(default_factory=lambda: defaultdict(Column))
     geometry: set[str] = field(default_factory=set)
+    filled: set[str] = field(default_factory=set)  # keys that held more than nothing or an empty list
     with_objects: int = 0
     root: str | None = None  # the folder that holds every image that has a path
     problems: list[tuple[int, str]] = field(default_factory=list)
@@ -36,6 +38,8 @@ class _Seen:
         self.geometry.update(row.geometry)
         for key, value in row.values.items():
             self.columns[key].see(value, objects, is_class=key in class_keys)
+            if value is not None and not (isinstance(value, list) and not value):
+                self.filled.add(key)
         if isinstance(row.image, bytes):
             folder = os.path.dirname(os.fsdecode(row.image))
             with contextlib.suppress(ValueError):  # Another drive.
@@ -75,7 +79,13 @@ class _Samples(Sequence[Sample]):
         values = {f.name: f.value(row.values.get(f.key), len(boxes), self._numbers) for f in self._fields}
         if "boxes" in self._geometry:
             values["boxes"] = boxes
-        if "masks" in self._geometry:
+        if (
+            "masks" in self._geometry
+            and self._spool.nested
+            and not isinstance(row.geometry.get("masks"), list)
+        ):
+            values["masks"] = nested_masks(row.geometry.get("masks"), len(boxes))
+        elif "masks" in self._geometry:
             masks = row.geometry.get("masks", [])
             if len(masks) != len(boxes):
                 raise ValueError(f"it has {len(boxes)} boxes and {len(masks)} masks. Give one for each box")
@@ -105,14 +115,16 @@ def read_python(
     if box_format not in (None, "xyxy", "xywh", "cxcywh"):
         raise OptionError(f"box_format must be 'xyxy', 'xywh' or 'cxcywh', not {box_format!r}.")
     label_key = label_column or "label"
-    rows, seen = Spool(spool, box_format, image_column), _Seen()
+    box_format = box_format or ("xywh" if _is_coco(source) else None)
+    rows, seen = Spool(spool, box_format, image_column, field_types or ()), _Seen()
     _fill(rows, seen, source, image_column, label_key)
     if not len(rows) and not seen.problems:
         raise ShardkitError(
             f"The {type(source).__name__} gave no samples. A generator can be read only once."
         )
     geometry = [name for name in _GEOMETRY if name in seen.geometry]
-    columns = {key: column for key, column in seen.columns.items() if key not in geometry}
+    taken = {*geometry, *(rows.nested - seen.filled)}
+    columns = {key: column for key, column in seen.columns.items() if key not in taken}
     with_objects = seen.with_objects if "boxes" in geometry else -1
     fields = (
         decide_fields(columns, len(rows), with_objects, label_key, field_types or {}) if len(rows) else []
@@ -201,6 +213,14 @@ def _is_plain_image_folder(source: Any) -> bool:
         and source.loader is folder.default_loader
         and source.transform is source.target_transform is None
     )
+
+
+def _is_coco(source: Any) -> bool:
+    """torchvision's CocoDetection, with its targets as the file has them."""
+    coco = sys.modules.get("torchvision.datasets.coco")
+    if coco is not None and type(source) is coco.CocoDetection:
+        return source.transforms is None
+    return hasattr(source, "indices") and _is_coco(getattr(source, "dataset", None))
 
 
 def _class_names(source: Any, label_key: str) -> list[str] | None:

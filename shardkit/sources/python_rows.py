@@ -4,7 +4,7 @@ import os
 import zlib
 from array import array
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,10 +14,12 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from shardkit.shards.rle import to_runs
+from shardkit.sources.python_nested import take_nested
 from shardkit.sources.python_objects import as_array, boxes_of, image_of, is_image, is_tensor, mask_of, plain
 from shardkit.sources.sample import FileRange
 
 _IMAGE_KEYS = ("image", "img", "jpg", "jpeg", "png", "webp")
+_MASK_KEYS = ("annotation", "segmentation", "segmentation_mask", "seg", "label_map", "label")
 _ARRAY = 1
 
 
@@ -54,7 +56,11 @@ def as_dict(item: Any, image_key: str | None, label_key: str | None) -> dict[Any
 class Spool:
     """Rows and images on disk: shuffling needs them all, and an iterable gives each only once."""
 
-    def __init__(self, folder: Path, box_format: str | None, image_key: str | None) -> None:
+    def __init__(
+        self, folder: Path, box_format: str | None, image_key: str | None, typed: Collection[str]
+    ) -> None:
+        self.nested: set[str] = set()  # the keys that objects were taken from
+        self._typed = typed
         self.changes: Counter[str] = Counter()
         self._box_format, self._image_key = box_format, image_key
         self._path = str(folder / "python.spool")
@@ -81,6 +87,8 @@ class Spool:
                 values[str(name)] = plain(value)
             except ValueError as error:
                 raise ValueError(f"its {name!r} {error}") from None
+        if "boxes" not in geometry and (key := take_nested(values, geometry, self._box_format, self._typed)):
+            self.nested.add(key)
         if isinstance(image, str):
             return Row(position, os.fsencode(image), values, geometry), b""
         return Row(position, [self._size, len(image)], values, geometry), image
@@ -120,6 +128,11 @@ class Spool:
                 geometry["boxes"] = [_bounds(plane) for plane in planes]
             if len(planes):
                 geometry["size"] = planes.shape[1:]
+        for name in _MASK_KEYS:
+            drawn = isinstance(item.get(name), Image.Image) and len(item[name].getbands()) == 1
+            if drawn and "mask" not in item and name not in self._typed:
+                item["mask"] = item.pop(name)
+                self.changes[f"images under {name!r} were read as masks"] += 1
         if item.get("mask") is not None and (ids := mask_of(item["mask"])) is not None:
             del item["mask"]
             geometry["mask"] = [zlib.compress(ids.tobytes(), 1), ids.dtype.str, *ids.shape]

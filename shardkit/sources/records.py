@@ -1,5 +1,7 @@
 """What the keys of free-form records mean: rows of a table, or the JSON files of single images."""
 
+import functools
+import re
 from collections import Counter
 from itertools import chain
 from typing import Any
@@ -7,6 +9,8 @@ from typing import Any
 import numpy as np
 
 from shardkit.errors import OptionError, ShardkitError
+from shardkit.shards.rle import to_runs
+from shardkit.sources.boxes import settle_boxes
 from shardkit.sources.classes import class_name
 from shardkit.sources.columns import is_missing, to_number
 from shardkit.sources.conventions import counted, folders_of, name_of, some, split_of_folder
@@ -18,16 +22,25 @@ from shardkit.sources.objects import parse_cell, pick, take_objects
 from shardkit.sources.shapes import ShapeMask, parse_shape, size_of
 
 MASK_KEYS = ("mask", "mask_path", "mask_file", "mask_filename", "mask_file_name")
-_SIZE_KEYS = (("height", "width"), ("image_height", "image_width"), ("img_height", "img_width"))
+_SIZE_PREFIXES = ("", "frame", "im", "img", "image")  # The last that is there wins.
+_SIZE_HOLDERS = ("size", "imagesize", "imgsize", "framesize", "dimensions", "resolution", "image")
 _NO_LABEL = ("", "nan", "NaN", "#N/A", "<NA>", "NULL")
 
 
 def interpret(draft: Draft, usual_box_format: str | None = None) -> None:
     """Call this once every record has an entry, and `take_mask` has seen each."""
     keys = list(dict.fromkeys(chain.from_iterable(entry.extra for entry in draft.entries)))
-    if any(entry.mask for entry in draft.entries):
+    a_box = any(entry.mask_a_box and not entry.mask for entry in draft.entries)
+    for entry in draft.entries if a_box else ():
+        if entry.mask_a_box and isinstance(entry.mask, PackedMask):  # A lone box's looks like the image's.
+            size = entry.mask.size
+            entry.extra["masks"] = [{"size": list(size), "counts": to_runs(entry.mask(*size) != 0)}]
+            entry.mask = None
+    if a_box or any(entry.mask for entry in draft.entries):
         _drop_empty_masks(draft, keys)
-    take_objects(draft, keys, usual_box_format)
+    if (formats := take_objects(draft, keys)) is not None:
+        _take_sizes(draft)
+        settle_boxes(draft, formats, usual_box_format)
     _take_label(draft, keys)
     entries = draft.good()
     for entry in entries:
@@ -45,10 +58,34 @@ def interpret(draft: Draft, usual_box_format: str | None = None) -> None:
         _compare_with_folders(draft, entries)
 
 
+def _take_sizes(draft: Draft) -> None:
+    """Beside a row's box, a width and a height may be those of the box."""
+    for entry in draft.entries:
+        if entry.boxes and entry.size is None:
+            take_size(entry)
+            x, y, a, b = entry.boxes[0]
+            if (size := entry.size) and any(
+                abs(size[0] - height) <= 1 and abs(size[1] - width) <= 1
+                for height, width in ((b, a), (b - y, a - x))
+            ):
+                entry.size = None
+
+
 def take_size(entry: Entry) -> None:
-    for keys in _SIZE_KEYS:
-        if size := stated_size(*map(entry.extra.get, keys)):
-            entry.size = size
+    holders = _size_keys(tuple(entry.extra))[1]
+    for record in (entry.extra, *(parse_cell(entry.extra[key]) for key in holders)):
+        for height, width in _size_keys(tuple(record))[0] if isinstance(record, dict) else ():
+            entry.size = stated_size(record[height], record[width]) or entry.size
+
+
+@functools.lru_cache(maxsize=64)
+def _size_keys(keys: tuple[str, ...]) -> tuple[list[tuple[str, str]], list[str]]:
+    """The pairs of keys that give a height and a width, and the keys that may hold such a pair."""
+    plain = {re.sub(r"[\W_]", "", str(key).lower()): key for key in keys}
+    names = [(prefix + "height", prefix + "width") for prefix in _SIZE_PREFIXES]
+    names[1:1] = [(prefix + "h", prefix + "w") for prefix in _SIZE_PREFIXES[1:]]
+    pairs = [(plain[height], plain[width]) for height, width in names if height in plain and width in plain]
+    return pairs, [plain[name] for name in _SIZE_HOLDERS if name in plain]
 
 
 def stated_size(height: Any, width: Any) -> tuple[int, int] | None:
@@ -71,12 +108,28 @@ def take_mask(draft: Draft, entry: Entry, key: str) -> None:
                 raise Fault(f"the mask {shown(value)} is the image itself. Name the mask's folder.")
             draft.accounted.add(path)
             entry.mask = MaskFile(draft.finder.path(path))
+        elif _is_a_mask_a_box(entry, value):
+            entry.mask_a_box = True
+            if len(value) == 1 and len(value[0]) > 2 and len(set(map(len, value[0]))) == 1:
+                _take_grid(draft, entry, value)
+            if not entry.mask:
+                entry.extra.pop(key, None)
+                entry.extra["masks"] = value
         elif isinstance(value, dict | list) and value:
             _take_drawn_mask(draft, entry, value)
     except Fault as fault:
         draft.reject(entry, fault)
     if entry.mask or entry.rejected:
         entry.extra.pop(key, None)
+
+
+def _is_a_mask_a_box(entry: Entry, value: Any) -> bool:
+    """For each box, rows of pixels or a list of polygons. Lists of points are the polygons of one mask."""
+    if not isinstance(value, list) or len(value) != _boxes_in(entry) or "masks" in entry.extra:
+        return False
+    if not all(isinstance(item, list) and all(isinstance(row, list) for row in item) for item in value):
+        return False
+    return any(len(item[0]) > 2 for item in value if item)
 
 
 def _take_drawn_mask(draft: Draft, entry: Entry, value: Any) -> None:
@@ -124,6 +177,7 @@ def _take_grid(draft: Draft, entry: Entry, rows: list[Any]) -> bool:
             return False
         if len(rows) != _boxes_in(entry):
             raise Fault(f"the mask has the shape {grid.shape}, not (height, width). Save it as class ids.")
+        entry.mask_a_box = True
         entry.extra["masks"] = entry.extra.pop("mask", rows)  # one for each box
         return True
     try:
@@ -151,9 +205,12 @@ def _boxes_in(entry: Entry) -> int | None:
 
 def _drop_empty_masks(draft: Draft, keys: list[str]) -> None:
     key = pick(keys, MASK_KEYS)
+    outlines = {type(entry.mask) for entry in draft.entries if entry.mask} == {ShapeMask}
     for entry in draft.good() if key else ():
         value = entry.extra.pop(key or "", None)
-        if not is_missing(value) and value not in ([], {}, "[]"):
+        if value in ([], [[]], "[]"):
+            entry.mask = entry.mask or (ShapeMask(()) if outlines else None)
+        elif not is_missing(value) and value != {}:
             draft.reject(
                 entry, f"the mask {shown(value)} is not a nested list, a path, RLE or polygons. Fix it."
             )

@@ -33,6 +33,7 @@ from shardkit.shards.places import (
     is_tar_name,
 )
 from shardkit.shards.tarscan import is_header, walk
+from shardkit.sources.conventions import family, some, split_of_file
 from shardkit.sources.sample import FileRange, Problem, Sample, Source
 from shardkit.storage.folder import Folder, local_path, open_folder
 from shardkit.storage.local import LocalFolder
@@ -81,6 +82,17 @@ def read_tars(source: Any, *, spool: Path, storage_options: Mapping[str, Any] | 
         top = open_folder(source, storage_options)
         places = {name: find(top.describe(name), storage_options) for name in error.splits}
     reader = _Reader(spool)
+    if "" in places and not places[""][0]:
+        tars = places[""][1]
+        named = [split_of_file(tar.name) or "" for tar in tars]
+        if len(set(map(family, named)) - {""}) > 1:
+            if all(named) and isinstance(source, str | os.PathLike) and not is_pattern(os.fspath(source)):
+                places = {n: ([], [t for t, own in zip(tars, named) if own == n]) for n in sorted(set(named))}
+            else:
+                reader.notes.append(
+                    f"Tars named {some(sorted(set(named) - {''}))} are written together, not as splits. To "
+                    "keep them apart, write each split's tars by their own pattern"
+                )
     catalogs = {name: reader.open(*found) for name, found in places.items()}
     native = all(not tars for _, tars in places.values())
     result = Source("a shardkit dataset" if native else "WebDataset tars", {}, {}, roots=reader.roots)

@@ -12,6 +12,7 @@ from shardkit.images.pillow import turn_upright
 from shardkit.shards.fields import NO_CLASS, Kind
 from shardkit.shards.rle import from_runs, to_runs
 from shardkit.sources.sample import Sample
+from shardkit.sources.shapes import ShapeMask, size_of
 from shardkit.writer.upright import Frame, turn_boxes
 
 _ROUNDING = 1e-3  # of a pixel: a box that overshoots by less is clipped without a word
@@ -69,6 +70,10 @@ def place(
             events["no_mask"] += 1
             values["mask"] = np.full(size, NO_CLASS, np.uint8)
         else:
+            drawing = sample.values["mask"]
+            outlined = isinstance(drawing, ShapeMask) and any(drawing.shape) and not size_of([drawing.shape])
+            if outlined and not values["mask"].any():
+                events["outside_masks"] += 1
             values["mask"] = np.ascontiguousarray(_nearest(turn_upright(values["mask"], orientation), size))
     return values
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from shardkit.errors import OptionError, ShardkitError
 from shardkit.sources.arrange import arrange
+from shardkit.sources.cautions import cautions
 from shardkit.sources.classes import given_classes
 from shardkit.sources.detect import open_source
 from shardkit.sources.python import read_python
@@ -21,6 +22,14 @@ _PYTHON = ("classes", "box_format", "image_column", "label_column", "field_types
 
 def read_source(
     source: Any, spool: Path, dest: Folder, storage_options: Mapping[str, Any] | None, **options: Any
+) -> Source:
+    found = _read(source, spool, dest, storage_options, options)
+    found.notes += cautions(found)
+    return found
+
+
+def _read(
+    source: Any, spool: Path, dest: Folder, storage_options: Mapping[str, Any] | None, options: dict[str, Any]
 ) -> Source:
     if options["classes"] is not None:
         options["classes"] = given_classes(options["classes"], storage_options)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from shardkit.errors import ShardkitError
 from shardkit.shards.manifest import MANIFEST_NAME
+from shardkit.sources.conventions import family, some
 from shardkit.sources.sample import Problem, Source
 from shardkit.writer.crew import Crew
 from shardkit.writer.destination import Destination
@@ -15,7 +16,7 @@ from shardkit.writer.others import side_files
 from shardkit.writer.packer import Packer, put
 from shardkit.writer.prepare import Prepared, Preparer, encoders
 from shardkit.writer.recipe import Recipe
-from shardkit.writer.summary import COUNTS, BadSourceError, Summary, refusal
+from shardkit.writer.summary import COUNTS, BadSourceError, Summary, plural, refusal
 
 
 @dataclass
@@ -111,6 +112,13 @@ class Run:
     def _skipped(self, packers: Iterable[Packer]) -> list[Problem]:
         return [*self.source.problems, *sorted(p for packer in packers for p in packer.tally.skipped)]
 
+    def _untrained_classes(self, packers: dict[str, Packer]) -> Iterator[str]:
+        used = {name: set(packer.tally.classes) for name, packer in packers.items()}
+        training = [numbers for name, numbers in used.items() if family(name) == "train"]
+        for name, numbers in used.items() if training else ():
+            if lacking := [self.source.classes[number] for number in sorted(numbers.difference(*training))]:
+                yield f"{name} has {plural(len(lacking), 'class')} that train lacks: {some(lacking, 6)}"
+
     def _summary(self, packers: dict[str, Packer], continued: int) -> Summary:
         tallies = [packer.tally for packer in packers.values()]
         shards = [shard for packer in packers.values() for shard in packer.shards]
@@ -126,6 +134,7 @@ class Run:
             fields={name: str(kind) for name, kind in self.source.fields.items()},
             counts={key: sum(tally.events[key] for tally in tallies) for key in COUNTS},
             notes=self.source.notes
+            + list(self._untrained_classes(packers))
             + [f"The split {name!r} has no samples, so it has no folder." for name in empty],
             skipped=self._skipped(packers.values()),
             continued=continued,

@@ -19,6 +19,7 @@ COUNTS = {
     "multi_page": ("TIFF", "with several pages, of which one was taken (see --page)"),
     "no_objects": ("image", "with no annotated objects"),
     "no_mask": ("image", "with no mask, given one of all 255"),
+    "outside_masks": ("mask", "left all 0, because its polygons cover no pixel of the image"),
     "clipped_boxes": ("box", "clipped to the image"),
     "dropped_boxes": ("box", "dropped for having no area in the image"),
 }
