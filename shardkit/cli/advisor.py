@@ -11,6 +11,7 @@ import numpy as np
 from tqdm import tqdm
 
 from shardkit.cores import usable_cores
+from shardkit.errors import ShardkitError
 from shardkit.images.decode import decode
 from shardkit.loader.geometry import Flip, RandomResizedCrop, Resize
 from shardkit.loader.plan import flatten
@@ -46,7 +47,10 @@ def diagnose(data: Data, seconds: float, **options: Any) -> dict[str, Any]:
         if report.bottleneck == "storage":
             advice.append(("cache=DIR, or a faster disk, for every epoch after the first", local / rate))
         for change, storing, loading in tqdm(list(_remedies(loader, options)), disable=None, leave=False):
-            changed, size = rate_of(storing, loading)
+            try:
+                changed, size = rate_of(storing, loading)
+            except ShardkitError:  # The transform does not work with this remedy.
+                continue
             # The sample lies on a local disk, so the real storage may still set the pace.
             speed = changed if report.bottleneck == "storage" else rate * changed / local
             advice.append((change, min(speed, report.rates["storage"] / (size if storing else 1)) / rate))

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from PIL import Image
 from torchvision import tv_tensors
 from torchvision.transforms import v2
@@ -16,7 +17,7 @@ from torchvision.transforms import v2
 from shardkit.errors import OptionError
 from shardkit.loader.steps import children, name_of, with_children
 from shardkit.shards.fields import Kind
-from shardkit.shards.objects import keep_objects
+from shardkit.shards.objects import keep_objects, settle_objects
 
 Sample = dict[str, Any]
 _generators = threading.RLock()
@@ -45,6 +46,9 @@ class Hooks:
             with _blamed(f"The transform step {name}"):
                 sample = step(_Whole(sample)).sample
         sample["image"] = as_image(sample["image"])
+        if self._per_object:  # Boxes that sample_transform returns are the user's, in whatever format.
+            settle_objects(sample, self._per_object, *_size(sample["image"]))
+            sample["boxes"] = torch.from_numpy(sample["boxes"])
         if self._sample_transform is not None:
             with _blamed("sample_transform"):
                 sample = self._sample_transform(sample)
@@ -81,8 +85,7 @@ class _V2Step:
         image = sample["image"]
         if isinstance(image, np.ndarray) or type(step) is v2.ToDtype:
             image = as_image(image)
-        if isinstance(image, torch.Tensor) and image.ndim >= 3:
-            image = image.as_subclass(tv_tensors.Image)
+        image = _marked(image)
         if not self._moved:
             sample["image"] = _plain(step(image))
             return whole
@@ -112,8 +115,11 @@ class _ImageStep:
         self._step, self._annotated = step, annotated
 
     def __call__(self, whole: _Whole) -> _Whole:
-        before = _size(whole.sample["image"])
-        whole.sample["image"] = image = self._step(whole.sample["image"])
+        given = whole.sample["image"]
+        before = _size(given)
+        whole.sample["image"] = image = self._step(given)
+        if isinstance(given, torch.Tensor) and isinstance(image, np.ndarray) and _channels_first(image):
+            raise OptionError(f"it returned an array of shape {image.shape}, and arrays must be (H, W, C)")
         if image is None:
             raise OptionError("it returned None, and must return the image")
         if self._annotated and _size(image) != before:
@@ -163,13 +169,17 @@ def _blamed(who: str) -> Iterator[None]:
             text += (
                 "\nWorkers have no GPU. Pass work on the GPU as augment=, which runs in the training process."
             )
-        elif "PIL" in text or "'Tensor' object has no attribute" in text:
+        elif who != "sample_transform":
             text += "\nSteps get the image as a CHW tensor. Put v2.ToPILImage() before one that needs Pillow."
         raise OptionError(f"{who} failed with {text}\n\n{traceback.format_exc().rstrip()}") from error
 
 
 def _boxes(sample: Sample) -> tv_tensors.BoundingBoxes:
     return tv_tensors.BoundingBoxes(sample["boxes"], format="XYXY", canvas_size=_size(sample["image"]))
+
+
+def _channels_first(array: NDArray[Any]) -> bool:
+    return array.ndim == 3 and array.shape[0] <= 4 < array.shape[2]
 
 
 def _size(image: Any) -> Any:
@@ -188,5 +198,16 @@ def _to_tensor(value: Any) -> Any:
     )
 
 
+def _marked(image: Any) -> Any:
+    """Of several bare tensors, v2 would take only the first for an image."""
+    if isinstance(image, list | tuple):
+        return [_marked(view) for view in image]
+    return (
+        image.as_subclass(tv_tensors.Image) if isinstance(image, torch.Tensor) and image.ndim >= 3 else image
+    )
+
+
 def _plain(value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(map(_plain, value))
     return value.as_subclass(torch.Tensor) if isinstance(value, tv_tensors.TVTensor) else value

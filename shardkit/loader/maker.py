@@ -126,13 +126,12 @@ class Maker:
         if recipe.hooks is not None:
             start = perf_counter()
             sample = recipe.hooks(sample, seed)
-            size = getattr(sample.get("image"), "shape", size)[-2:]
             self._seconds["transform"] += perf_counter() - start
         elif recipe.product == "sums":
             start = perf_counter()
             sample["image"] = image_sums(sample["image"])
             self._seconds["transform"] += perf_counter() - start
-        if self._per_object:
+        elif self._per_object:
             settle_objects(sample, self._per_object, *size)
         return sample
 

@@ -6,8 +6,10 @@ import threading
 from concurrent.futures import Future
 from dataclasses import dataclass
 from time import perf_counter
+from typing import Any
 
 import numpy as np
+import torch
 
 from shardkit.device.stage import DeviceStage, Pending
 from shardkit.draws import hashes
@@ -54,6 +56,7 @@ class Pipeline:
         self._mapping = Mapping(self._window.descriptor)
         self.reader = Reader(setup.catalog, self._window, meter)
         self.pool = Pool(workers, pickled, self._window, self._batches) if workers else None
+        self._empty: dict[str, Any] = {}
         self._maker = Maker(setup.recipe)
         channels, dtype = MODES[setup.recipe.mode]
         height, width = setup.recipe.empty_size if setup.recipe.product == "pixels" else (0, 0)
@@ -99,6 +102,12 @@ class Pipeline:
         self.meter.add(result.seconds, len(samples))
         start = perf_counter()
         batch = to_tensors(result.batch, self.setup.recipe.reads, making.slot)
+        if self.setup.recipe.skip and self.setup.recipe.hooks is not None:
+            # Only a real batch shows what the user's steps make of a sample.
+            if len(samples):
+                self._empty = {name: _emptied(value) for name, value in batch.items()}
+            else:
+                batch = self._empty or batch
         pending = self.stage.send(batch, hashes(self.setup.seed, ticket.epoch, "augment", samples))
         self.meter.add({"transfer": perf_counter() - start}, len(samples))
         return Made(pending, len(samples), skipped)
@@ -116,3 +125,9 @@ class Pipeline:
 
     def _bytes(self, ticket: Ticket, row: int) -> memoryview:
         return self._mapping.array(int(ticket.rows["offset"][row]), int(ticket.rows["length"][row])).data
+
+
+def _emptied(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.new_empty((0, *value.shape[1:]))
+    return [_emptied(view) for view in value if isinstance(view, torch.Tensor) and view.ndim == 4]

@@ -41,7 +41,13 @@ class Plan:
         """A worker step, and a crop or resize behind it that the decoder could otherwise have taken."""
         blocked = [step for step in self.worker if type(step) in _SIZED and _for_decoder(step)]
         fast = any(not isinstance(step, geometry.Flip) for step in self.decoder)
-        return (self.worker[0], blocked[0]) if blocked and not fast else None
+        if not blocked or fast:
+            return None
+        ahead = self.worker[: self.worker.index(blocked[0])]
+        moves = any(isinstance(s, _CLASSIC_MOVERS) or type(s).__module__ == v2.Pad.__module__ for s in ahead)
+        return (
+            None if moves else (self.worker[0], blocked[0])
+        )  # Geometry in another order is another transform.
 
 
 def split(transform: Any, *, annotated: bool, wide: bool) -> Plan:
@@ -133,7 +139,7 @@ def _fixes_size(steps: list[Any], fixed: bool) -> bool:
 
 def _refuse_lone_movers(step: Any) -> None:
     name = type(step).__name__
-    labels_only = 'or ask for fields without them, such as fields=("image", "label")'
+    labels_only = 'or load without them: fields=("image", "label"), and no sample_transform, which gets all'
     if isinstance(step, _CLASSIC_MOVERS):
         base = next(kind.__name__ for kind in _CLASSIC_MOVERS if isinstance(step, kind))
         raise OptionError(

@@ -1,6 +1,7 @@
 """Keeps a pipeline and its stream alive between batches, and moves the stream when the position jumps."""
 
 import os
+import threading
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
@@ -25,6 +26,7 @@ class Runner:
         self._pipeline: Pipeline | None = None
         self._stream: Stream | None = None
         self._at: Hashable = None
+        self._lock = threading.RLock()  # Another thread may close it.
 
     @property
     def workers(self) -> int:
@@ -35,15 +37,16 @@ class Runner:
     ) -> tuple[dict[str, Any], int]:
         """The batch at a position, and its size. `schedules` starts there, if the stream stands elsewhere."""
         self._forget_if_forked()
-        if self._pipeline is None:
-            self._pipeline = Pipeline(self._setup, self.workers, self.meter)
-        if self._stream is None or self._at != at:
-            self._stop_stream()
-            self._setup.stage.start()
-            self._stream = Stream(self._pipeline, schedules(), self._timeout)
+        with self._lock:
+            if self._pipeline is None:
+                self._pipeline = Pipeline(self._setup, self.workers, self.meter)
+            if self._stream is None or self._at != at:
+                self._stop_stream()
+                self._setup.stage.start()
+                self._stream = Stream(self._pipeline, schedules(), self._timeout)
+            stream, self._at = self._stream, None
         try:
-            self._at = None
-            made = self._stream.take()
+            made = stream.take()
         except BaseException:
             self.close()  # A worker may be stuck, and the program may be about to end.
             raise
@@ -60,10 +63,11 @@ class Runner:
 
     def close(self) -> None:
         self._forget_if_forked()
-        self._stop_stream()
-        pipeline, self._pipeline = self._pipeline, None
-        if pipeline is not None:
-            pipeline.close()
+        with self._lock:
+            self._stop_stream()
+            pipeline, self._pipeline = self._pipeline, None
+            if pipeline is not None:
+                pipeline.close()
 
     def _stop_stream(self) -> None:
         stream, self._stream = self._stream, None
@@ -73,4 +77,4 @@ class Runner:
     def _forget_if_forked(self) -> None:
         if self._pipeline is not None and self._pipeline.pid != os.getpid():
             self._pipeline = self._stream = None
-            self.meter = Meter()
+            self.meter, self._lock = Meter(), threading.RLock()

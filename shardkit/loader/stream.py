@@ -14,6 +14,7 @@ from shardkit.loader.pipeline import Made, Making, Pipeline
 from shardkit.loader.reader import Window
 
 STALL_SECONDS = 60.0
+CLOSED = "The loader was closed during this pass. A new pass starts it again."
 _ON_DEVICE = 2  # batches that wait, sent, for the loop
 
 
@@ -48,12 +49,14 @@ class Stream:
     def take(self) -> Made:
         pipeline = self._pipeline
         if pipeline.pool is None:
-            return pipeline.finish(pipeline.begin(next(self._tickets), self._stop))
-        self._await_as_consumer(lambda: bool(self._made))
-        pipeline.pool.report_deaths()
+            if (ticket := next(self._tickets, None)) is None:
+                raise ShardkitError(CLOSED)
+            return pipeline.finish(pipeline.begin(ticket, self._stop))
         with self._changed:
+            self._await_as_consumer(lambda: bool(self._made))
             made = self._made.popleft()
             self._changed.notify_all()
+        pipeline.pool.report_deaths()
         if isinstance(made, BaseException):
             raise made
         return made
@@ -66,8 +69,9 @@ class Stream:
                 thread.join(10)
         with contextlib.suppress(ValueError):  # It is running, if a finaliser calls this from the feeder.
             self._tickets.close()
-        self._making.clear()
-        self._made.clear()
+        with self._changed:
+            self._making.clear()
+            self._made.clear()
 
     def _relay(self, step: Callable[[], None], out: deque[Any]) -> None:
         try:
@@ -116,7 +120,7 @@ class Stream:
                     lambda: self._stop.is_set() or ready(), start + limit - time.monotonic()
                 )
             if self._stop.is_set():
-                raise ShardkitError("The loader was closed while it waited for a batch.")
+                raise ShardkitError(CLOSED)
             if ready():
                 return
             stall = f"No batch came for {limit:g} s. The loader is waiting for {self._holdup()}."

@@ -19,6 +19,7 @@ from shardkit.loader.ranks import find_rank
 from shardkit.loader.report import Report
 from shardkit.loader.runner import Runner
 from shardkit.loader.setup import Setup, whole_number
+from shardkit.loader.stream import CLOSED
 from shardkit.shards.catalog import Data, open_catalog
 from shardkit.storage.urls import without_secrets
 
@@ -89,6 +90,7 @@ class WebLoader:
         )
         self._runner = Runner(self._setup, workers, timeout or None)
         weakref.finalize(self, self._runner.close)
+        self._closings = 0
         self._position = Position()
         self._mover: weakref.ref[_Pass] | None = None  # the pass that brought the position there, if one did
         self._peeker: weakref.ref[_Pass] | None = None  # a pass that has handed out just one batch
@@ -122,6 +124,13 @@ class WebLoader:
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass this epoch. A position in it that was just loaded is kept."""
         epoch = whole_number("epoch", epoch, 0)
+        here = self._current()
+        if len(here.progress) > 1 and epoch > here.epoch and (self._mover or self._peeking()):
+            warn(
+                f"Epoch {here.epoch} was resumed with another batch size or number of ranks, and left with "
+                f"{order.samples_left(self._catalog.samples, here.progress):,} samples unserved. Lightning does "
+                "that, since it counts on from its saved batch number: change them at the end of an epoch."
+            )
         loaded = self._mover is None and self._position.epoch == epoch
         self._move(self._position if loaded else Position(epoch), None)
 
@@ -139,6 +148,7 @@ class WebLoader:
 
     def close(self) -> None:
         """End the workers and free the memory. Batches stay valid, and another pass starts them again."""
+        self._closings += 1
         self._runner.close()
 
     def __enter__(self) -> "WebLoader":
@@ -199,7 +209,7 @@ class _Pass:
         self._loader = loader
         self.position = Position()
         self._epoch: int | None = None
-        self._handed = 0
+        self._handed = self._closings = 0
         self._returned_at: float | None = None
 
     def __iter__(self) -> "_Pass":
@@ -209,6 +219,8 @@ class _Pass:
         loader, called_at = self._loader, perf_counter()
         if self._epoch is None:
             self._begin()
+        if self._closings != loader._closings and self.position.epoch == self._epoch:
+            raise ShardkitError(CLOSED)
         flowing = loader._runner.stands_at((self.position, self._rank, self._geometry))
         while self.position.epoch == self._epoch:
             batch, images = self._step()
@@ -230,7 +242,7 @@ class _Pass:
                 "rank(s), so drop_last=True leaves nothing. Lower batch_size, or pass drop_last=False."
             )
         self.position = position = loader._next_start()
-        self._epoch = position.epoch
+        self._epoch, self._closings = position.epoch, loader._closings
         # Ranks that train must take the same number of steps, so there a batch with no samples still counts.
         self._keeps_empty = geometry.ranks > 1 and order.fills_every_batch(samples, geometry)
         if geometry.ranks > 1 and not self._keeps_empty:
@@ -252,7 +264,9 @@ class _Pass:
             (here, *seat), (following, *seat), lambda: _schedules(counts, identity, here, *seat)
         )
         self.position, self._handed = following, self._handed + 1
-        if self._handed == 1:
+        # An epoch of one batch is peeked and finished at once. Alone, it is finished; ranks must stay in step.
+        whole_epoch = seat[1].ranks == 1 and not here.progress and not following.progress
+        if self._handed == 1 and not whole_epoch:
             loader._peeker = weakref.ref(self)
         else:
             loader._move(following, self)

@@ -75,8 +75,10 @@ def walk(read: Read, size: int, *, whole: bool = True) -> Iterator[Member]:
             )
         if kind in b"SM" or any(key.startswith(b"GNU.sparse") for key in extended):
             raise DamageError(f"{name!r} is sparse or spans volumes. Pack it again as a plain file")
-        if kind in b"0\x007" and not name.endswith("/"):
+        if kind in b"0\x007" and not name.endswith("/"):  # Old tars mark a folder by its name alone.
             yield member
+        elif kind in b"0\x007" and member.size:
+            raise _bad_header(start)
         at = start = member.end
         extended = {}
     if at != start or (whole and not ended):

@@ -140,3 +140,16 @@ def test_mask_goes_straight_into_cross_entropy(scenes):
         iter(sk.WebLoader(scenes, 4, fields=("image", "mask"), transform=transform, num_workers=0))
     )
     assert torch.nn.functional.cross_entropy(torch.nn.Conv2d(3, 8, 1)(images), masks).isfinite()
+
+
+def test_sample_transform_may_give_boxes_another_format(scenes):
+    def relative(sample):
+        return {**sample, "boxes": torchvision.ops.box_convert(sample["boxes"], "xyxy", "cxcywh") / 40}
+
+    options = {"transform": v2.RandomCrop(40)}
+    for row, plain in zip(
+        rows(scenes, sample_transform=relative, **options), rows(scenes, **options), strict=True
+    ):
+        assert torch.equal(row["boxes"], relative(plain)["boxes"]) and torch.equal(
+            row["labels"], plain["labels"]
+        )

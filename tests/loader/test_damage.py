@@ -119,3 +119,14 @@ def test_a_bad_manifest_is_refused_on_opening(data, change, message):
     (data / "shardkit.json").write_text(json.dumps(manifest))
     with pytest.raises(sk.ShardkitError, match=message):
         load(data)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_an_empty_batch_has_the_form_that_the_users_steps_give(data):
+    sorted(data.glob("*.tar"))[1].unlink()
+    steps = [v2.Grayscale(), v2.Resize((8, 8)), lambda image: (image, image)]
+    batches = list(
+        sk.WebLoader(data, 2, transform=steps, on_error="skip", rank=0, world_size=2, num_workers=0)
+    )
+    assert not all(batch["filename"] for batch in batches)
+    assert all([view.shape for view in b["image"]] == [(len(b["label"]), 1, 8, 8)] * 2 for b in batches)

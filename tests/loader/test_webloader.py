@@ -227,3 +227,32 @@ def test_mixed_sizes_suggest_resize(shards, transform):
 def test_bad_options_are_explained(shards, options, message):
     with pytest.raises(sk.ShardkitError, match=message):
         list(make(shards, **options))
+
+
+def test_steps_after_several_views_reach_them_all(shards):
+    steps = [lambda x: (CROP(x), CROP(x)), v2.ToDtype(torch.float32, scale=True), v2.RandomInvert(1.0)]
+    views = next(iter(make(shards, transform=steps)))["image"]
+    assert [(view.dtype, bool(view.max() <= 1)) for view in views] == [(torch.float32, True)] * 2
+
+
+def test_an_array_made_from_the_tensor_is_not_misread_as_hwc(shards):
+    with pytest.raises(sk.ShardkitError, match=r"(?s)must be \(H, W, C\).*ToPILImage"):
+        next(iter(make(shards, transform=[CROP, np.asarray])))
+    through_pillow = make(shards, transform=[CROP, v2.ToPILImage(), np.array])
+    assert same(list(through_pillow), list(make(shards)))
+
+
+def test_one_batch_epochs_advance_in_a_counted_loop_but_ranks_can_still_peek(shards):
+    alone, ranked = make(shards, 100), make(shards, 100, rank=0, world_size=2)
+    assert not same([next(iter(alone))], [next(iter(alone))]) and alone.epoch == 2
+    assert same([next(iter(ranked))], [next(iter(ranked))]) and ranked.epoch == 0
+
+
+def test_cutting_a_reshaped_epoch_short_warns(shards):
+    small, large = make(shards, 2), make(shards, 16)
+    assert len(list(zip(range(3), batches := iter(small)))) == 3
+    large.load_state_dict(small.state_dict())
+    next(batches := iter(large))
+    with pytest.warns(match=f"{COUNT - 6 - 16} samples unserved"):
+        large.set_epoch(1)
+    del batches

@@ -244,3 +244,18 @@ def test_workers_import_no_torch_for_the_decoders_steps(shards):
     with make(shards, num_workers=1) as loader:
         list(loader)
         assert not any("libtorch" in mapping.path for mapping in workers_of()[0].memory_maps())
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_closing_from_another_thread_ends_the_pass_and_never_hangs(shards, workers):
+    loader = make(shards, 1, num_workers=workers)
+    for trial in range(8):
+        closer = threading.Timer(trial / 1000, loader.close)
+        with pytest.raises(sk.ShardkitError, match="closed"):
+            for step, _ in enumerate(loader):
+                if step == 1:
+                    closer.start()
+                elif step == COUNT - 2:
+                    closer.join()
+        closer.join()
+    assert len(list(loader)) == COUNT
