@@ -122,7 +122,9 @@ def _apply_views(images: list[torch.Tensor], views: list[View]) -> torch.Tensor:
         if view.mirror_before:
             image = image.flip(-1)
         mode = InterpolationMode.BICUBIC if view.bicubic else InterpolationMode.BILINEAR
-        image = resize(image, [view.resized_height, view.resized_width], mode, antialias=True)
+        # Pillow and torch's CPU clamp and round after the horizontal pass; one call on a GPU would not.
+        for height in view.height, view.resized_height:
+            image = resize(image, [height, view.resized_width], mode, antialias=True)
         image = image.narrow(1, view.window_top, view.out_height).narrow(2, view.window_left, view.out_width)
         out[i] = image.flip(-1) if view.mirror_after else image
     return out

@@ -62,6 +62,19 @@ def test_views_match_torchvision(device):
     assert all(error <= limit for error, limit in zip(errors, [0] * 5 if exact else [1, 1, 1, 2, 0])), errors
 
 
+def test_views_match_where_torchvision_resizes_in_floats(monkeypatch):
+    """As it does on every device but the CPU."""
+
+    def in_floats(image, *args, **options):
+        return F.resize(image.float(), *args, **options).clamp(0, 255).round().byte()
+
+    monkeypatch.setattr(decode, "resize", in_floats)
+    pixels = [noise(64, 80, 3, seed=i).numpy() for i in range(len(VIEWS))]
+    got = decode_batch([Encoded(*item) for item in zip(pixels, VIEWS)], torch.device("cpu"))
+    errors = [difference(image, by_torchvision(*item)) for image, *item in zip(got, pixels, VIEWS)]
+    assert all(error <= limit for error, limit in zip(errors, [1, 1, 1, 2, 0])), errors
+
+
 def test_every_kind_of_jpeg_in_one_batch(device):
     files = [jpeg(picture(s), subsampling=s) for s in range(3)]
     files += [
