@@ -4,6 +4,8 @@ OpenCV and triton-augment are compared where they are installed.
 """
 
 import argparse
+import contextlib
+import functools
 from pathlib import Path
 
 import torch
@@ -24,16 +26,18 @@ def main() -> None:
     print(f"{card}{usable_cores()} cores, {torch.get_num_threads()} torch threads, torch {torch.__version__}")
     side = gpu if args.gpu else cpu
     sections = {"augment": side.augment, "stats": side.stats, "box_mean": side.box_mean}
-    if args.gpu:
-        sections |= {
-            "decode": lambda: training.decode(args.images),
-            "resnet": lambda: training.resnet(args.images),
-        }
-    for name, section in sections.items():
-        if name in (args.only or sections):
-            print(f"\n{name}", flush=True)
-            for line in section():
-                print(f"  {line}", flush=True)
+    with contextlib.ExitStack() as stack:
+        if args.gpu:
+            shards = functools.cache(lambda: stack.enter_context(training.make_shards(args.images)))
+            sections |= {
+                "decode": lambda: training.decode(*shards()),
+                "resnet": lambda: training.resnet(*shards()),
+            }
+        for name, section in sections.items():
+            if name in (args.only or sections):
+                print(f"\n{name}", flush=True)
+                for line in section():
+                    print(f"  {line}", flush=True)
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ VALUES = 256 * 3 * 224 * 224
 
 def on_gpu(work: Work, inputs: Sequence[torch.Tensor]) -> float:
     times = []
-    for _ in range(8):
+    for _ in range(6):
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         torch.cuda._sleep(100_000_000)
         start.record()

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 import torch
 import torchvision
 from PIL import Image
@@ -16,9 +17,10 @@ from torchvision.transforms import v2
 
 import shardkit as sk
 from shardkit.cores import usable_cores
-from tools.device_benchmark.workload import NORM
+from tools.device_benchmark.workload import NORM, batch
 
-BATCH, SAMPLES = 256, 10_240
+BATCH, SAMPLES = 256, 5_120
+SECONDS = 4
 CROP = [v2.RandomResizedCrop(224), v2.RandomHorizontalFlip()]
 
 
@@ -36,7 +38,8 @@ def _picture(rng: np.random.Generator) -> Image.Image:
 
 
 @contextlib.contextmanager
-def _shards(images: Path | None) -> Iterator[tuple[Path, str]]:
+def make_shards(images: Path | None) -> Iterator[tuple[Path, str]]:
+    """The shards' folder, and words for what is in them."""
     with tempfile.TemporaryDirectory() as name:
         root, rng = Path(name), np.random.default_rng(0)
         if images is None:
@@ -58,35 +61,43 @@ def _loader(shards: Path, steps: list[Any], **options: Any) -> Any:
     return contextlib.closing(sk.WebLoader(shards, BATCH, transform=v2.Compose(steps), **options))
 
 
-def _rate(batches: Iterable[Any], step: Callable[[Any, Any], object], epochs: int) -> float:
-    """Images a second over whole epochs, after one to warm up."""
-    for epoch in range(epochs + 1):
-        if epoch == 1:
-            torch.cuda.synchronize()
-            start = time.perf_counter()
+def _core_seconds() -> float:
+    """Of this process and its workers. The machine's own total would count other tenants."""
+    process = psutil.Process()
+    return sum(sum(member.cpu_times()[:2]) for member in (process, *process.children(recursive=True)))
+
+
+def _rate(batches: Iterable[Any], step: Callable[[Any, Any], object]) -> tuple[float, float]:
+    """Images a second and the cores' busy share, over whole epochs for about SECONDS, after a warm-up."""
+    for images, labels in batches:
+        step(images, labels)
+    torch.cuda.synchronize()
+    busy, start, count = _core_seconds(), time.perf_counter(), 0
+    while time.perf_counter() - start < SECONDS:
         for images, labels in batches:
             step(images, labels)
+            count += len(images)
     torch.cuda.synchronize()
-    return epochs * SAMPLES / (time.perf_counter() - start)
+    elapsed = time.perf_counter() - start
+    return count / elapsed, (_core_seconds() - busy) / elapsed / usable_cores()
 
 
-def decode(images: Path | None) -> Iterator[str]:
-    with _shards(images) as (shards, description):
-        yield f"{description}; RandomResizedCrop(224) and flip, with no model"
-        firsts = {}
-        for where, workers in ("cpu", 2), ("device", 2), ("cpu", usable_cores()):
-            with _loader(shards, CROP, decode=where, num_workers=workers) as loader:
-                firsts[where] = next(iter(loader))[0].int()
-                rate = _rate(loader, lambda *_: None, max(1, workers // 2))
-            yield f'decode="{where}", {workers} workers: {rate:,.0f} images a second'
-        error = (firsts["device"] - firsts["cpu"]).abs()
-        yield (
-            f"levels between the two: mean {error.float().mean():.2f}, largest {error.max()}, "
-            f"{(error <= 2).float().mean():.1%} of values within 2"
-        )
+def decode(shards: Path, description: str) -> Iterator[str]:
+    yield f"{description}; RandomResizedCrop(224) and flip, with no model"
+    firsts = {}
+    for where, workers in ("cpu", 2), ("device", 2), ("cpu", usable_cores()):
+        with _loader(shards, CROP, decode=where, num_workers=workers) as loader:
+            firsts[where] = next(iter(loader))[0].int()
+            rate, busy = _rate(loader, lambda *_: None)
+        yield f'decode="{where}", {workers} workers: {rate:,.0f} images a second; cores {busy:.0%} busy'
+    error = (firsts["device"] - firsts["cpu"]).abs()
+    yield (
+        f"levels between the two: mean {error.float().mean():.2f}, largest {error.max()}, "
+        f"{(error <= 2).float().mean():.1%} of values within 2"
+    )
 
 
-def resnet(images: Path | None) -> Iterator[str]:
+def resnet(shards: Path, description: str) -> Iterator[str]:
     torch.backends.cudnn.benchmark = True
     model = torchvision.models.resnet18().to("cuda", memory_format=torch.channels_last)
     optimiser = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9)
@@ -98,12 +109,19 @@ def resnet(images: Path | None) -> Iterator[str]:
         loss.backward()
         optimiser.step()
 
-    steps = [*CROP, v2.ToDtype(torch.float32, scale=True), v2.Normalize(**NORM)]
-    with _shards(images) as (shards, description):
-        with _loader(shards, steps) as loader:
-            first = next(iter(loader))
-            fed = _rate(loader, step, 6)
-        resident = _rate([first] * (SAMPLES // BATCH), step, 4)
     yield f"{description}; batch {BATCH}, bfloat16 autocast, SGD"
+    # First, so that cuDNN's tuning stays out of the loaders' reports.
+    first = batch(BATCH, 224, "cuda") / 255, torch.randint(10, (BATCH,), device="cuda")
+    resident, _ = _rate([first] * (SAMPLES // BATCH), step)
     yield f"on a resident batch: {resident:,.0f} images a second"
-    yield f"fed by the loader: {fed:,.0f} images a second, {fed / resident:.1%}"
+    steps = [*CROP, v2.ToDtype(torch.float32, scale=True), v2.Normalize(**NORM)]
+    for where, workers in ("cpu", usable_cores()), ("device", min(4, usable_cores())):
+        with _loader(shards, steps, decode=where, num_workers=workers) as loader:
+            fed, busy = _rate(loader, step)
+            report = loader.report()
+        yield (
+            f'decode="{where}", {workers} workers: {fed:,.0f} images a second, {fed / resident:.1%}; '
+            f"cores {busy:.0%} busy"
+        )
+        yield from (f"  {line}" for line in str(report).splitlines())
+        yield "  µs an image: " + ", ".join(f"{name} {us:.0f}" for name, us in report.microseconds.items())
