@@ -62,6 +62,10 @@ def test_all_steps_together_match_torchvision_in_every_order(device):
     assert_matches(noise(24, 3, 40, 45).to(device), EVERYTHING)
 
 
+def test_crops_of_word_aligned_rows(device):
+    assert_matches(noise(12, 3, 12, 268).to(device), {**EVERYTHING, "crop": (9, 261)})
+
+
 @pytest.mark.parametrize("size", [(1, 1), (1, 600), (300, 1), (31, 290)])
 def test_odd_sizes(device, size):
     assert_matches(noise(3, 3, *size).to(device), {**EVERYTHING, "crop": size})
