@@ -94,6 +94,7 @@ class Pool:
                     self._abandon(error)
         finally:
             self._abandon(ShardkitError("The loader was closed."))
+            del self._recipe
             self._wakeup.close()
             self._waker.close()
 

@@ -63,12 +63,14 @@ class Reader:
         future: Future[Fetched] = Future()
 
         def job() -> None:
+            if stop.is_set():
+                return
             try:
                 with cancel.scope(stop), self._meter.reading(len(samples)):
-                    cancel.check()
                     future.set_result(self._fetch(block, samples))
             except BaseException as error:
-                future.set_exception(error)
+                if not stop.is_set():  # Otherwise nobody waits, and the traceback would hold the slot.
+                    future.set_exception(error)
 
         self._jobs.put(job)
         return future

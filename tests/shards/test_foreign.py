@@ -242,3 +242,12 @@ def test_a_tar_replaced_after_opening_is_an_error_that_cannot_be_skipped(tmp_pat
     pack(path, labelled(range(10, 20)))
     with pytest.raises(ReplacedError):
         dataset[1]
+
+
+def test_a_file_with_data_and_a_folders_name_is_not_passed_over(tmp_path):
+    member = tarfile.TarInfo("a.png/")
+    member.size = 3
+    with tarfile.open(tmp_path / "odd.tar", "w") as tar:
+        tar.addfile(member, io.BytesIO(b"abc"))
+    with pytest.raises(DamageError, match="header at byte 0 is damaged"):
+        open_catalog(tmp_path / "odd.tar")
