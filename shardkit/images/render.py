@@ -1,6 +1,5 @@
 """The pixels of a view, from as little of the image as it needs."""
 
-import contextlib
 import functools
 from time import perf_counter
 
@@ -67,13 +66,14 @@ class Renderer:
         if len(self._scratch) < size <= _SCRATCH_LIMIT:
             self._scratch = np.empty(2 * size, np.uint8)
         buffer = self._scratch if size <= _SCRATCH_LIMIT else None
-        with contextlib.suppress(ValueError):  # Pillow forgives more, and says what it cannot.
+        try:
             if shrink == 1:
                 pixels = simplejpeg.decode_jpeg(jpeg, buffer=buffer)
             else:
                 pixels = simplejpeg.decode_jpeg(jpeg, min_height=height, min_width=width, buffer=buffer)
-            return pixels if self._mode == "RGB" else pillow.convert(pixels, self._mode)
-        return None
+        except ValueError:  # Pillow forgives more, and says what it cannot.
+            return None
+        return pixels if self._mode == "RGB" else pillow.convert(pixels, self._mode)
 
 
 def draft_factor(view: View) -> int:

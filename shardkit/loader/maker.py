@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -45,6 +45,18 @@ class Recipe:
     product: str = "pixels"  # or "encoded", for the device to decode, or "sums", for statistics
 
 
+_Refusal = tuple[type[Exception], str]  # An error that was kept would hold the batch's slot in a cycle.
+
+
+class _Opened(NamedTuple):
+    record: Record
+    upright: bool
+    header: tuple[int, int, str, str] | None  # of a plain JPEG
+    moves: geometry.Moves  # only with a header; other images tell their size when they are decoded
+    draws: list[float]
+    seed: int
+
+
 class Maker:
     def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe
@@ -57,19 +69,22 @@ class Maker:
         self._annotations = {name: kind for name, kind in recipe.reads.items() if kind is not Kind.IMAGE}
         self._moved = [name for name, kind in recipe.reads.items() if kind.geometric]
         self._per_object = [name for name, kind in recipe.reads.items() if kind.per_object]
+        self.has_hooks = recipe.hooks is not None  # They can return what only cloudpickle can send.
         self._decodes = "image" in recipe.reads
 
     def make(self, rows: Rows, window: memoryview, slot: Slot) -> Result:
         start, result, recipe = perf_counter(), Result(), self._recipe
         self._seconds.update(dict.fromkeys(PHASES, 0.0))
         canvas = _Canvas(slot, len(rows), self._channels, self._dtype, recipe)
-        draws = uniforms(rows["seed"], self._draws).tolist()
         samples: list[dict[str, Any]] = []
         kept = []
-        for row, (offset, length, checksum, seed, part) in enumerate(rows.tolist()):
+        # A decode flushes the interpreter out of the caches, so the bookkeeping is done first, in one go.
+        draws = uniforms(rows["seed"], self._draws).tolist()
+        for row, opened in enumerate([self._open(window, *pair) for pair in zip(rows.tolist(), draws)]):
             try:
-                record, upright = self._open(window[offset : offset + length], checksum, part)
-                samples.append(self._sample(record, upright, draws[row], seed, canvas, len(samples)))
+                if not isinstance(opened, _Opened):
+                    raise opened[0](opened[1])
+                samples.append(self._sample(opened, canvas, len(samples)))
                 kept.append(row)
             except DamageError as error:
                 result.damage.append((row, str(error)))
@@ -87,29 +102,34 @@ class Maker:
         result.slot_size, result.seconds = slot.used, dict(self._seconds)
         return result
 
-    def _open(self, data: memoryview, checksum: int, part: int) -> tuple[Record, bool]:
-        layout, checksummed = self._recipe.layouts[part]
-        if checksummed:
-            start = perf_counter()
-            check_sample(data, checksum)
-            self._seconds["checksum"] += perf_counter() - start
-        return layout.parse(data, self._recipe.reads), layout.upright
+    def _open(self, window: memoryview, row: tuple[int, ...], draws: list[float]) -> _Opened | _Refusal:
+        offset, length, checksum, seed, part = row
+        data, (layout, checksummed) = window[offset : offset + length], self._recipe.layouts[part]
+        try:
+            if checksummed:
+                start = perf_counter()
+                check_sample(data, checksum)
+                self._seconds["checksum"] += perf_counter() - start
+            record = layout.parse(data, self._recipe.reads)
+            header = plain_jpeg(record.image, layout.upright) if self._decodes or self._moved else None
+            moves = geometry.fold(self._recipe.steps, *header[:2], draws) if header else []
+        except (DamageError, OptionError) as error:
+            return type(error), str(error)
+        return _Opened(record, layout.upright, header, moves, draws, seed)
 
-    def _sample(
-        self, record: Record, upright: bool, draws: list[float], seed: int, canvas: "_Canvas", position: int
-    ) -> dict[str, Any]:
-        recipe = self._recipe
+    def _sample(self, opened: _Opened, canvas: "_Canvas", position: int) -> dict[str, Any]:
+        recipe, (record, upright, header, moves, draws, seed) = self._recipe, opened
         if not self._decodes and not self._moved:
             return to_arrays(self._annotations, record.values, 0, 0)
         pixels = None
-        if (header := plain_jpeg(record.image, upright)) is not None:
+        if header is not None:
             height, width = header[:2]
         else:
             start = perf_counter()
             pixels = decode(record.image, recipe.mode, upright=upright)
             height, width = pixels.shape[:2]
             self._seconds["decode"] += perf_counter() - start
-        moves = geometry.fold(recipe.steps, height, width, draws)
+            moves = geometry.fold(recipe.steps, height, width, draws)
         size = moves[-1].out_height, moves[-1].out_width
         sample = to_arrays(self._annotations, record.values, height, width)
         for name in self._moved:

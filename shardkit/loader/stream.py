@@ -31,7 +31,9 @@ class Stream:
     def __init__(self, pipeline: Pipeline, schedules: Iterator[Schedule], timeout: float | None) -> None:
         self._pipeline, self._timeout = pipeline, timeout
         self._stop = threading.Event()
-        self._changed = threading.Condition()
+        # One for each thread, since waking one that has nothing to do costs more than a batch's bookkeeping.
+        lock = threading.RLock()
+        self._feeder, self._sender, self._consumer = (threading.Condition(lock) for _ in range(3))
         self._tickets = Window(pipeline.reader, schedules, pipeline.setup.seed, self._stop).tickets(
             self._await_read
         )
@@ -52,10 +54,10 @@ class Stream:
             if (ticket := next(self._tickets, None)) is None:
                 raise ShardkitError(CLOSED)
             return pipeline.finish(pipeline.begin(ticket, self._stop))
-        with self._changed:
+        with self._consumer:
             self._await_as_consumer(lambda: bool(self._made))
             made = self._made.popleft()
-            self._changed.notify_all()
+            self._sender.notify()
         pipeline.pool.report_deaths()
         if isinstance(made, BaseException):
             raise made
@@ -63,13 +65,13 @@ class Stream:
 
     def close(self) -> None:
         self._stop.set()
-        self._notify()
+        _wake(self._feeder, self._sender, self._consumer)
         for thread in self._threads:
             if thread is not threading.current_thread():
                 thread.join(10)
         with contextlib.suppress(ValueError):  # It is running, if a finaliser calls this from the feeder.
             self._tickets.close()
-        with self._changed:
+        with self._consumer:
             self._making.clear()
             self._made.clear()
 
@@ -81,33 +83,40 @@ class Stream:
             pass
         except BaseException as error:
             out.append(error)
-            self._notify()
+            _wake(self._sender, self._consumer)
 
     def _feed(self) -> None:
         # One batch a worker in hand and one queued, and two spare to cover a slow batch at the head.
-        self._await(lambda: len(self._making) < 2 * self._pipeline.workers + 2)
+        self._await(self._feeder, lambda: len(self._making) < 2 * self._pipeline.workers + 2)
         if (ticket := next(self._tickets, None)) is None:
             raise _Stopped
         making = self._pipeline.begin(ticket, self._stop)
         self._making.append(making)
-        making.future.add_done_callback(self._notify)
+        making.future.add_done_callback(lambda _: _wake(self._sender))
 
     def _send(self) -> None:
-        self._await(lambda: len(self._made) < _ON_DEVICE and bool(self._making) and _done(self._making[0]))
+        self._await(
+            self._sender,
+            lambda: len(self._made) < _ON_DEVICE and bool(self._making) and _done(self._making[0]),
+        )
         if isinstance(making := self._making[0], BaseException):
             raise making
         self._made.append(self._pipeline.finish(making))
         self._making.popleft()
-        self._notify()
+        _wake(self._consumer, self._feeder)
 
     def _await_read(self, read: Future[Any], what: str) -> None:
         self._reading = what
-        read.add_done_callback(self._notify)
-        (self._await if self._pipeline.workers else self._await_as_consumer)(read.done)
+        if self._pipeline.workers:
+            read.add_done_callback(lambda _: _wake(self._feeder))
+            self._await(self._feeder, read.done)
+        else:
+            read.add_done_callback(lambda _: _wake(self._consumer))
+            self._await_as_consumer(read.done)
 
-    def _await(self, ready: Callable[[], bool]) -> None:
-        with self._changed:
-            self._changed.wait_for(lambda: self._stop.is_set() or ready())
+    def _await(self, woken: threading.Condition, ready: Callable[[], bool]) -> None:
+        with woken:
+            woken.wait_for(lambda: self._stop.is_set() or ready())
         if self._stop.is_set():
             raise _Stopped
 
@@ -115,8 +124,8 @@ class Stream:
         start, patience = time.monotonic(), STALL_SECONDS
         while True:
             limit = min(patience, self._timeout or patience)
-            with self._changed:
-                self._changed.wait_for(
+            with self._consumer:
+                self._consumer.wait_for(
                     lambda: self._stop.is_set() or ready(), start + limit - time.monotonic()
                 )
             if self._stop.is_set():
@@ -137,9 +146,11 @@ class Stream:
             return "the transfer to the device"
         return f"{self._pipeline.pool.whereabouts(head.future)}, to decode and transform a batch"
 
-    def _notify(self, _: object = None) -> None:
-        with self._changed:
-            self._changed.notify_all()
+
+def _wake(*conditions: threading.Condition) -> None:
+    for condition in conditions:
+        with condition:
+            condition.notify_all()
 
 
 def _done(making: Making | BaseException) -> bool:

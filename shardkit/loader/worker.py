@@ -78,7 +78,7 @@ def serve(handles: list[int], recipe: tuple[int, int]) -> None:
             try:
                 maker = maker or Maker(pickle.loads(batches.array(*recipe).data))
                 result = run_task(maker, window, batches.array(task.offset, task.size), task.samples)
-                reply = cloudpickle.dumps(result)
+                reply = (cloudpickle if maker.has_hooks else pickle).dumps(result)
             except Exception:
                 doing = "make or send a batch" if maker else "load transform or sample_transform"
                 message = f"A worker could not {doing}:\n\n{traceback.format_exc().rstrip()}"
