@@ -44,13 +44,12 @@ class Runner:
                 self._stop_stream()
                 self._setup.stage.start()
                 self._stream = Stream(self._pipeline, schedules(), self._timeout)
-            stream, self._at = self._stream, None
-        try:
-            made = stream.take()
-        except BaseException:
-            self.close()  # A worker may be stuck, and the program may be about to end.
-            raise
-        self._at = following
+            try:
+                made = self._stream.take()
+            except BaseException:
+                self.close()  # A worker may be stuck, and the program may be about to end.
+                raise
+            self._at = following
         for error in made.skipped:
             self.meter.skipped += 1
             count = self.meter.skipped
@@ -63,6 +62,8 @@ class Runner:
 
     def close(self) -> None:
         self._forget_if_forked()
+        if (stream := self._stream) is not None:
+            stream.interrupt()  # A thread that waits in `take` holds the lock.
         with self._lock:
             self._stop_stream()
             pipeline, self._pipeline = self._pipeline, None

@@ -63,9 +63,12 @@ class Stream:
             raise made
         return made
 
-    def close(self) -> None:
+    def interrupt(self) -> None:
         self._stop.set()
         _wake(self._feeder, self._sender, self._consumer)
+
+    def close(self) -> None:
+        self.interrupt()
         for thread in self._threads:
             if thread is not threading.current_thread():
                 thread.join(10)
