@@ -40,7 +40,9 @@ def test_fused_augment_learns_to_tell_red_from_blue(run, tmp_path):
 def assert_pages_match(source, result, kernel):
     with Image.open(source) as before, Image.open(result) as after:
         for page, means in zip(ImageSequence.Iterator(before), ImageSequence.Iterator(after), strict=True):
-            x = torch.from_numpy(np.array(page.convert("F") if page.mode in ("RGB", "P") else page, np.float64))
+            x = torch.from_numpy(
+                np.array(page.convert("F") if page.mode in ("RGB", "P") else page, np.float64)
+            )
             expected = avg_pool2d(x[None], kernel, 1, kernel // 2, count_include_pad=False)[0]
             np.testing.assert_allclose(np.array(means), expected[: page.height, : page.width], rtol=1e-5)
 
