@@ -16,13 +16,23 @@ Result = TypeVar("Result")
 _CONNECT_SECONDS = 10
 
 
+class _OnDask(Executor):
+    """Gives Dask's own futures. Its `get_executor` fails when a worker dies holding a finished result."""
+
+    def __init__(self, client: Any) -> None:
+        self._client = client
+
+    def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        # Left pure, Dask would answer from the memory of an earlier call, whatever the files hold now.
+        return self._client.submit(function, *args, pure=False, **kwargs)
+
+
 def as_executor(executor: Any) -> Executor:
     """An executor as it is, or one that runs on a Dask client's cluster. It stays the caller's to close."""
     if isinstance(executor, Executor):
         return executor
     if _is_dask(executor):
-        # Left pure, Dask would answer from the memory of an earlier call, whatever the files hold now.
-        return executor.get_executor(pure=False)
+        return _OnDask(executor)
     raise OptionError(
         f"executor must be a concurrent.futures.Executor or a Dask client, not {type(executor).__name__}."
     )
