@@ -63,7 +63,10 @@ class Folder(Protocol):
         """A stream to write in order. The file takes its name only if the block ends without an error."""
 
     def claim(self, name: str, data: bytes) -> bool:
-        """Write a small file unless it exists, in one step. Returns whether this call wrote it."""
+        """Write a small file unless it exists, in one step. Returns whether it now holds `data`.
+
+        Who wrote it cannot be told: an object store may have taken a request whose answer was lost.
+        """
 
     def remove(self, name: str) -> None:
         """Delete a file, if it exists."""

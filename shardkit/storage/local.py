@@ -92,7 +92,7 @@ class LocalFolder:
                 with open(self.path / name, "xb") as file:
                     file.write(data)
             except FileExistsError:
-                return False
+                return self.read(name) == data
         return True
 
     def remove(self, name: str) -> None:

@@ -181,11 +181,9 @@ class RemoteFolder:
         return done
 
     def _put(self, name: str, data: bytes, mode: Any) -> bool:
-        key, tries = self._writable_key(name), 0
+        key = self._writable_key(name)
 
         def request(store: Any) -> None:
-            nonlocal tries
-            tries += 1
             if len(data) > _CHUNK_BYTES and self._connection.answered:  # It may take a while to send.
                 store = self._connection.store(patient=True)
             obstore.put(store, key, data, mode=mode, use_multipart=False)
@@ -195,10 +193,10 @@ class RemoteFolder:
         except RequestError as error:
             if mode == "create" and error.status in (409, 412):
                 # An earlier try may have worked, and only its answer been lost.
-                return tries > 1 and self.read(name) == data
+                return self.read(name) == data
             if mode == "create" and error.status == 501:  # An older store, with no conditional writes.
                 with contextlib.suppress(MissingFileError):
-                    return not self.stat(name)
+                    return self.read(name) == data
                 return self._put(name, data, "overwrite") and self.read(name) == data
             raise
         return True

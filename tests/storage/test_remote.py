@@ -62,7 +62,8 @@ def test_every_kind_of_folder_keeps_the_same_contract(where, tmp_path, request):
     for offset in (len(DATA) - 5, len(DATA) + 5):
         with pytest.raises(DamageError, match="truncated: it has 3,145,728 bytes"):
             read(folder, "a", offset, 10)
-    assert [folder.claim("job", b"1"), folder.claim("job", b"2"), folder.claim("job", b"1")] == [1, 0, 0]
+    assert [folder.claim("job", b"1"), folder.claim("job", b"2"), folder.claim("job", b"1")] == [1, 0, 1]
+    assert folder.read("job") == b"1"
     folder.remove("job")
     folder.remove("job")
     for call in (folder.read, folder.stat, lambda name: read(folder, name, 0, 1)):
