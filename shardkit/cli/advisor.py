@@ -12,13 +12,14 @@ from tqdm import tqdm
 
 from shardkit.cores import usable_cores
 from shardkit.errors import ShardkitError
-from shardkit.images.decode import decode
+from shardkit.images.decode import NPY_MAGIC, decode
 from shardkit.loader.geometry import Flip, RandomResizedCrop, Resize
 from shardkit.loader.plan import flatten
 from shardkit.loader.report import Report
 from shardkit.loader.steps import name_of
 from shardkit.loader.webloader import WebLoader
-from shardkit.shards.catalog import Catalog, Data, read_block
+from shardkit.shards.catalog import Catalog, read_block
+from shardkit.shards.places import Data
 from shardkit.writer.write import write
 
 _SAMPLE_IMAGES = 256
@@ -121,7 +122,7 @@ def _sample(catalog: Catalog) -> tuple[list[Any], int]:
         part = catalog.parts[number]
         for data, _ in read_block(part, inner):
             image = part.layout.parse(data, ()).image
-            images.append(decode(image, None) if image[:6] == b"\x93NUMPY" else bytes(image))
+            images.append(decode(image, None) if image[:6] == NPY_MAGIC else bytes(image))
             size += len(data)
             if len(images) == _SAMPLE_IMAGES or size > _SAMPLE_BYTES:
                 return images, size

@@ -4,6 +4,7 @@ import argparse
 
 from shardkit.cli.options import add_data, print_json, storage_options
 from shardkit.errors import DamageError, ShardkitError, printable
+from shardkit.phrases import some
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -32,8 +33,7 @@ def run(args: argparse.Namespace) -> None:
         for folder in folders:
             print(f"{printable(folder.describe())} was written by shardkit, and has its indexes already.")
         if saved:
-            more = f" and {len(saved) - 1:,} more" if len(saved) > 1 else ""
-            print(f"Samples: {samples:,}. Saved {printable(saved[0])}{more}.")
+            print(f"Samples: {samples:,}. Saved {printable(some(saved, 1))}.")
     if failures:
         raise ShardkitError(
             "\n".join([f"{len(failures):,} of {len(tars):,} tars were not indexed.", *failures])

@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont, PngImagePlugin
 
 from shardkit.errors import ShardkitError, printable
+from shardkit.images.ids import resize_ids
+from shardkit.phrases import counted
 from shardkit.shards.fields import NO_CLASS, RESERVED
 from shardkit.storage.local import LocalFolder
 
@@ -35,11 +37,11 @@ def draw_tile(sample: Mapping[str, Any], classes: Sequence[str]) -> Image.Image:
     labels = [int(label) for label in sample["labels"]] if "labels" in sample else None
     colours = [_colour(label) for label in (range(len(boxes)) if labels is None else labels)]
     if "mask" in sample:
-        ids = _fitted(sample["mask"], height, width)
+        ids = resize_ids(np.asarray(sample["mask"]), (height, width))
         for value in np.setdiff1d(ids, (0, NO_CLASS)).tolist():
             _tint(pixels, ids == value, _colour(value))
     for mask, colour in zip(sample.get("masks", ()), colours):
-        _tint(pixels, _fitted(mask, height, width) != 0, colour)
+        _tint(pixels, resize_ids(np.asarray(mask), (height, width)) != 0, colour)
 
     picture = Image.fromarray(pixels)
     names = [_class_name(label, classes) for label in labels or ()]
@@ -107,7 +109,7 @@ def _draw_boxes(
 def _caption(sample: Mapping[str, Any], classes: Sequence[str]) -> str:
     parts = [_class_name(int(sample["label"]), classes)] if "label" in sample else []
     if "boxes" in sample:
-        parts.append(f"{len(sample['boxes'])} {'box' if len(sample['boxes']) == 1 else 'boxes'}")
+        parts.append(counted(len(sample["boxes"]), "box"))
     if "mask" in sample:
         ids = [value for value in np.unique(np.asarray(sample["mask"])).tolist() if value != NO_CLASS]
         parts.append(f"mask ids {' '.join(map(str, ids))}" if ids else "no mask")
@@ -129,13 +131,6 @@ def _has_glyph(character: str) -> bool:
     if character.isascii() or character.isspace():
         return True
     return bytes(_font().getmask(character)) != bytes(_font().getmask("\uffff"))
-
-
-def _fitted(mask: Any, height: int, width: int) -> NDArray[Any]:
-    mask = np.asarray(mask)
-    rows = (np.arange(height) + 0.5) * mask.shape[0] / height
-    columns = (np.arange(width) + 0.5) * mask.shape[1] / width
-    return mask[np.ix_(rows.astype(int), columns.astype(int))]
 
 
 def _tint(pixels: NDArray[np.uint8], where: NDArray[np.bool_], colour: Colour) -> None:

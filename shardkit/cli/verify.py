@@ -4,6 +4,7 @@ import argparse
 
 from shardkit.cli.options import add_data, human_bytes, print_json, storage_options
 from shardkit.errors import ShardkitError, printable
+from shardkit.phrases import counted
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -24,8 +25,8 @@ def run(args: argparse.Namespace) -> None:
         size = human_bytes(report.bytes)
         print(f"No damage. Samples: {report.samples:,}. Shards: {report.shards:,} ({size}).")
     if report.damage:
-        counted = f" {report.sound:,} of {report.samples:,} samples are sound." if report.samples else ""
+        sound = f" {report.sound:,} of {report.samples:,} samples are sound." if report.samples else ""
         raise ShardkitError(
-            f"found {len(report.damage):,} {'fault' if len(report.damage) == 1 else 'faults'}.{counted} "
+            f"found {counted(len(report.damage), 'fault')}.{sound} "
             "Where no fix is given, copy the file again or write the dataset again."
         )

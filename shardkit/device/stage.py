@@ -1,10 +1,8 @@
 """The last stage of the loader: a host batch goes to the device, and is converted and augmented there."""
 
-import contextlib
 import functools
 import itertools
-import random
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +12,7 @@ from numpy.typing import NDArray
 
 from shardkit.device.augment import Augment
 from shardkit.device.decode import decode_batch
+from shardkit.device.generators import generators_for, restored, seed_all
 from shardkit.device.objects import move_annotations
 from shardkit.device.pixels import apply_recipe, describe_images
 from shardkit.device.recipe import COLUMNS
@@ -130,7 +129,9 @@ class DeviceStage:
             self._convert(pending)
         batch, pending.batch, pending.blocks = pending.batch, {}, []
         if self._hook is not None and _has_images(batch):
-            with _seeded(pending.seed, self.device):
+            generators = generators_for(self.device)
+            with restored(generators):
+                seed_all(pending.seed, generators)  # So that a user's `augment` resumes exactly too.
                 batch["image"] = self._hook(batch["image"])
             if batch["image"] is None:
                 raise OptionError("augment returned None. It must return the batch of images.")
@@ -229,24 +230,3 @@ def _each(value: Any, function: Callable[[torch.Tensor], torch.Tensor]) -> Any:
     if type(value) in (list, tuple):
         return type(value)(_each(item, function) for item in value)
     return function(value) if isinstance(value, torch.Tensor) else value
-
-
-@contextlib.contextmanager
-def _seeded(seed: int, device: torch.device) -> Iterator[None]:
-    """Seed the global generators for a while, so that a user's `augment` resumes exactly too."""
-    generators = [torch.default_generator]
-    if device.type == "cuda":
-        generators.append(torch.cuda.default_generators[device.index])
-    saved = [generator.get_state() for generator in generators]
-    python, numpy = random.getstate(), np.random.get_state()
-    for generator in generators:
-        generator.manual_seed(seed)
-    random.seed(seed)
-    np.random.seed(seed >> 32)
-    try:
-        yield
-    finally:
-        for generator, state in zip(generators, saved):
-            generator.set_state(state)
-        random.setstate(python)
-        np.random.set_state(numpy)

@@ -16,6 +16,7 @@ from shardkit.images.extension import native
 
 Buffer = bytes | memoryview
 Pixels = NDArray[Any]  # (H, W, C), uint8 or uint16
+NPY_MAGIC = b"\x93NUMPY"
 MODES = {"RGB": (3, np.uint8), "L": (1, np.uint8), "I;16": (1, np.uint16)}
 
 
@@ -28,7 +29,7 @@ def decode(data: Buffer, mode: str | None = "RGB", *, upright: bool = True) -> P
         grey = header[2] == "Gray" and mode != "RGB"
         with contextlib.suppress(ValueError):  # Pillow forgives more, and says what it cannot.
             return pillow.convert(simplejpeg.decode_jpeg(data, "GRAY" if grey else "RGB"), mode)
-    if data[:6] == b"\x93NUMPY":
+    if data[:6] == NPY_MAGIC:
         return pillow.convert(_read_npy(data), mode)
     image = pillow.open_image(data, max_pixels=sys.maxsize if upright else pillow.MAX_PIXELS)
     pixels = pillow.to_array(image, mode)

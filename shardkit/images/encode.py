@@ -1,16 +1,14 @@
 """Pixels to bytes. Every function takes (H, W, C): uint8 RGB, uint8 grey or uint16 grey."""
 
 import io
-from typing import Any
 
 import numpy as np
 import simplejpeg
-from numpy.typing import NDArray
 from PIL import Image
 
 from shardkit.errors import DamageError
+from shardkit.images.decode import Pixels
 
-Pixels = NDArray[Any]
 _JPEG_SIDE = 65_500
 
 

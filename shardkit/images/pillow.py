@@ -99,16 +99,24 @@ def _sixteen_bit(values: NDArray[Any]) -> NDArray[np.uint16]:
 
 @contextlib.contextmanager
 def _reading() -> Iterator[None]:
-    """Lift Pillow's global pixel limit, which ours replaces, and make its many errors one."""
+    """Make Pillow's many errors one."""
+    try:
+        with no_pixel_limit():
+            yield
+    except (DamageError, MemoryError):
+        raise
+    except Exception as error:  # Each of Pillow's plugins fails in its own way.
+        raise DamageError(f"it cannot be decoded ({error or type(error).__name__})") from None
+
+
+@contextlib.contextmanager
+def no_pixel_limit() -> Iterator[None]:
+    """Lift Pillow's global limit, which ours replaces, until the last thread that needs that is done."""
     with _limit_lock:
         _limit_users.append(_limit_users[0] if _limit_users else Image.MAX_IMAGE_PIXELS)
         Image.MAX_IMAGE_PIXELS = None
     try:
         yield
-    except (DamageError, MemoryError):
-        raise
-    except Exception as error:  # Each of Pillow's plugins fails in its own way.
-        raise DamageError(f"it cannot be decoded ({error or type(error).__name__})") from None
     finally:
         with _limit_lock:
             limit = _limit_users.pop()

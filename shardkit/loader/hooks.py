@@ -1,8 +1,6 @@
 """The user's code that runs for each sample. Only a worker that has some imports this, and torch with it."""
 
 import contextlib
-import random
-import threading
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -14,13 +12,13 @@ from PIL import Image
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
+from shardkit.device.generators import seed_all
 from shardkit.errors import OptionError
 from shardkit.loader.steps import children, name_of, with_children
 from shardkit.shards.fields import Kind
 from shardkit.shards.objects import keep_objects, settle_objects
 
 Sample = dict[str, Any]
-_generators = threading.RLock()
 
 
 class Hooks:
@@ -37,9 +35,7 @@ class Hooks:
 
     def __call__(self, sample: Sample, seed: int) -> Sample:
         """Takes NumPy arrays, the image as (H, W, C), and gives tensors."""
-        torch.default_generator.manual_seed(seed)
-        random.seed(seed)
-        np.random.seed(seed >> 32)
+        seed_all(seed)
         sample = {name: _to_tensor(value) for name, value in sample.items()}
         sample["image"] = sample["image"].permute(2, 0, 1)
         for name, step in self._steps:
@@ -144,19 +140,6 @@ def as_image(image: Any) -> Any:
             "image or a list of those; use sample_transform to return more."
         )
     return _plain(image)
-
-
-@contextlib.contextmanager
-def generators_kept() -> Iterator[None]:
-    """Hooks that run inline seed the global generators, which belong to the user's program."""
-    with _generators:
-        states = torch.get_rng_state(), random.getstate(), np.random.get_state()
-        try:
-            yield
-        finally:
-            torch.set_rng_state(states[0])
-            random.setstate(states[1])
-            np.random.set_state(states[2])
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """What a running loader owns: memory, I/O threads and workers, and each stage's work on one batch."""
 
 import contextlib
+import functools
 import os
 import threading
 from concurrent.futures import Future
@@ -11,13 +12,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from shardkit.device.stage import DeviceStage, Pending
+from shardkit.device.generators import restored
+from shardkit.device.stage import Pending
 from shardkit.draws import hashes
 from shardkit.errors import DamageError, OptionError, ShardkitError
 from shardkit.images.decode import MODES
 from shardkit.loader.arena import Arena, Bytes, Mapping
 from shardkit.loader.collate import to_tensors
-from shardkit.loader.hooks import generators_kept
 from shardkit.loader.maker import Maker
 from shardkit.loader.pool import Pool
 from shardkit.loader.reader import Reader, Ticket
@@ -25,6 +26,8 @@ from shardkit.loader.report import Meter
 from shardkit.loader.setup import Setup
 from shardkit.loader.task import TASK_ROW, Result, Task
 from shardkit.loader.worker import run_task
+
+_inline_hooks = threading.RLock()  # They seed the global generators, so one thread runs them at a time.
 
 
 @dataclass
@@ -50,18 +53,20 @@ class Pipeline:
         pickled = setup.pickled_recipe() if workers else b""
         self.pid = os.getpid()  # A forked child has none of the threads, and must leave the workers alone.
         self.setup, self.workers, self.meter = setup, workers, meter
-        self.stage: DeviceStage = setup.stage
         meter.workers = max(workers, 1)
         self._window, self._batches = Arena(), Arena()
         self._mapping = Mapping(self._window.descriptor)
         self.reader = Reader(setup.catalog, self._window, meter)
         self.pool = Pool(workers, pickled, self._window, self._batches) if workers else None
         self._empty: dict[str, Any] = {}
-        self._maker = Maker(setup.recipe)
         channels, dtype = MODES[setup.recipe.mode]
         height, width = setup.recipe.empty_size if setup.recipe.product == "pixels" else (0, 0)
         # A guess, which grows to fit. A batch that outgrows its slot comes through the connection instead.
         self._sample_bytes = min(height * width * channels * np.dtype(dtype).itemsize, 32 << 20) + 256
+
+    @functools.cached_property
+    def _maker(self) -> Maker:
+        return Maker(self.setup.recipe)
 
     def begin(self, ticket: Ticket, stop: threading.Event) -> Making:
         count = len(ticket.rows)
@@ -72,7 +77,10 @@ class Pipeline:
                 ticket, slot, self.pool.submit(Task(offset, len(slot), count), (ticket, slot), stop)
             )
         future: Future[Result] = Future()
-        with generators_kept() if self.setup.recipe.hooks else contextlib.nullcontext():
+        with contextlib.ExitStack() as stack:
+            if self.setup.recipe.hooks:
+                stack.enter_context(_inline_hooks)
+                stack.enter_context(restored())
             future.set_result(run_task(self._maker, self._mapping, slot, count))
         return Making(ticket, slot, future)
 
@@ -108,7 +116,7 @@ class Pipeline:
                 self._empty = {name: _emptied(value) for name, value in batch.items()}
             else:
                 batch = self._empty or batch
-        pending = self.stage.send(batch, hashes(self.setup.seed, ticket.epoch, "augment", samples))
+        pending = self.setup.stage.send(batch, hashes(self.setup.seed, ticket.epoch, "augment", samples))
         self.meter.add({"transfer": perf_counter() - start}, len(samples))
         return Made(pending, len(samples), skipped)
 

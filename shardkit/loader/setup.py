@@ -6,6 +6,7 @@ from typing import Any
 import cloudpickle
 import torch
 
+from shardkit.checks import one_of
 from shardkit.device.stage import DeviceStage
 from shardkit.errors import OptionError, printable
 from shardkit.images.decode import MODES
@@ -37,9 +38,9 @@ class Setup:
         draft: bool = False,
         on_error: str = "raise",
     ) -> None:
-        _choose("mode", mode, MODES)
-        _choose("decode", decode, ("cpu", "device"))
-        _choose("on_error", on_error, ("raise", "skip"))
+        one_of("mode", mode, MODES)
+        one_of("decode", decode, ("cpu", "device"))
+        one_of("on_error", on_error, ("raise", "skip"))
         if sample_transform is not None and not callable(sample_transform):
             raise OptionError(f"sample_transform must be a function of a sample, not {sample_transform!r}.")
         self.catalog, self.seed, self._sample_transform = catalog, seed, sample_transform
@@ -182,15 +183,3 @@ def _checked_fields(fields: Sequence[str], catalog: Catalog, extensible: bool) -
                 f'{catalog.name} has no field "{printable(name)}". It has {", ".join(map(printable, known))}.'
             )
     return tuple(fields)
-
-
-def _choose(option: str, value: object, choices: Any) -> None:
-    if not isinstance(value, str) or value not in choices:
-        raise OptionError(f"{option} must be {' or '.join(map(repr, choices))}, not {value!r}.")
-
-
-def whole_number(option: str, value: Any, least: int | None) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or (least is not None and value < least):
-        bound = "" if least is None else f" of at least {least}"
-        raise OptionError(f"{option} must be a whole number{bound}, not {value!r}.")
-    return int(value)

@@ -11,6 +11,7 @@ from typing import Any
 import cloudpickle
 import torch
 
+from shardkit.checks import whole_number
 from shardkit.errors import OptionError, ShardkitError, warn
 from shardkit.loader import order
 from shardkit.loader.order import Geometry, Ints, Schedule
@@ -18,9 +19,10 @@ from shardkit.loader.position import Identity, Position, from_state, to_state
 from shardkit.loader.ranks import find_rank
 from shardkit.loader.report import Report
 from shardkit.loader.runner import Runner
-from shardkit.loader.setup import Setup, whole_number
+from shardkit.loader.setup import Setup
 from shardkit.loader.stream import CLOSED
-from shardkit.shards.catalog import Data, open_catalog
+from shardkit.shards.catalog import open_catalog
+from shardkit.shards.places import Data
 from shardkit.storage.urls import without_secrets
 
 
@@ -73,7 +75,7 @@ class WebLoader:
         self._catalog = open_catalog(
             data, storage_options=storage_options, cache=cache, cache_size=cache_size
         )
-        self._identity = Identity(self._catalog.fingerprint, whole_number("seed", seed, None), bool(shuffle))
+        self._identity = Identity(self._catalog.fingerprint, whole_number("seed", seed), bool(shuffle))
         self._setup = Setup(
             self._catalog,
             seed=self._identity.seed,

@@ -14,7 +14,7 @@ import numpy as np
 
 from shardkit.errors import DamageError, OptionError, ShardkitError, warn_once
 from shardkit.shards.index import BLOCK_BYTES, SAMPLE_ROW, Rows, checksum
-from shardkit.shards.part import Allocate, Members, Part, read_rows
+from shardkit.shards.part import Allocate, Members, Part, Recorder, read_rows
 from shardkit.storage.folder import local_path
 from shardkit.storage.local import LocalFolder
 from shardkit.storage.lock import locked
@@ -99,13 +99,13 @@ class CachedPart:
 
     def fetch(self, block: int, members: Members, allocate: Allocate) -> Rows:
         name, count = f"{self.fingerprint}/{block}", int(self.counts[block])
-        buffer = _Once(allocate)
+        buffer = Recorder(allocate)
         if (rows := self._cached(name, count, members, buffer)) is not None:
             return rows
         if buffer.view is None and not self._cache.has_room(name):
             return self.part.fetch(block, members, allocate)
         direct = buffer.view is None and len(members) == count
-        whole = buffer if direct else _Once(lambda size: np.empty(size, np.uint8).data)
+        whole = buffer if direct else Recorder()
         try:
             rows = self.part.fetch(block, np.arange(count), whole)
         except DamageError:
@@ -124,7 +124,7 @@ class CachedPart:
         (buffer.view if buffer.view is not None else allocate(len(body)))[: len(body)] = body
         return rows
 
-    def _cached(self, name: str, count: int, members: Members, buffer: "_Once") -> Rows | None:
+    def _cached(self, name: str, count: int, members: Members, buffer: Recorder) -> Rows | None:
         head, folder = bytearray(_SEAL + count * SAMPLE_ROW.itemsize), self._cache.folder
         try:
             folder.read_into(name, 0, memoryview(head))
@@ -138,18 +138,6 @@ class CachedPart:
                 return None
         warn_once(f"The cache in {folder.describe()} has damaged entries. They are fetched again.")
         return None
-
-
-class _Once:
-    """Keeps the one buffer that a fetch may ask for."""
-
-    def __init__(self, allocate: Allocate) -> None:
-        self._allocate = allocate
-        self.view: memoryview | None = None
-
-    def __call__(self, size: int) -> memoryview:
-        self.view = self._allocate(size)
-        return self.view
 
 
 def _seal(name: str, rows: bytes) -> bytes:

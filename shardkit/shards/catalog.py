@@ -7,13 +7,12 @@ import numpy as np
 import xxhash
 
 from shardkit.errors import DamageError, OptionError, ShardkitError, warn
+from shardkit.phrases import some
 from shardkit.shards.cache import Cache, CachedPart
 from shardkit.shards.foreign import open_tars
 from shardkit.shards.index import checksum
-from shardkit.shards.part import AGAIN, Members, NativePart, Part
-from shardkit.shards.places import Data, Location, NoShardsError, find
-
-__all__ = ["Catalog", "Data", "Location", "NoShardsError", "check_sample", "open_catalog", "read_block"]
+from shardkit.shards.part import AGAIN, Members, NativePart, Part, Recorder
+from shardkit.shards.places import Data, Location, find
 
 
 class Catalog:
@@ -69,14 +68,9 @@ def check_sample(data: memoryview, expected: int) -> None:
 
 def read_block(part: Part, block: int, members: Members | None = None) -> list[tuple[memoryview, int]]:
     """The bytes and the expected checksum of some of a block's samples, or of all."""
-    buffers = []
-
-    def allocate(size: int) -> memoryview:
-        buffers.append(np.empty(size, np.uint8).data)
-        return buffers[0]
-
-    rows = part.fetch(block, np.arange(part.counts[block]) if members is None else members, allocate)
-    return [(buffers[0][at : at + length], expected) for at, length, expected in rows.tolist()]
+    buffer = Recorder()
+    rows = part.fetch(block, np.arange(part.counts[block]) if members is None else members, buffer)
+    return [(buffer.sample(at, length), expected) for at, length, expected in rows.tolist()]
 
 
 def open_catalog(
@@ -111,7 +105,7 @@ def _refuse_disagreement(first: Part, other: Part) -> None:
         )
     if first.classes != other.classes:
         differences = [
-            f"only the {which} has {_some(extra)}"
+            f"only the {which} has {some(map(repr, extra))}"
             for which, one, two in (("first", first, other), ("second", other, first))
             if (extra := sorted(set(one.classes) - set(two.classes)))
         ]
@@ -123,7 +117,3 @@ def _refuse_disagreement(first: Part, other: Part) -> None:
             fix = "Write both again with --classes FILE, a text file that lists all the classes"
         how = "; ".join(differences) or "they are in another order"
         raise ShardkitError(f"{start}, because their classes differ: {how}. {fix}.")
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(map(repr, names[:3])) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")

@@ -7,8 +7,9 @@ from typing import Any, SupportsIndex
 import numpy as np
 
 from shardkit.errors import DamageError
-from shardkit.shards.catalog import Data, check_sample, open_catalog, read_block
+from shardkit.shards.catalog import check_sample, open_catalog, read_block
 from shardkit.shards.fields import Kind
+from shardkit.shards.places import Data
 from shardkit.shards.record import to_arrays
 
 

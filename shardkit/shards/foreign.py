@@ -6,12 +6,13 @@ import numpy as np
 import xxhash
 
 from shardkit.errors import DamageError, MissingFileError, ShardkitError, warn
+from shardkit.phrases import some
 from shardkit.shards.fields import Kind
 from shardkit.shards.foreign_index import TarIndex, open_index
 from shardkit.shards.foreign_layout import Trait, lay_out
 from shardkit.shards.index import Rows, checksum
 from shardkit.shards.manifest import ImageSummary
-from shardkit.shards.part import Allocate, Members, read_rows
+from shardkit.shards.part import Allocate, Members, Recorder, read_rows
 from shardkit.shards.places import Tar, concurrency_of
 from shardkit.shards.record import Layout
 from shardkit.storage.folder import ReplacedError
@@ -24,8 +25,7 @@ class ForeignPart:
 
     def __init__(self, indexes: Sequence[TarIndex]) -> None:
         self.indexes = indexes
-        more = f" and {len(indexes) - 1:,} more" if len(indexes) > 1 else ""
-        self.name = indexes[0].tar.describe() + more
+        self.name = some((index.tar.describe() for index in indexes), 1)
         self.counts = np.concatenate([index.blocks["count"] for index in indexes]).astype(np.int64)
         if not len(self.counts):
             raise ShardkitError(f"There are no samples in {self.name}. A sample is a member such as KEY.jpg.")
@@ -42,19 +42,14 @@ class ForeignPart:
 
     def fetch(self, block: int, members: Members, allocate: Allocate) -> Rows:
         index, inner = self.locate(block)
-        buffers = []
-
-        def remember(size: int) -> memoryview:
-            buffers.append(allocate(size))
-            return buffers[-1]
-
+        buffer = Recorder(allocate)
         try:
-            rows = read_rows(index.tar.folder, index.tar.name, index.rows(inner)[members], remember)
+            rows = read_rows(index.tar.folder, index.tar.name, index.rows(inner)[members], buffer)
         except DamageError:
             _refuse_if_replaced(index)
             raise
         offset, length, expected = rows[-1].item()
-        if checksum(buffers[0][offset : offset + length]) != expected:
+        if checksum(buffer.sample(offset, length)) != expected:
             _refuse_if_replaced(index)
         return rows
 

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from shardkit.errors import DamageError
 from shardkit.shards.fields import RESERVED, Kind
 from shardkit.shards.record import Record
-from shardkit.shards.tarscan import Member, walk
+from shardkit.shards.tarscan import Member, members_in
 
 # Where a sample has several, the first of these is its image.
 _USUAL = ("jpg", "jpeg", "jfif", "image", "img")
@@ -79,7 +79,7 @@ class ForeignLayout:
     upright = False
 
     def parse(self, data: memoryview, wanted: Collection[str]) -> Record:
-        members = _members(data)
+        members = members_by_extension(data)
         image = self._image(members)
         values: dict[str, Any] = {"filename": image.name}
         for extension, name in self.names.items():
@@ -96,7 +96,7 @@ class ForeignLayout:
 
     def identify(self, data: memoryview) -> tuple[str | None, str | None]:
         try:
-            first = next(walk(lambda at, length: data[at : at + length], len(data), whole=False), None)
+            first = next(members_in(data), None)
         except DamageError:
             return None, None
         split = split_name(first.name) if first else None
@@ -146,9 +146,8 @@ def _kind(extension: str, trait: Trait, samples: int) -> Kind:
     return Kind.ARRAY if last == "npy" or last in IMAGES else Kind.VALUE
 
 
-def _members(data: memoryview) -> dict[str, Member]:
-    found = walk(lambda at, length: data[at : at + length], len(data), whole=False)
-    return {split[1]: member for member in found if (split := split_name(member.name))}
+def members_by_extension(data: memoryview) -> dict[str, Member]:
+    return {split[1]: member for member in members_in(data) if (split := split_name(member.name))}
 
 
 def _decoded(extension: str, kind: Kind, body: memoryview) -> Any:

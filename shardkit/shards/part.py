@@ -39,6 +39,22 @@ class Part(Protocol):
         """Where a sample is stored, for a message."""
 
 
+class Recorder:
+    """An `Allocate` that keeps the one buffer that a fetch may ask for. By default it is ordinary memory."""
+
+    def __init__(self, allocate: Allocate = lambda size: np.empty(size, np.uint8).data) -> None:
+        self._allocate = allocate
+        self.view: memoryview | None = None
+
+    def __call__(self, size: int) -> memoryview:
+        self.view = self._allocate(size)
+        return self.view
+
+    def sample(self, offset: int, length: int) -> memoryview:
+        assert self.view is not None
+        return self.view[offset : offset + length]
+
+
 class NativePart:
     """A folder that `shardkit write` made."""
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from shardkit.errors import MissingFileError, OptionError, ShardkitError
+from shardkit.phrases import some
 from shardkit.shards.index import BLOCKS_NAME
 from shardkit.shards.manifest import MANIFEST_NAME
 from shardkit.storage.folder import Entry, Folder, local_path, open_folder
@@ -194,11 +195,10 @@ def contents(folder: Folder) -> Sequence[Folder | Tar]:
 
 
 def _splits_error(folder: Folder, splits: list[str]) -> SplitsError:
-    names = ", ".join(splits[:12]) + (f" and {len(splits) - 12} more" if len(splits) > 12 else "")
     example = folder.describe("train" if "train" in splits else splits[0])
     error = SplitsError(
-        f"{folder.describe()} is not one dataset: it holds {names}. Give one of them, such as {example}, "
-        "or a list of them."
+        f"{folder.describe()} is not one dataset: it holds {some(splits, 12)}. Give one of them, such as "
+        f"{example}, or a list of them."
     )
     error.splits = splits
     return error

@@ -85,6 +85,11 @@ def walk(read: Read, size: int, *, whole: bool = True) -> Iterator[Member]:
         raise DamageError(f"it is truncated: it stops at byte {size:,} with no end mark. Copy it again")
 
 
+def members_in(sample: memoryview) -> Iterator[Member]:
+    """The regular files in a piece of a tar that is in memory."""
+    return walk(lambda at, length: sample[at : at + length], len(sample), whole=False)
+
+
 def is_header(block: bytes) -> bool:
     try:
         stated = int(block[148:156].partition(b"\0")[0], 8)

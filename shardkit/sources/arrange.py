@@ -10,10 +10,11 @@ from typing import Any
 import xxhash
 
 from shardkit.errors import OptionError
+from shardkit.phrases import some
 from shardkit.shards.fields import Kind
 from shardkit.sources.classes import are_numbers, class_name, given_classes
 from shardkit.sources.columns import is_missing
-from shardkit.sources.conventions import family, some
+from shardkit.sources.conventions import family
 from shardkit.sources.documents import shown
 from shardkit.sources.sample import Problem, Sample, Source
 
@@ -28,10 +29,9 @@ def arrange(
     split: Mapping[str, float] | None = None,
     split_by: str | None = None,
     seed: int = 0,
-    storage_options: Mapping[str, Any] | None = None,
 ) -> Source:
     if classes is not None:
-        source = _renumber(source, given_classes(classes, storage_options))
+        source = _renumber(source, given_classes(classes, None))
     if (split or split_by is not None) and any(source.splits.values()):
         source = _divide(source, split, split_by, seed)
     return source

@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from shardkit.errors import OptionError
+from shardkit.phrases import counted, some
 from shardkit.shards.fields import RESERVED, Kind
 from shardkit.sources.cautions import COORDINATES, floats_merge, unmoved
 from shardkit.sources.classes import are_numbers, look_alikes, order_classes, read_class_file
 from shardkit.sources.columns import clean, is_id_name, is_missing, settle, to_number
-from shardkit.sources.conventions import common_folder, counted, folders_of, some
+from shardkit.sources.conventions import common_folder, folders_of
 from shardkit.sources.draft import Draft
 from shardkit.sources.folders import IMAGE_ENDINGS, ending
 from shardkit.sources.sample import Sample, Source

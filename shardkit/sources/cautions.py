@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from shardkit.phrases import some
 from shardkit.shards.fields import Kind
-from shardkit.sources.conventions import family, folders_of, some, split_of_folder
+from shardkit.sources.conventions import family, folders_of, split_of_folder
 from shardkit.sources.sample import Source
 
 COORDINATES = re.compile(

@@ -8,10 +8,10 @@ from itertools import chain
 from typing import Any
 
 from shardkit.errors import ShardkitError
+from shardkit.phrases import counted, some
 from shardkit.sources.boxes import four_numbers, to_corners
 from shardkit.sources.classes import class_name
 from shardkit.sources.columns import Dialect
-from shardkit.sources.conventions import counted, some
 from shardkit.sources.documents import Fault, parse_json, read_text, shown
 from shardkit.sources.draft import Draft, Entry
 from shardkit.sources.masks import match_size

@@ -88,15 +88,3 @@ def closeness(one: str, other: str) -> tuple[bool, int, int]:
     ours, theirs = one.split("/")[:-1], other.split("/")[:-1]
     same_split = family(split_of_folder(one)) == family(split_of_folder(other))
     return same_split, len(set(ours) & set(theirs)), -len(set(theirs) - set(ours))
-
-
-def counted(count: int, noun: str) -> str:
-    plural = noun + ("es" if noun.endswith(("s", "x")) else "s")
-    return f"{count:,} {noun if count == 1 else plural}"
-
-
-def some(names: Iterable[str], limit: int = 3) -> str:
-    """The first few of these, for a message."""
-    names = list(names)
-    more = f" and {len(names) - limit:,} more" if len(names) > limit else ""
-    return ", ".join(names[:limit]) + more

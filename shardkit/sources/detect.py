@@ -2,18 +2,20 @@
 
 import gc
 import os
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from shardkit.checks import one_of
 from shardkit.errors import OptionError, ShardkitError
+from shardkit.phrases import counted, some
 from shardkit.sources import conventions as names
 from shardkit.sources.arrange import arrange
 from shardkit.sources.assemble import assemble
 from shardkit.sources.boxes import BOX_FORMATS
 from shardkit.sources.coco import read_coco
 from shardkit.sources.columns import FIELD_TYPES
-from shardkit.sources.conventions import counted, some
 from shardkit.sources.draft import Draft, Options
 from shardkit.sources.finder import Finder
 from shardkit.sources.folders import Listing, ending, is_image, list_folder
@@ -45,7 +47,7 @@ _READERS = {"json": read_sidecars, "table": read_tables, "coco": read_coco, "lab
 
 
 def is_data_frame(value: object) -> bool:
-    return hasattr(value, "iloc") and hasattr(value, "columns")
+    return "pandas" in sys.modules and isinstance(value, sys.modules["pandas"].DataFrame)
 
 
 def open_source(
@@ -62,14 +64,15 @@ def open_source(
     split: Mapping[str, float] | None = None,
     split_by: str | None = None,
     seed: int = 0,
-    storage_options: Mapping[str, Any] | None = None,
 ) -> Source:
     """Read a folder, an annotation file or a DataFrame, and check every annotation in it."""
     format = format and _ALIASES.get(format.lower(), format.lower())
-    _check_choice("--format", format, FORMATS)
-    _check_choice("--box-format", box_format, BOX_FORMATS)
+    if format is not None:
+        one_of("--format", format, FORMATS)
+    if box_format is not None:
+        one_of("--box-format", box_format, BOX_FORMATS)
     for name, kind in (field_types or {}).items():
-        _check_choice(f"the type in --field {name}", kind, FIELD_TYPES)
+        one_of(f"the type in --field {name}", kind, FIELD_TYPES)
     finder, annotations, is_whole = _locate(source, annotations)
     options = Options(
         box_format,
@@ -93,17 +96,10 @@ def open_source(
                 f"{found.description} describes no image under {finder.top}. Check the paths."
             )
         found.roots += [mask_folder] if mask_folder else []
-        return arrange(
-            found, classes=classes, split=split, split_by=split_by, seed=seed, storage_options=storage_options
-        )
+        return arrange(found, classes=classes, split=split, split_by=split_by, seed=seed)
     finally:
         if collecting:
             gc.enable()
-
-
-def _check_choice(what: str, value: Any, choices: tuple[str, ...]) -> None:
-    if value is not None and value not in choices:
-        raise OptionError(f"{what} is {value!r}. Use one of {', '.join(choices)}.")
 
 
 def _locate(source: Any, annotations: Any) -> tuple[Finder, Any, bool]:

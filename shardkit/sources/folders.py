@@ -11,6 +11,7 @@ from typing import BinaryIO
 from PIL import Image
 
 from shardkit.errors import ShardkitError
+from shardkit.images.pillow import no_pixel_limit
 from shardkit.sources.documents import Fault
 
 # A file with one of these endings is meant as an image, so one that cannot be read is an error.
@@ -95,9 +96,8 @@ def is_image(path: str) -> bool:
 @contextmanager
 def opened(path: str | BinaryIO, what: str = "") -> Iterator[Image.Image]:
     """An image of any size, with only its header read. Check its size before touching its pixels."""
-    limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
     try:
-        with warnings.catch_warnings(action="ignore"), Image.open(path) as image:
+        with no_pixel_limit(), warnings.catch_warnings(action="ignore"), Image.open(path) as image:
             if image.format in _NOT_DECODED:
                 raise ValueError(f"it is {image.format}")
             yield image
@@ -105,8 +105,6 @@ def opened(path: str | BinaryIO, what: str = "") -> Iterator[Image.Image]:
         raise
     except Exception as error:  # Pillow fails in many ways on files that are not images
         raise Fault(f"{what or path} cannot be read as an image ({error}). Replace it.") from None
-    finally:
-        Image.MAX_IMAGE_PIXELS = limit
 
 
 def image_sizes(path: str) -> list[tuple[int, int]]:

@@ -4,8 +4,9 @@ import bisect
 from collections import defaultdict
 
 from shardkit.errors import ShardkitError
+from shardkit.phrases import counted, some
 from shardkit.sources.columns import clean
-from shardkit.sources.conventions import counted, folder_of, is_image_folder, name_of, some, split_named
+from shardkit.sources.conventions import folder_of, is_image_folder, name_of, split_named
 from shardkit.sources.draft import Draft, Entry
 
 

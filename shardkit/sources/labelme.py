@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from shardkit.phrases import counted
 from shardkit.sources.classes import class_name
 from shardkit.sources.columns import Dialect
-from shardkit.sources.conventions import counted, folder_of, name_of, stem_of
+from shardkit.sources.conventions import folder_of, name_of, stem_of
 from shardkit.sources.documents import Fault, parse_json, read_text, shown
 from shardkit.sources.draft import Draft, Entry
 from shardkit.sources.folders import opened

@@ -13,8 +13,9 @@ from PIL import Image
 
 from shardkit.errors import DamageError, ShardkitError
 from shardkit.images.pillow import MAX_PIXELS, open_image
+from shardkit.phrases import counted, some
 from shardkit.sources import conventions as names
-from shardkit.sources.conventions import counted, folder_of, name_of, some, stem_of
+from shardkit.sources.conventions import folder_of, name_of, stem_of
 from shardkit.sources.documents import Fault, read_text
 from shardkit.sources.draft import Draft, Entry
 from shardkit.sources.finder import Finder

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from shardkit.phrases import some
 from shardkit.shards.rle import to_runs
 from shardkit.sources.boxes import BOX_FORMATS, box_keys, four_numbers
 from shardkit.sources.classes import class_name
 from shardkit.sources.columns import is_missing
-from shardkit.sources.conventions import some
 from shardkit.sources.documents import Fault, parse_json, shown
 from shardkit.sources.draft import Draft, Entry
 from shardkit.sources.masks import match_size

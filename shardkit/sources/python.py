@@ -13,8 +13,10 @@ from typing import Any
 
 from tqdm import tqdm
 
+from shardkit.checks import one_of
 from shardkit.errors import DamageError, OptionError, ShardkitError
 from shardkit.shards.fields import Kind
+from shardkit.sources.boxes import BOX_FORMATS
 from shardkit.sources.python_fields import Column, Field, decide_classes, decide_fields
 from shardkit.sources.python_nested import nested_masks
 from shardkit.sources.python_rows import Row, Spool, as_dict, given, unpack_mask
@@ -112,8 +114,8 @@ def read_python(
     field_types: Mapping[str, str] | None = None,
 ) -> Source:
     """Read the source once, into `spool`. `classes` names numbered labels where the source does not."""
-    if box_format not in (None, "xyxy", "xywh", "cxcywh"):
-        raise OptionError(f"box_format must be 'xyxy', 'xywh' or 'cxcywh', not {box_format!r}.")
+    if box_format is not None:
+        one_of("box_format", box_format, BOX_FORMATS)
     label_key = label_column or "label"
     box_format = box_format or ("xywh" if _is_coco(source) else None)
     rows, seen = Spool(spool, box_format, image_column, field_types or ()), _Seen()

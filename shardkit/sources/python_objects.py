@@ -18,8 +18,8 @@ from PIL import Image, ImageOps
 
 from shardkit.images.encode import encode_npy
 from shardkit.images.pillow import open_image, to_array
+from shardkit.sources.documents import MAX_DEPTH
 
-MAX_DEPTH = 64
 _CHANNELS = (1, 2, 3, 4)
 
 

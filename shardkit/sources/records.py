@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from shardkit.errors import OptionError, ShardkitError
+from shardkit.phrases import counted, some
 from shardkit.shards.rle import to_runs
 from shardkit.sources.boxes import settle_boxes
 from shardkit.sources.classes import class_name
 from shardkit.sources.columns import is_missing, to_number
-from shardkit.sources.conventions import counted, folders_of, name_of, some, split_of_folder
+from shardkit.sources.conventions import folders_of, name_of, split_of_folder
 from shardkit.sources.documents import Fault, locate, shown
 from shardkit.sources.draft import Draft, Entry
 from shardkit.sources.folders import IMAGE_ENDINGS, ending

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from shardkit.sources.conventions import common_folder, counted, folder_of, name_of, some, stem_of
+from shardkit.phrases import counted, some
+from shardkit.sources.conventions import common_folder, folder_of, name_of, stem_of
 from shardkit.sources.documents import Fault, parse_json, read_text, shown
 from shardkit.sources.draft import Draft, Entry
 from shardkit.sources.folders import ending

@@ -3,8 +3,9 @@
 from collections import defaultdict
 
 from shardkit.errors import ShardkitError
+from shardkit.phrases import counted, some
 from shardkit.sources import conventions as names
-from shardkit.sources.conventions import counted, family, folder_of, some, split_of_folder
+from shardkit.sources.conventions import family, folder_of, split_of_folder
 from shardkit.sources.draft import Draft, Entry
 
 

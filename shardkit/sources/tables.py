@@ -6,9 +6,10 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from shardkit.errors import ShardkitError
+from shardkit.phrases import some
 from shardkit.sources.classes import class_name
 from shardkit.sources.columns import Dialect, is_missing, storable
-from shardkit.sources.conventions import in_mask_folder, name_of, some, stem_of
+from shardkit.sources.conventions import in_mask_folder, name_of, stem_of
 from shardkit.sources.delimited import parse_delimited
 from shardkit.sources.documents import Fault, lines_of, parse_json, read_text, shown
 from shardkit.sources.draft import Draft, Entry

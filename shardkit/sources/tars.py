@@ -14,11 +14,12 @@ from typing import Any
 import numpy as np
 
 from shardkit.errors import DamageError, ShardkitError
+from shardkit.phrases import some
 from shardkit.shards.catalog import Catalog, check_sample, read_block
 from shardkit.shards.fields import Kind
 from shardkit.shards.foreign import ForeignPart
 from shardkit.shards.foreign_index import TarIndex, build, parse
-from shardkit.shards.foreign_layout import decode_mask
+from shardkit.shards.foreign_layout import decode_mask, members_by_extension
 from shardkit.shards.index import Rows
 from shardkit.shards.manifest import MANIFEST_NAME
 from shardkit.shards.part import NativePart
@@ -32,8 +33,8 @@ from shardkit.shards.places import (
     is_pattern,
     is_tar_name,
 )
-from shardkit.shards.tarscan import is_header, walk
-from shardkit.sources.conventions import family, some, split_of_file
+from shardkit.shards.tarscan import is_header
+from shardkit.sources.conventions import family, split_of_file
 from shardkit.sources.sample import FileRange, Problem, Sample, Source
 from shardkit.storage.folder import Folder, local_path, open_folder
 from shardkit.storage.local import LocalFolder
@@ -240,13 +241,7 @@ def _sample(part: Any, data: memoryview, path: str, offset: int) -> Sample:
     if "label" in values and not 0 <= values["label"] < len(part.classes):
         raise DamageError(f"its label is {values['label']}, which is no class. Remove the .cls members")
     if "mask" in fields:  # Kept compressed until a worker needs it.
-        members = walk(lambda at, length: data[at : at + length], len(data), whole=False)
-        if (
-            mask := next(
-                (x for x in members if x.name.rpartition("/")[2].partition(".")[2].lower() == "mask.png"),
-                None,
-            )
-        ) is None:
+        if (mask := members_by_extension(data).get("mask.png")) is None:
             raise DamageError("it has no .mask.png member, as other samples do")
         values["mask"] = functools.partial(_mask, bytes(data[mask.offset : mask.offset + mask.size]))
     # The image is a slice of `data`, and only the addresses tell where it starts.

@@ -8,11 +8,12 @@ from xml.etree.ElementTree import Element
 import numpy as np
 
 from shardkit.errors import ShardkitError
+from shardkit.phrases import counted, some
 from shardkit.shards.rle import to_runs
 from shardkit.sources.boxes import four_numbers, to_corners
 from shardkit.sources.classes import class_name
 from shardkit.sources.columns import Dialect
-from shardkit.sources.conventions import counted, folder_of, name_of, some, stem_of
+from shardkit.sources.conventions import folder_of, name_of, stem_of
 from shardkit.sources.documents import Fault, lines_of, parse_xml, read_text
 from shardkit.sources.draft import Draft, Entry
 from shardkit.sources.folders import image_sizes
@@ -24,18 +25,8 @@ from shardkit.sources.sidecars import describe_files
 # The ids in the challenge's own masks.
 _CLASSES = (
     *("background", "aeroplane", "bicycle", "bird", "boat", "bottle", "bus", "car", "cat", "chair", "cow"),
-    *(
-        "diningtable",
-        "dog",
-        "horse",
-        "motorbike",
-        "person",
-        "pottedplant",
-        "sheep",
-        "sofa",
-        "train",
-        "tvmonitor",
-    ),
+    *("diningtable", "dog", "horse", "motorbike", "person", "pottedplant", "sheep", "sofa", "train"),
+    "tvmonitor",
 )
 _FLAGS = ("difficult", "truncated", "occluded")
 

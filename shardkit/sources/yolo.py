@@ -8,11 +8,12 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from shardkit.errors import ShardkitError
+from shardkit.phrases import counted, some
 from shardkit.sources import conventions as names
 from shardkit.sources.boxes import LARGEST_FRACTION, to_corners
 from shardkit.sources.classes import is_class_file, numbered_names, read_class_file
 from shardkit.sources.columns import Dialect
-from shardkit.sources.conventions import counted, folder_of, name_of, some, split_of_folder, stem_of
+from shardkit.sources.conventions import folder_of, name_of, split_of_folder, stem_of
 from shardkit.sources.documents import Fault, lines_of, parse_yaml, read_text, shown
 from shardkit.sources.draft import Draft, Entry
 from shardkit.sources.folders import ending

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import BinaryIO
 from shardkit.errors import MissingFileError, ShardkitError
 from shardkit.storage.folder import Entry, TruncatedError
 
-PARTIAL = ".partial"  # ends the hidden name of a file that is still being written
+PARTIAL = re.compile(r"\.(.+)\.[0-9a-f]+\.partial")  # the hidden name of a file that is still being written
 
 
 class LocalFolder:
@@ -73,7 +74,7 @@ class LocalFolder:
     @contextlib.contextmanager
     def create(self, name: str) -> Iterator[BinaryIO]:
         final = self.path / name
-        partial = final.with_name(f".{final.name}.{uuid.uuid4().hex[:8]}{PARTIAL}")
+        partial = final.with_name(f".{final.name}.{uuid.uuid4().hex[:8]}.partial")
         with self._explained("write", name):
             final.parent.mkdir(parents=True, exist_ok=True)
             try:

@@ -9,12 +9,12 @@ from typing import Any, TypeVar
 
 from tqdm import tqdm
 
+from shardkit.checks import whole_number
 from shardkit.cores import usable_cores
 from shardkit.errors import OptionError
 from shardkit.executors import as_executor, ordered_map, parallelism
 from shardkit.writer.job import Job, Split
 from shardkit.writer.prepare import Item, Prepared
-from shardkit.writer.recipe import whole
 from shardkit.writer.tar import packed_length
 
 Result = TypeVar("Result")
@@ -79,7 +79,7 @@ def hire(workers: int | None, executor: Any) -> Iterator[Crew]:
         if workers is not None:
             raise OptionError("Give workers or an executor, not both: an executor has workers of its own.")
         yield Crew(as_executor(executor), parallelism(executor), remote=True)
-    elif (count := usable_cores() if workers is None else whole("workers", workers, least=0)) == 0:
+    elif (count := usable_cores() if workers is None else whole_number("workers", workers, 0)) == 0:
         yield Crew(None, 1, remote=False)
     else:
         # Reading, indexing, decoding, resizing and encoding all release the GIL.

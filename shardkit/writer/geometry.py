@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardkit.errors import DamageError, ShardkitError
+from shardkit.images.ids import resize_ids
 from shardkit.images.pillow import turn_upright
 from shardkit.shards.fields import NO_CLASS, Kind
 from shardkit.shards.rle import from_runs, to_runs
@@ -62,7 +63,7 @@ def place(
         values.update(_clipped(boxes, values, fields, frame.upright, size, events))
     if "masks" in fields and (sideways or size != drawn_on):
         values["masks"] = [
-            to_runs(_nearest(turn_upright(from_runs(runs, *drawn_on), orientation), size))
+            to_runs(resize_ids(turn_upright(from_runs(runs, *drawn_on), orientation), size))
             for runs in values["masks"]
         ]
     if "mask" in fields:
@@ -74,7 +75,7 @@ def place(
             outlined = isinstance(drawing, ShapeMask) and any(drawing.shape) and not size_of([drawing.shape])
             if outlined and not values["mask"].any():
                 events["outside_masks"] += 1
-            values["mask"] = np.ascontiguousarray(_nearest(turn_upright(values["mask"], orientation), size))
+            values["mask"] = np.ascontiguousarray(resize_ids(turn_upright(values["mask"], orientation), size))
     return values
 
 
@@ -120,11 +121,3 @@ def _clipped(
         if len(column) != len(boxes):
             raise DamageError(f"it has {len(boxes)} boxes and {len(column)} {name}. Give one for each box")
     return {name: [x for x, keep in zip(column, kept.tolist()) if keep] for name, column in objects.items()}
-
-
-def _nearest(mask: NDArray[Any], size: tuple[int, int]) -> NDArray[Any]:
-    """Each pixel takes the one under its centre, so that the mask does not drift off the image."""
-    if mask.shape == size:
-        return mask
-    rows, columns = ((2 * np.arange(new) + 1) * old // (2 * new) for old, new in zip(mask.shape, size))
-    return mask[rows][:, columns]

@@ -1,7 +1,6 @@
 """Hands a source to the reader for its kind: files, tars or Python objects."""
 
 import os
-import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,7 @@ from shardkit.errors import OptionError, ShardkitError
 from shardkit.sources.arrange import arrange
 from shardkit.sources.cautions import cautions
 from shardkit.sources.classes import given_classes
-from shardkit.sources.detect import open_source
+from shardkit.sources.detect import is_data_frame, open_source
 from shardkit.sources.python import read_python
 from shardkit.sources.sample import Source
 from shardkit.sources.tars import is_tars, read_tars
@@ -38,7 +37,7 @@ def _read(
         _refuse_others(options, (), "tars")
         _refuse_overlap([source] if is_path else source, dest)
         found = read_tars(source, spool=spool, storage_options=storage_options)
-    elif is_path or _is_frame(source):
+    elif is_path or is_data_frame(source):
         return open_source(source, **options)
     else:
         _refuse_others(options, _PYTHON, "a Python source")
@@ -49,10 +48,6 @@ def _read(
 def _says_files(source: Any, options: Mapping[str, Any]) -> bool:
     """A folder of a few images may hold a tar too."""
     return os.path.isdir(source) and any(options[name] is not None for name in ("annotations", "format"))
-
-
-def _is_frame(source: Any) -> bool:
-    return "pandas" in sys.modules and isinstance(source, sys.modules["pandas"].DataFrame)
 
 
 def _refuse_others(options: Mapping[str, Any], allowed: tuple[str, ...], kind: str) -> None:

@@ -6,6 +6,7 @@ import re
 from shardkit.shards.index import BLOCKS_NAME
 from shardkit.shards.manifest import MANIFEST_NAME
 from shardkit.shards.places import JOB_NAME
+from shardkit.storage.local import PARTIAL
 
 TIMM_NAME = "_info.json"
 OPEN_CLIP_NAME = "sizes.json"
@@ -13,7 +14,6 @@ HUGGING_FACE_NAME = ".huggingface.yaml"
 FIXED_NAMES = (MANIFEST_NAME, BLOCKS_NAME, TIMM_NAME, OPEN_CLIP_NAME, HUGGING_FACE_NAME, JOB_NAME)
 
 _NUMBERED = re.compile(r"shard-\d{6,}\.(tar|index|receipt)")
-_PARTIAL = re.compile(r"\.(.+)\.[0-9a-f]+\.partial")
 
 
 def shard_name(number: int) -> str:
@@ -32,5 +32,5 @@ def is_output(path: str) -> bool:
 
 def is_partial(path: str) -> bool:
     """Whether this is what a killed write leaves of a file that it had open."""
-    match = _PARTIAL.fullmatch(posixpath.basename(path))
+    match = PARTIAL.fullmatch(posixpath.basename(path))
     return match is not None and is_output(match[1])

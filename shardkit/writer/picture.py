@@ -10,11 +10,11 @@ import simplejpeg
 from PIL import Image
 
 from shardkit.errors import DamageError
-from shardkit.images.decode import decode
-from shardkit.images.encode import Pixels, encode_jpeg, encode_npy, encode_png
+from shardkit.images.decode import NPY_MAGIC, Pixels, decode
+from shardkit.images.encode import encode_jpeg, encode_npy, encode_png
 from shardkit.images.extension import native
 from shardkit.images.pillow import check_pixels, open_image, orientation, to_array, turn_upright
-from shardkit.images.render import resize_natively
+from shardkit.images.render import draft_factor, resize_natively
 from shardkit.images.seek import build_index
 from shardkit.images.view import View
 from shardkit.writer.recipe import DEFAULT_QUALITY, Recipe
@@ -22,15 +22,9 @@ from shardkit.writer.upright import Frame
 
 _KEPT = {"JPEG": "jpg", "MPO": "jpg", "PNG": "png", "WEBP": "webp"}
 _WANTED = {"jpeg": "jpg", "png": "png", "raw": "npy"}
-_NPY = b"\x93NUMPY"
 _PNG_METADATA = (b"eXIf", b"Xtexif", b"Raw profile type exif", b"XML:com.adobe.xmp")
 _ARITHMETIC = re.compile(b"\xff[\xc9\xca]")
 _LOST_DATA = re.compile("premature end|bad Huffman|bad arithmetic|instead of RST", re.IGNORECASE)
-# A scaled decode filters differently from the resize. With this many decoded pixels to each stored one,
-# the resize's filter dominates.
-_DRAFT_MARGIN = 2
-# Its last row and column average in the encoder's padding, which shows unless they are a small share.
-_DRAFT_LEAST_SIDE = {2: 128, 4: 512, 8: 2048}
 
 
 @dataclass
@@ -65,7 +59,8 @@ def store_picture(data: bytes, recipe: Recipe) -> Picture:
         deep = not seek and _pixels(data, found, image).dtype != np.uint8
         return Picture(extension, data, seek, frame, size, deep, events)
 
-    scale = _draft_scale(frame, size) if recipe.draft and found == "jpg" else 1
+    drafts = recipe.draft and found == "jpg"
+    scale = draft_factor(View.whole(*frame.upright).resized(*size, False)) if drafts else 1
     if scale == 1 or (pixels := _drafted(data, frame, size, scale)) is None:
         pixels = _resized(turn_upright(_pixels(data, found, image), frame.orientation), frame.upright, size)
     if extension == "jpg":
@@ -81,7 +76,7 @@ def store_picture(data: bytes, recipe: Recipe) -> Picture:
 def _open(data: bytes, recipe: Recipe) -> tuple[Frame, str | None, Image.Image | None]:
     """The frame, the extension under which the bytes could be kept, and Pillow's image if it was needed."""
     image, found, turn = None, None, 1
-    if data.startswith(_NPY):
+    if data.startswith(NPY_MAGIC):
         height, width = decode(data, None).shape[:2]
     elif size := plain_jpeg_size(data):
         (height, width), found = size, "jpg"
@@ -176,14 +171,6 @@ def _resized(pixels: Pixels, full: tuple[int, int], size: tuple[int, int], scale
     box = (0, 0, full[1] / scale, full[0] / scale)
     resized = np.asarray(image.resize(size[::-1], Image.Resampling.BILINEAR, box))
     return (np.rint(resized).astype(np.uint16) if deep else resized).reshape(*size, -1)
-
-
-def _draft_scale(frame: Frame, size: tuple[int, int]) -> int:
-    room = min(full / (_DRAFT_MARGIN * side) for full, side in zip(frame.upright, size))
-    fit = [
-        scale for scale, least in _DRAFT_LEAST_SIDE.items() if scale <= room and min(frame.upright) >= least
-    ]
-    return max(fit, default=1)
 
 
 def _drafted(data: bytes, frame: Frame, size: tuple[int, int], scale: int) -> Pixels | None:

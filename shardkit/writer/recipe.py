@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
+from shardkit.checks import one_of, whole_number
 from shardkit.errors import OptionError
 
 ENCODINGS = ("keep", "jpeg", "png", "raw")
@@ -36,35 +37,20 @@ class Recipe:
 
 
 def make_recipe(resize: Any, encoding: Any, quality: Any, page: Any, draft: Any, max_pixels: Any) -> Recipe:
-    max_pixels = whole("max_pixels", max_pixels, least=1)
+    max_pixels = whole_number("max_pixels", max_pixels, 1)
     if isinstance(resize, tuple | list) and len(resize) == 2:
-        resize = (whole("resize's height", resize[0], least=1), whole("resize's width", resize[1], least=1))
+        resize = (whole_number("resize's height", resize[0], 1), whole_number("resize's width", resize[1], 1))
         if resize[0] * resize[1] > max_pixels:
             raise OptionError(f"resize={resize} is past the limit of {max_pixels:,} pixels (max_pixels).")
     elif isinstance(resize, Integral):
-        resize = whole("resize", resize, least=1)
+        resize = whole_number("resize", resize, 1)
     elif resize is not None:
         raise OptionError(f"resize must be the short side (256) or (height, width), not {resize!r}.")
-    choose("encoding", encoding, ENCODINGS)
+    one_of("encoding", encoding, ENCODINGS)
     if quality is not None:
-        quality = whole("quality", quality, least=1, most=100)
+        quality = whole_number("quality", quality, 1, 100)
         if encoding in ("png", "raw"):
             raise OptionError(
                 f"quality is for JPEGs, and encoding {encoding!r} is lossless. Drop one of them."
             )
-    return Recipe(resize, encoding, quality, whole("page", page), bool(draft), max_pixels)
-
-
-def whole(name: str, value: Any, *, least: int | None = None, most: int | None = None) -> int:
-    if not isinstance(value, Integral) or isinstance(value, bool):
-        raise OptionError(f"{name} must be a whole number, not {value!r}.")
-    number = int(value)
-    if (least is not None and number < least) or (most is not None and number > most):
-        bounds = f"at least {least}" if most is None else f"from {least} to {most}"
-        raise OptionError(f"{name} must be {bounds}, not {number}.")
-    return number
-
-
-def choose(name: str, value: Any, choices: tuple[str, ...]) -> None:
-    if value not in choices:
-        raise OptionError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+    return Recipe(resize, encoding, quality, whole_number("page", page), bool(draft), max_pixels)

@@ -6,8 +6,9 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
 
 from shardkit.errors import ShardkitError
+from shardkit.phrases import counted, some
 from shardkit.shards.manifest import MANIFEST_NAME
-from shardkit.sources.conventions import family, some
+from shardkit.sources.conventions import family
 from shardkit.sources.sample import Problem, Source
 from shardkit.writer.crew import Crew
 from shardkit.writer.destination import Destination
@@ -16,7 +17,7 @@ from shardkit.writer.others import side_files
 from shardkit.writer.packer import Packer, put
 from shardkit.writer.prepare import Prepared, Preparer, encoders
 from shardkit.writer.recipe import Recipe
-from shardkit.writer.summary import COUNTS, BadSourceError, Summary, plural, refusal
+from shardkit.writer.summary import COUNTS, BadSourceError, Summary, refusal
 
 
 @dataclass
@@ -117,7 +118,7 @@ class Run:
         training = [numbers for name, numbers in used.items() if family(name) == "train"]
         for name, numbers in used.items() if training else ():
             if lacking := [self.source.classes[number] for number in sorted(numbers.difference(*training))]:
-                yield f"{name} has {plural(len(lacking), 'class')} that train lacks: {some(lacking, 6)}"
+                yield f"{name} has {counted(len(lacking), 'class')} that train lacks: {some(lacking, 6)}"
 
     def _summary(self, packers: dict[str, Packer], continued: int) -> Summary:
         tallies = [packer.tally for packer in packers.values()]

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from shardkit.errors import ShardkitError, printable
+from shardkit.phrases import counted
 from shardkit.sources.sample import Problem
 
 _SHOWN = 20
@@ -42,7 +43,7 @@ class Summary:
 
     def __repr__(self) -> str:
         lines = [
-            f"Wrote {plural(self.samples, 'sample')} in {plural(self.shards, 'shard')} "
+            f"Wrote {counted(self.samples, 'sample')} in {counted(self.shards, 'shard')} "
             f"({self.bytes / 1e6:,.1f} MB) to {self.destination}",
             f"  source   {self.source}",
             f"  fields   {', '.join(f'{name} ({kind})' for name, kind in self.fields.items())}",
@@ -55,10 +56,12 @@ class Summary:
                 f"  splits   {', '.join(f'{name} {count:,}' for name, count in self.splits.items())}"
             )
         if self.continued:
-            lines.append(f"  Continued after {plural(self.continued, 'shard')} that an earlier run finished.")
+            lines.append(
+                f"  Continued after {counted(self.continued, 'shard')} that an earlier run finished."
+            )
         for key, (noun, what) in COUNTS.items():
             if self.counts[key]:
-                lines.append(f"  {plural(self.counts[key], noun)} {what}")
+                lines.append(f"  {counted(self.counts[key], noun)} {what}")
         lines += [f"  {note}" for note in self.notes]
         if self.skipped:
             lines.append(f"Skipped {len(self.skipped):,}:")
@@ -82,10 +85,6 @@ def refusal(problems: Sequence[Problem], *, can_skip: bool = True) -> BadSourceE
     return BadSourceError(
         "\n".join([*lines, f"Fix or remove {them}, or pass --on-error skip to write the rest."])
     )
-
-
-def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith(('x', 's')) else 's'}"
 
 
 def _line(problem: Problem) -> str:

@@ -7,9 +7,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from shardkit.checks import one_of, whole_number
 from shardkit.errors import OptionError, warn
 from shardkit.images.extension import warn_if_missing
 from shardkit.images.pillow import MAX_PIXELS
+from shardkit.phrases import counted
 from shardkit.storage.folder import open_folder
 from shardkit.storage.sizes import parse_bytes
 from shardkit.writer.crew import hire
@@ -17,9 +19,9 @@ from shardkit.writer.destination import Destination
 from shardkit.writer.intake import read_source
 from shardkit.writer.job import survey
 from shardkit.writer.prepare import encoders
-from shardkit.writer.recipe import choose, make_recipe, whole
+from shardkit.writer.recipe import make_recipe
 from shardkit.writer.run import Run
-from shardkit.writer.summary import Summary, plural
+from shardkit.writer.summary import Summary
 
 
 def write(
@@ -82,8 +84,8 @@ def write(
         storage_options: For object stores.
     """
     recipe = make_recipe(resize, encoding, quality, page, draft, max_pixels)
-    shard_size, seed = parse_bytes("shard_size", shard_size), whole("seed", seed)
-    choose("on_error", on_error, ("raise", "skip"))
+    shard_size, seed = parse_bytes("shard_size", shard_size), whole_number("seed", seed)
+    one_of("on_error", on_error, ("raise", "skip"))
     if not isinstance(dest, str | os.PathLike) or not os.fspath(dest):
         raise OptionError(f"dest must be a folder or a URL, not {dest!r}.")
     destination = Destination(open_folder(dest, storage_options), overwrite=overwrite)
@@ -114,5 +116,5 @@ def write(
         job = survey(found, options, seed, spool)
         summary = Run(found, job, recipe, crew, destination, shard_size, on_error == "skip").complete()
     if summary.skipped:
-        warn(f"Skipped {plural(len(summary.skipped), 'bad sample')}; the summary lists them.")
+        warn(f"Skipped {counted(len(summary.skipped), 'bad sample')}; the summary lists them.")
     return summary

@@ -216,7 +216,7 @@ def test_mixed_sizes_suggest_resize(shards, transform):
         ({"fields": ("image", "boxes")}, "no field.*label"),
         ({"transform": v2.ToImage}, r"ToImage\(...\)"),
         ({"transform": v2.RandomCrop(90)}, r"\.jpg.*RandomCrop takes 90x90"),
-        ({"on_error": "ignore"}, "'raise' or 'skip'"),
+        ({"on_error": "ignore"}, "Use one of raise, skip"),
         ({"rank": 2, "world_size": 2}, "rank must"),
         ({"world_size": 2}, "both rank and world_size"),
         ({"batch_size": 100, "drop_last": True}, "leaves nothing"),
