@@ -1,5 +1,9 @@
 #include "jpeg.h"
 
+#if HAVE_AVX2
+#include <emmintrin.h>
+#endif
+
 static const char UNSUPPORTED[] = "not a single-scan baseline JPEG of a common sampling";
 static const char BAD_HEADER[] = "the JPEG header is malformed";
 
@@ -155,16 +159,34 @@ Error parse_jpeg(Span file, Jpeg *jpeg) {
     }
 }
 
+size_t copy_until_ff(const uint8_t *from, size_t size, uint8_t *out) {
+    size_t done = 0;
+#if HAVE_AVX2 /* Every x86-64 has SSE2. One byte in 256 is 0xFF, which is too often for two library calls. */
+    const __m128i ff = _mm_set1_epi8(-1);
+    for (; size - done >= 32; done += 32) {
+        __m128i low = _mm_loadu_si128((const __m128i *)(from + done));
+        __m128i high = _mm_loadu_si128((const __m128i *)(from + done + 16));
+        _mm_storeu_si128((__m128i *)(out + done), low);
+        _mm_storeu_si128((__m128i *)(out + done + 16), high);
+        unsigned found = (unsigned)_mm_movemask_epi8(_mm_cmpeq_epi8(low, ff)) |
+                         (unsigned)_mm_movemask_epi8(_mm_cmpeq_epi8(high, ff)) << 16;
+        if (found) return done + (size_t)__builtin_ctz(found);
+    }
+#endif
+    const uint8_t *found = memchr(from + done, 0xFF, size - done);
+    if (found) size = (size_t)(found - from);
+    memcpy(out + done, from + done, size - done);
+    return size;
+}
+
 size_t unstuff(Span scan, size_t *at, size_t stop, uint8_t *out) {
     size_t from = *at, written = 0;
     stop = MIN(stop, scan.size);
     while (from < stop) {
-        const uint8_t *found = memchr(scan.data + from, 0xFF, stop - from);
-        size_t plain = found ? (size_t)(found - scan.data) - from : stop - from;
-        memcpy(out + written, scan.data + from, plain);
+        size_t plain = copy_until_ff(scan.data + from, stop - from, out + written);
         written += plain;
         from += plain;
-        if (!found || from + 1 == scan.size || found[1]) break;
+        if (from == stop || from + 1 == scan.size || scan.data[from + 1]) break;
         out[written++] = 0xFF;
         from += 2;
     }

@@ -47,7 +47,10 @@ typedef struct {
 } Cursor;
 
 Error parse_jpeg(Span file, Jpeg *jpeg);
-/* Copies scan bytes from *at, without their stuffing, until `stop` or a marker. Returns the bytes written. */
+/* Returns the bytes before the first 0xFF. It may write all `size` bytes of `out`. */
+size_t copy_until_ff(const uint8_t *from, size_t size, uint8_t *out);
+/* Copies scan bytes from *at, without their stuffing, until `stop` or a marker. Returns the bytes written.
+ * `out` needs room for all up to `stop`. */
 size_t unstuff(Span scan, size_t *at, size_t stop, uint8_t *out);
 int is_marker(Span scan, size_t at, int first, int last);
 /* These return 0 on an invalid code or at the end of the data. */

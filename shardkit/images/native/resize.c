@@ -13,6 +13,7 @@
 #endif
 
 #define MAX_SIDE (1 << 24)
+#define GROUP 4 /* The horizontal pass takes this many rows, and this many pixels of each, at a time. */
 static const char OUTSIDE[] = "the resize reads outside the image";
 
 typedef struct {
@@ -64,12 +65,13 @@ static Error make_filter(Axis axis, int source_size, int bicubic, Filter *filter
     double one = 1 << filter->precision;
 
     filter->taps = (widest + 1) & ~1;
-    filter->firsts = calloc((size_t)axis.count, sizeof(int) + (size_t)filter->taps * sizeof(int16_t));
+    size_t padded = (size_t)axis.count + GROUP; /* with weightless pixels */
+    filter->firsts = calloc(padded, sizeof(int) + (size_t)filter->taps * sizeof(int16_t));
     if (!filter->firsts) {
         free(exact);
         return NO_MEMORY;
     }
-    filter->weights = (int16_t *)(filter->firsts + axis.count);
+    filter->weights = (int16_t *)(filter->firsts + padded);
     filter->start = source_size;
     filter->stop = 0;
     for (int out = 0; out < axis.count; out++) {
@@ -104,11 +106,16 @@ static void filter_row(const uint8_t *row, const Filter *filter, int count, int 
         }
 }
 
-static void blend_rows(const uint8_t *rows, size_t stride, const int16_t *weights, int taps, int precision,
-                       size_t size, uint8_t *out) {
+/* The last rows that the horizontal pass made. So few stay in the first cache. */
+typedef struct { uint8_t *data; size_t stride, mask; } Ring;
+
+static inline uint8_t *ring_row(Ring ring, int row) { return ring.data + ((size_t)row & ring.mask) * ring.stride; }
+
+static void blend_rows(Ring ring, int first, const int16_t *weights, int taps, int precision, size_t size,
+                       uint8_t *out) {
     for (size_t x = 0; x < size; x++) {
         int32_t sum = 1 << (precision - 1);
-        for (int tap = 0; tap < taps; tap++) sum += rows[(size_t)tap * stride + x] * weights[tap];
+        for (int tap = 0; tap < taps; tap++) sum += ring_row(ring, first + tap)[x] * weights[tap];
         out[x] = to_byte(sum, precision);
     }
 }
@@ -121,83 +128,89 @@ static void mirror_row(const uint8_t *row, int count, int channels, uint8_t *out
 }
 
 #if HAVE_AVX2
-/* The horizontal filter laid out for eight RGB pixels at a time. A vector holds pixels k and k + 4, and one
- * multiply takes two taps of each, so the table has: the eight byte offsets, then for each pair of taps and
- * each k, the two pixels' weights repeated across their halves. */
-static int32_t *spread_filter(const Filter *filter, int count) {
-    size_t groups = ((size_t)count + 7) / 8, pairs = (size_t)filter->taps / 2;
-    int32_t *table = malloc(groups * (8 + 32 * pairs) * sizeof *table), *next = table;
-    for (int x = 0; table && x < count; x += 8, next += 8 + 32 * pairs)
-        for (int k = 0; k < 8; k++) {
-            int pixel = MIN(x + k, count - 1);
-            next[k] = 3 * filter->firsts[pixel];
-            for (size_t pair = 0; pair < pairs; pair++) {
-                int32_t two, *lanes = next + 8 + 32 * pair + 8 * (k % 4) + 4 * (k / 4);
-                memcpy(&two, filter->weights + 2 * ((size_t)pixel * pairs + pair), 4);
-                lanes[0] = lanes[1] = lanes[2] = lanes[3] = two;
-            }
-        }
-    return table;
-}
-
+#define INLINE inline __attribute__((always_inline))
 #define LOAD(pointer) _mm256_loadu_si256((const __m256i *)(pointer))
 #define BOTH_HALVES(...) _mm256_setr_epi8(__VA_ARGS__, __VA_ARGS__)
 
-AVX2 static inline __attribute__((always_inline)) void filter_rgb_pairs(const uint8_t *row, const int32_t *table,
-                                                                       int count, int pairs, int precision,
-                                                                       uint8_t *out) {
+AVX2 static INLINE __m256i load_halves(const uint8_t *low, const uint8_t *high) {
+    return _mm256_inserti128_si256(_mm256_castsi128_si256(_mm_loadu_si128((const __m128i *)low)),
+                                   _mm_loadu_si128((const __m128i *)high), 1);
+}
+
+AVX2 static INLINE void store_halves(uint8_t *low, uint8_t *high, __m256i both) {
+    _mm_storeu_si128((__m128i *)low, _mm256_castsi256_si128(both));
+    _mm_storeu_si128((__m128i *)high, _mm256_extracti128_si256(both, 1));
+}
+
+AVX2 static INLINE __m256i pair_of(const int16_t *weights) {
+    int32_t two;
+    memcpy(&two, weights, 4);
+    return _mm256_set1_epi32(two);
+}
+
+AVX2 static INLINE __m256i narrow(const __m256i *sums, __m256i shift) {
+    __m256i low = _mm256_packs_epi32(_mm256_srav_epi32(sums[0], shift), _mm256_srav_epi32(sums[1], shift));
+    __m256i high = _mm256_packs_epi32(_mm256_srav_epi32(sums[2], shift), _mm256_srav_epi32(sums[3], shift));
+    return _mm256_packus_epi16(low, high);
+}
+
+/* A vector holds one RGB pixel of two rows, and one multiply takes two of its taps. */
+AVX2 static INLINE void filter_rgb_taps(const uint8_t *const *rows, const Filter *filter, int count, int taps,
+                                        uint8_t *const *outs) {
     const __m256i first_two = BOTH_HALVES(0, -1, 3, -1, 1, -1, 4, -1, 2, -1, 5, -1, -1, -1, -1, -1);
     const __m256i next_two = BOTH_HALVES(6, -1, 9, -1, 7, -1, 10, -1, 8, -1, 11, -1, -1, -1, -1, -1);
     const __m256i compact = BOTH_HALVES(0, 1, 2, 4, 5, 6, 8, 9, 10, 12, 13, 14, -1, -1, -1, -1);
-    const __m256i half = _mm256_set1_epi32(1 << (precision - 1)), shift = _mm256_set1_epi32(precision);
-    for (int x = 0; x < count; x += 8, table += 8 + 32 * pairs, out += 24) {
-        __m256i sums[4] = {half, half, half, half};
-        for (int pair = 0; pair < pairs; pair += 2)
-            for (int k = 0; k < 4; k++) {
-                const uint8_t *from = row + 6 * pair;
-                const int32_t *weights = table + 8 + 32 * pair + 8 * k;
-                __m256i pixels = _mm256_inserti128_si256(
-                    _mm256_castsi128_si256(_mm_loadu_si128((const __m128i *)(from + table[k]))),
-                    _mm_loadu_si128((const __m128i *)(from + table[k + 4])), 1);
-                __m256i part = _mm256_madd_epi16(_mm256_shuffle_epi8(pixels, first_two), LOAD(weights));
-                if (pair + 1 < pairs)
-                    part = _mm256_add_epi32(
-                        part, _mm256_madd_epi16(_mm256_shuffle_epi8(pixels, next_two), LOAD(weights + 32)));
-                sums[k] = _mm256_add_epi32(sums[k], part);
+    const __m256i half = _mm256_set1_epi32(1 << (filter->precision - 1)), shift = _mm256_set1_epi32(filter->precision);
+    const uint8_t *r0 = rows[0], *r1 = rows[1], *r2 = rows[2], *r3 = rows[3];
+    uint8_t *o0 = outs[0], *o1 = outs[1], *o2 = outs[2], *o3 = outs[3];
+    const int *firsts = filter->firsts;
+    const int16_t *weights = filter->weights;
+    for (size_t x = 0; x < 3 * (size_t)count; x += 12, firsts += 4, weights += 4 * taps) {
+        __m256i upper[4], lower[4];
+#pragma GCC unroll 4
+        for (int k = 0; k < 4; k++) {
+            size_t at = 3 * (size_t)firsts[k];
+            __m256i a = half, b = half;
+            for (int tap = 0; tap < taps; tap += 4, at += 12) {
+                __m256i p = load_halves(r0 + at, r1 + at), q = load_halves(r2 + at, r3 + at);
+                __m256i pair = pair_of(weights + k * taps + tap);
+                a = _mm256_add_epi32(a, _mm256_madd_epi16(_mm256_shuffle_epi8(p, first_two), pair));
+                b = _mm256_add_epi32(b, _mm256_madd_epi16(_mm256_shuffle_epi8(q, first_two), pair));
+                if (tap + 2 == taps) break;
+                pair = pair_of(weights + k * taps + tap + 2);
+                a = _mm256_add_epi32(a, _mm256_madd_epi16(_mm256_shuffle_epi8(p, next_two), pair));
+                b = _mm256_add_epi32(b, _mm256_madd_epi16(_mm256_shuffle_epi8(q, next_two), pair));
             }
-        for (int k = 0; k < 4; k++) sums[k] = _mm256_srav_epi32(sums[k], shift);
-        __m256i bytes = _mm256_shuffle_epi8(
-            _mm256_packus_epi16(_mm256_packs_epi32(sums[0], sums[1]), _mm256_packs_epi32(sums[2], sums[3])), compact);
-        _mm_storeu_si128((__m128i *)out, _mm256_castsi256_si128(bytes));
-        _mm_storeu_si128((__m128i *)(out + 12), _mm256_extracti128_si256(bytes, 1));
+            upper[k] = a;
+            lower[k] = b;
+        }
+        store_halves(o0 + x, o1 + x, _mm256_shuffle_epi8(narrow(upper, shift), compact));
+        store_halves(o2 + x, o3 + x, _mm256_shuffle_epi8(narrow(lower, shift), compact));
     }
 }
 
-/* Reads up to 16 bytes past the last tap, and writes up to 32 past the last pixel. */
-AVX2 static void filter_rgb_row(const uint8_t *row, const int32_t *table, int count, const Filter *filter,
-                                uint8_t *out) {
+/* Reads up to 16 bytes past the last tap, and writes up to 16 past the last pixel. */
+AVX2 static void filter_rgb_rows(const uint8_t *const *rows, const Filter *filter, int count, uint8_t *const *outs) {
     switch (filter->taps) { /* The usual sizes, as constants for the compiler to unroll. */
-    case 2: filter_rgb_pairs(row, table, count, 1, filter->precision, out); break;
-    case 4: filter_rgb_pairs(row, table, count, 2, filter->precision, out); break;
-    case 6: filter_rgb_pairs(row, table, count, 3, filter->precision, out); break;
-    default: filter_rgb_pairs(row, table, count, filter->taps / 2, filter->precision, out);
+    case 2: filter_rgb_taps(rows, filter, count, 2, outs); break;
+    case 4: filter_rgb_taps(rows, filter, count, 4, outs); break;
+    case 6: filter_rgb_taps(rows, filter, count, 6, outs); break;
+    case 8: filter_rgb_taps(rows, filter, count, 8, outs); break;
+    case 10: filter_rgb_taps(rows, filter, count, 10, outs); break;
+    default: filter_rgb_taps(rows, filter, count, filter->taps, outs);
     }
 }
 
-/* `size` is at least 32. */
-AVX2 static void blend_rows_avx2(const uint8_t *rows, size_t stride, const int16_t *weights, int taps,
-                                 int precision, size_t size, uint8_t *out) {
+AVX2 static INLINE void blend_taps(Ring ring, int first, const int16_t *restrict weights, int taps, int precision,
+                                   size_t size, uint8_t *restrict out) {
     const __m256i half = _mm256_set1_epi32(1 << (precision - 1)), shift = _mm256_set1_epi32(precision);
     const __m256i zero = _mm256_setzero_si256();
     for (size_t next = 0; next < size; next += 32) {
         size_t x = MIN(next, size - 32);
         __m256i sums[4] = {half, half, half, half};
-        const uint8_t *upper = rows + x;
-        for (int tap = 0; tap < taps; tap += 2, upper += 2 * stride) {
-            int32_t two;
-            memcpy(&two, weights + tap, 4);
-            __m256i pair = _mm256_set1_epi32(two), a = LOAD(upper), b = LOAD(upper + stride);
-            __m256i mixed[2] = {_mm256_unpacklo_epi8(a, b), _mm256_unpackhi_epi8(a, b)};
+        for (int tap = 0; tap < taps; tap += 2) {
+            __m256i a = LOAD(ring_row(ring, first + tap) + x), b = LOAD(ring_row(ring, first + tap + 1) + x);
+            __m256i mixed[2] = {_mm256_unpacklo_epi8(a, b), _mm256_unpackhi_epi8(a, b)}, pair = pair_of(weights + tap);
             for (int k = 0; k < 2; k++) {
                 sums[2 * k] =
                     _mm256_add_epi32(sums[2 * k], _mm256_madd_epi16(_mm256_unpacklo_epi8(mixed[k], zero), pair));
@@ -205,9 +218,19 @@ AVX2 static void blend_rows_avx2(const uint8_t *rows, size_t stride, const int16
                     _mm256_add_epi32(sums[2 * k + 1], _mm256_madd_epi16(_mm256_unpackhi_epi8(mixed[k], zero), pair));
             }
         }
-        for (int k = 0; k < 4; k++) sums[k] = _mm256_srav_epi32(sums[k], shift);
-        _mm256_storeu_si256((__m256i *)(out + x), _mm256_packus_epi16(_mm256_packs_epi32(sums[0], sums[1]),
-                                                                      _mm256_packs_epi32(sums[2], sums[3])));
+        _mm256_storeu_si256((__m256i *)(out + x), narrow(sums, shift));
+    }
+}
+
+/* `size` is at least 32. */
+AVX2 static void blend_rows_avx2(Ring ring, int first, const int16_t *weights, int taps, int precision, size_t size,
+                                 uint8_t *out) {
+    while (taps > 2 && !weights[taps - 1] && !weights[taps - 2]) taps -= 2;
+    switch (taps) {
+    case 2: blend_taps(ring, first, weights, 2, precision, size, out); break;
+    case 4: blend_taps(ring, first, weights, 4, precision, size, out); break;
+    case 6: blend_taps(ring, first, weights, 6, precision, size, out); break;
+    default: blend_taps(ring, first, weights, taps, precision, size, out);
     }
 }
 
@@ -219,8 +242,7 @@ AVX2 static void mirror_rgb_row(const uint8_t *row, int count, uint8_t *out) {
     mirror_row(row, count, 3, out);
 }
 #else
-#define spread_filter(...) NULL
-#define filter_rgb_row(...) abort()
+#define filter_rgb_rows(...) abort()
 #define blend_rows_avx2(...) abort()
 #define mirror_rgb_row(...) abort()
 #endif
@@ -247,30 +269,35 @@ static Error copy(Image source, Axis rows, Axis columns, uint8_t *out) {
 static Error apply_filters(Image source, const Filter *down, int height, const Filter *across, int width,
                            uint8_t *out) {
     int avx2 = cpu_has_avx2(), channels = source.channels;
-    size_t size = (size_t)width * (size_t)channels, stride = (size + 63) & ~(size_t)31;
+    size_t size = (size_t)width * (size_t)channels, held = 2 * GROUP;
     size_t row_size = (size_t)source.width * (size_t)channels, source_size = row_size * (size_t)source.height;
-    size_t reach = row_size + (size_t)across->taps * (size_t)channels + 16, used = (size_t)(down->stop - down->start);
-    uint8_t *between = malloc((used + (size_t)down->taps) * stride + reach);
-    if (!between) return NO_MEMORY;
-    uint8_t *padded = between + (used + (size_t)down->taps) * stride;
-    memset(between + used * stride, 0, (size_t)down->taps * stride + reach);
-    int32_t *table = avx2 && channels == 3 ? spread_filter(across, width) : NULL;
+    size_t reach = row_size + (size_t)across->taps * (size_t)channels + 16;
+    while (held < (size_t)down->taps + GROUP) held *= 2;
+    Ring ring = {NULL, (size + 16 + 63) & ~(size_t)63, held - 1};
+    uint8_t *memory = calloc(63 + held * ring.stride + GROUP * reach, 1);
+    if (!memory) return NO_MEMORY;
+    ring.data = memory + (-(uintptr_t)memory & 63);
+    uint8_t *padded = ring.data + held * ring.stride;
 
-    for (size_t y = 0; y < used; y++) {
-        size_t offset = ((size_t)down->start + y) * row_size;
-        const uint8_t *row = source.data + offset;
-        if (offset + reach > source_size) row = memcpy(padded, row, row_size); /* Weightless taps overrun. */
-        if (table) filter_rgb_row(row, table, width, across, between + y * stride);
-        else filter_row(row, across, width, channels, between + y * stride);
-    }
-    for (int y = 0; y < height; y++, out += size) {
-        const uint8_t *rows = between + (size_t)(down->firsts[y] - down->start) * stride;
+    for (int y = 0, made = down->start; y < height; y++, out += size) {
+        for (; made < MIN(down->firsts[y] + down->taps, down->stop); made += GROUP) {
+            const uint8_t *rows[GROUP];
+            uint8_t *outs[GROUP];
+            for (int k = 0; k < GROUP; k++) {
+                size_t offset = (size_t)MIN(made + k, down->stop - 1) * row_size;
+                rows[k] = source.data + offset;
+                /* Weightless taps overrun. */
+                if (offset + reach > source_size) rows[k] = memcpy(padded + (size_t)k * reach, rows[k], row_size);
+                outs[k] = ring_row(ring, made + k);
+            }
+            if (avx2 && channels == 3) filter_rgb_rows(rows, across, width, outs);
+            else for (int k = 0; k < GROUP; k++) filter_row(rows[k], across, width, channels, outs[k]);
+        }
         const int16_t *weights = down->weights + (size_t)y * (size_t)down->taps;
-        if (avx2 && size >= 32) blend_rows_avx2(rows, stride, weights, down->taps, down->precision, size, out);
-        else blend_rows(rows, stride, weights, down->taps, down->precision, size, out);
+        if (avx2 && size >= 32) blend_rows_avx2(ring, down->firsts[y], weights, down->taps, down->precision, size, out);
+        else blend_rows(ring, down->firsts[y], weights, down->taps, down->precision, size, out);
     }
-    free(table);
-    free(between);
+    free(memory);
     return NULL;
 }
 

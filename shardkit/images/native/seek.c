@@ -116,8 +116,17 @@ Error open_index(Span data, size_t file_size, const Jpeg *jpeg, Index *index) {
     return NULL;
 }
 
+static size_t entry_start(const Index *index, int row, int tile) {
+    return ((size_t)row * (size_t)index->tiles_across + (size_t)tile) * (size_t)index->entry_bits;
+}
+
+uint32_t entry_bit(const Index *index, int row, int tile) {
+    size_t at = entry_start(index, row, tile);
+    return take(index->packed, &at, index->widths[0]);
+}
+
 Entry index_entry(const Index *index, int row, int tile) {
-    size_t at = ((size_t)row * (size_t)index->tiles_across + (size_t)tile) * (size_t)index->entry_bits;
+    size_t at = entry_start(index, row, tile);
     Entry entry;
     entry.bit = take(index->packed, &at, index->widths[0]);
     for (int c = 0; c < 3; c++)

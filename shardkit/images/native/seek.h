@@ -15,5 +15,6 @@ typedef struct {
 Error open_index(Span data, size_t file_size, const Jpeg *jpeg, Index *index);
 /* `tile` may be tiles_across: that is the next row's first entry, or the end of the scan. */
 Entry index_entry(const Index *index, int row, int tile);
+uint32_t entry_bit(const Index *index, int row, int tile); /* its `bit` alone */
 
 #endif

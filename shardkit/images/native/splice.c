@@ -16,10 +16,31 @@ typedef struct {
     int dc[3]; /* the predictors of whoever decodes the result */
 } Splice;
 
+/* Whole bytes that start `shift` bits into `from`. The masks keep each byte's bits within it, in any byte order. */
+static void copy_shifted(const uint8_t *restrict from, unsigned shift, size_t words, uint8_t *restrict out) {
+    const uint64_t high = 0x0101010101010101ull * (uint8_t)(0xFF << shift);
+    for (size_t i = 0; i < 8 * words; i += 8) {
+        uint64_t these, next;
+        memcpy(&these, from + i, 8);
+        memcpy(&next, from + i + 1, 8);
+        these = (these << shift & high) | (next >> (8 - shift) & ~high);
+        memcpy(out + i, &these, 8);
+    }
+}
+
 static int copy_bits(Splice *s, const uint8_t *data, size_t from, size_t to) {
     /* The spare bytes are for the DC code that may follow. */
     if (to < from || (ptrdiff_t)((to - from) / 8 + 16) > s->writer_end - s->writer.next) return 0;
     BitWriter writer = s->writer;
+    if (to - from >= 256) {
+        unsigned to_boundary = 8 - writer.count;
+        put_bits(&writer, peek(data, from) >> (64 - to_boundary), to_boundary);
+        from += to_boundary;
+        size_t words = (to - from) / 64;
+        copy_shifted(data + (from >> 3), from & 7, words, writer.next);
+        writer.next += 8 * words;
+        from += 64 * words;
+    }
     for (; to - from >= 56; from += 56) put_bits(&writer, peek(data, from) >> 8, 56);
     if (to > from) put_bits(&writer, peek(data, from) >> (64 - (to - from)), (unsigned)(to - from));
     s->writer = writer;
@@ -52,8 +73,8 @@ static void set_state(Cursor *cursor, size_t byte, Entry entry) {
 
 /* The stuffed bytes that hold the columns [left, right) of a row, and some before and after. */
 static void row_bytes(const Index *index, int row, int left, int right, size_t *start, size_t *stop) {
-    *start = index_entry(index, row, left / index->tile).bit >> 3;
-    *stop = (index_entry(index, row, (right + index->tile - 1) / index->tile).bit >> 3) + 1;
+    *start = entry_bit(index, row, left / index->tile) >> 3;
+    *stop = (entry_bit(index, row, (right + index->tile - 1) / index->tile) >> 3) + 1;
 }
 
 /* Copies the columns [left, right) of a row, as one run for each restart interval that they touch. Only
@@ -119,11 +140,12 @@ static uint8_t *write_header(const Jpeg *jpeg, int height, int width, uint8_t *o
 }
 
 static uint8_t *stuff(const uint8_t *data, const uint8_t *end, uint8_t *out) {
-    for (const uint8_t *found; (found = memchr(data, 0xFF, (size_t)(end - data))); data = found + 1) {
-        out = append(out, data, (size_t)(found - data) + 1);
-        *out++ = 0;
+    for (;; data++) {
+        size_t plain = copy_until_ff(data, (size_t)(end - data), out);
+        out += plain;
+        if ((data += plain) == end) return out;
+        out = append(out, "\xFF\x00", 2);
     }
-    return append(out, data, (size_t)(end - data));
 }
 
 /* The MCUs that a region of pixels needs. */
