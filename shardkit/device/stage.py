@@ -64,6 +64,7 @@ class DeviceStage:
         fused = isinstance(augment, Augment) and type(augment).__call__ is Augment.__call__
         self._augment = augment if fused and isinstance(augment, Augment) else None
         self._hook = None if fused else augment
+        self.augments = augment is not None
         self._fields = dict(fields)
         self._stream: torch.cuda.Stream | None = None
         if self._augment and self._tail.normalises and (self._augment._colours or self._augment._normalises):
@@ -101,10 +102,11 @@ class DeviceStage:
             self.device = torch.device("cuda", index)
             self._stream = torch.cuda.Stream(self.device)
 
-    def send(self, batch: dict[str, Any], seeds: NDArray[np.uint64]) -> Pending:
+    def send(self, batch: dict[str, Any], seeds: NDArray[np.uint64] | None) -> Pending:
+        """`seeds` has one for each sample. Only a stage that `augments` needs them."""
         self.start()
-        pending = Pending(dict(batch), int(np.bitwise_xor.reduce(seeds)))
-        if self._augment and _has_images(batch):
+        pending = Pending(dict(batch), 0 if seeds is None else int(np.bitwise_xor.reduce(seeds)))
+        if self._augment and seeds is not None and _has_images(batch):
             self._plan(self._augment, pending, seeds)
         if self._stream is not None:
             with torch.cuda.device(self.device), torch.cuda.stream(self._stream):

@@ -2,6 +2,7 @@
 
 import functools
 from time import perf_counter
+from typing import NamedTuple
 
 import numpy as np
 import simplejpeg
@@ -18,30 +19,60 @@ _SMALL_OUTPUT = 64  # Below this side, the blurred edge of the crop is much of t
 _SCRATCH_LIMIT = 256 << 20
 
 
+class Piece(NamedTuple):
+    """A JPEG that covers what a view needs of another."""
+
+    jpeg: Buffer
+    top: int
+    left: int
+    height: int
+    width: int
+    shrink: int  # to be decoded at 1/shrink of its size
+    view: View
+    whole: Buffer
+
+
 class Renderer:
     """Not for several threads: it reuses one decode buffer."""
 
     def __init__(self, mode: str, *, draft: bool, native_resize: bool, seconds: dict[str, float]) -> None:
         self._mode = mode
         self._draft = draft and native is not None and mode != "I;16"
-        self._native_resize = native_resize and mode != "I;16"
+        self._native_resize = native_resize and native is not None and mode != "I;16"
         self._seconds = seconds  # gains the time of each phase
         self._scratch = np.empty(0, np.uint8)
 
-    def from_jpeg(self, jpeg: Buffer, seek: Buffer, height: int, width: int, view: View, out: Pixels) -> None:
-        start = perf_counter()
+    def cut(
+        self, jpeg: Buffer, seek: Buffer, height: int, width: int, view: View, *, for_others: bool = False
+    ) -> Piece:
         shrink = draft_factor(view) if self._draft else 1
-        if shrink == 1 and self._native_resize:
+        if shrink == 1 and self._native_resize and not for_others:
             region = view.reach()
-        else:  # torch resizes the whole rectangle, and a draft's filter has another reach.
+        else:  # Other resizes read the whole rectangle, and a draft's filter has another reach.
             region = (view.top, view.left, view.top + view.height, view.left + view.width)
-        piece, top, left, bottom, right = splice(jpeg, seek, height, width, region)
-        spliced = perf_counter()
-        pixels = self._decode(piece, bottom - top, right - left, shrink)
-        if pixels is None:
-            pixels, top, left, shrink = decode(jpeg, self._mode), 0, 0, 1
-        self._seconds["splice"] += spliced - start
-        self._seconds["decode"] += perf_counter() - spliced
+        start = perf_counter()
+        part, top, left, bottom, right = splice(jpeg, seek, height, width, region)
+        self._seconds["splice"] += perf_counter() - start
+        return Piece(part, top, left, bottom - top, right - left, shrink, view, jpeg)
+
+    def from_piece(self, piece: Piece, out: Pixels) -> None:
+        jpeg, top, left, height, width, shrink, view, whole = piece
+        size = 3 * height * width
+        if len(self._scratch) < size <= _SCRATCH_LIMIT:
+            self._scratch = np.empty(2 * size, np.uint8)
+        buffer = self._scratch if size <= _SCRATCH_LIMIT else None
+        start = perf_counter()
+        try:
+            if shrink == 1:
+                pixels = simplejpeg.decode_jpeg(jpeg, buffer=buffer)
+            else:
+                height, width = -(-height // shrink), -(-width // shrink)
+                pixels = simplejpeg.decode_jpeg(jpeg, min_height=height, min_width=width, buffer=buffer)
+            if self._mode != "RGB":
+                pixels = pillow.convert(pixels, self._mode)
+        except ValueError:  # Pillow forgives more, and says what it cannot.
+            pixels, top, left, shrink = decode(whole, self._mode), 0, 0, 1
+        self._seconds["decode"] += perf_counter() - start
         self.from_pixels(pixels, view, out, top, left, shrink)
 
     def from_pixels(
@@ -50,30 +81,11 @@ class Renderer:
         """`pixels` hold the image from (top, left) on, at 1/shrink of its size."""
         start = perf_counter()
         y, x = view.top - top, view.left - left
-        if (
-            native is not None
-            and out.itemsize == 1
-            and (self._native_resize or shrink > 1 or not view.resizes)
-        ):
+        if self._native_resize or (native and out.itemsize == 1 and (shrink > 1 or not view.resizes)):
             resize_natively(pixels, view, out, y, x, shrink)
         else:
             out[:] = resize_with_torch(pixels[y : y + view.height, x : x + view.width], view)
         self._seconds["resize"] += perf_counter() - start
-
-    def _decode(self, jpeg: Buffer, height: int, width: int, shrink: int) -> Pixels | None:
-        height, width = -(-height // shrink), -(-width // shrink)
-        size = 3 * height * width
-        if len(self._scratch) < size <= _SCRATCH_LIMIT:
-            self._scratch = np.empty(2 * size, np.uint8)
-        buffer = self._scratch if size <= _SCRATCH_LIMIT else None
-        try:
-            if shrink == 1:
-                pixels = simplejpeg.decode_jpeg(jpeg, buffer=buffer)
-            else:
-                pixels = simplejpeg.decode_jpeg(jpeg, min_height=height, min_width=width, buffer=buffer)
-        except ValueError:  # Pillow forgives more, and says what it cannot.
-            return None
-        return pixels if self._mode == "RGB" else pillow.convert(pixels, self._mode)
 
 
 def draft_factor(view: View) -> int:

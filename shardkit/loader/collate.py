@@ -80,9 +80,10 @@ def _to_tensor(value: Any, slot: NDArray[np.uint8]) -> Any:
         return Encoded(_array(value.data, np.dtype(np.uint8), slot), value.view)  # type: ignore[arg-type]
     if not isinstance(value, Placed):
         return value
-    stored = np.dtype(np.int16 if value.dtype == "bfloat16" else value.dtype)
-    tensor = torch.from_numpy(_array(value, stored, slot)).view(getattr(torch, value.dtype))
-    return tensor.movedim(-1, -3) if value.channels_last else tensor
+    half = value.dtype == "bfloat16"
+    array = _array(value, np.dtype(np.int16 if half else value.dtype), slot)
+    tensor = torch.from_numpy(array.swapaxes(-1, -3).swapaxes(-1, -2) if value.channels_last else array)
+    return tensor.view(torch.bfloat16) if half else tensor
 
 
 def _array(placed: Placed, dtype: np.dtype[Any], slot: NDArray[np.uint8]) -> NDArray[Any]:

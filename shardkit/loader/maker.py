@@ -1,17 +1,17 @@
 """Compressed samples in, one whole batch out. This is a worker's job; it needs torch only for hooks."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any, cast
 
 import numpy as np
 
-from shardkit.draws import uniforms
+from shardkit.draws import hashes, uniforms
 from shardkit.errors import DamageError, OptionError
-from shardkit.images.decode import MODES, Pixels, decode, plain_jpeg, splice
+from shardkit.images.decode import MODES, Pixels, decode, plain_jpeg
 from shardkit.images.encoded import Encoded
-from shardkit.images.render import Renderer
+from shardkit.images.render import Piece, Renderer
 from shardkit.images.sums import image_sums
 from shardkit.images.view import View
 from shardkit.loader import geometry
@@ -19,11 +19,11 @@ from shardkit.loader.collate import MixedSizesError, collate, place
 from shardkit.loader.task import Fault, Placed, Result, Slot
 from shardkit.shards.catalog import check_sample
 from shardkit.shards.fields import Kind
-from shardkit.shards.index import Rows
 from shardkit.shards.objects import settle_objects
 from shardkit.shards.record import Layout, Record, to_arrays
 
 PHASES = ("checksum", "splice", "decode", "resize", "transform", "total")
+_GROUP = 64
 _DEVICE_SAMPLINGS = ("444", "422", "420", "440", "Gray")
 
 
@@ -31,6 +31,7 @@ _DEVICE_SAMPLINGS = ("444", "422", "420", "440", "Gray")
 class Recipe:
     """Everything that a worker knows. It holds no storage and no secret."""
 
+    seed: int
     layouts: list[tuple[Layout, bool]]  # for each part, and whether its samples have checksums
     reads: Mapping[str, Kind]  # the fields to take from a sample
     gives: frozenset[str] | None  # the fields to put in a batch; None for all that the hooks leave
@@ -45,16 +46,22 @@ class Recipe:
     product: str = "pixels"  # or "encoded", for the device to decode, or "sums", for statistics
 
 
-_Refusal = tuple[type[Exception], str]  # An error that was kept would hold the batch's slot in a cycle.
+@dataclass(slots=True)
+class _Job:
+    """One sample on its way through the steps, each of which fills in more."""
 
-
-class _Opened(NamedTuple):
-    record: Record
-    upright: bool
-    header: tuple[int, int, str, str] | None  # of a plain JPEG
-    moves: geometry.Moves  # only with a header; other images tell their size when they are decoded
+    data: memoryview
+    layout: Layout
+    checksum: int | None
     draws: list[float]
     seed: int
+    record: Record = field(init=False)
+    header: tuple[int, int, str, str] | None = None  # of a plain JPEG; others tell their size when decoded
+    moves: geometry.Moves = field(init=False)
+    sample: dict[str, Any] = field(init=False)
+    source: Piece | Pixels | None = None  # what the image is still to be made from
+    # Not the error itself, whose traceback would hold the batch's slot in a cycle.
+    refusal: tuple[type[Exception], str] | None = None
 
 
 class Maker:
@@ -71,20 +78,17 @@ class Maker:
         self._per_object = [name for name, kind in recipe.reads.items() if kind.per_object]
         self.has_hooks = recipe.hooks is not None  # They can return what only cloudpickle can send.
         self._decodes = "image" in recipe.reads
+        self._needs_size = self._decodes or bool(self._moved)
 
-    def make(self, rows: Rows, window: memoryview, slot: Slot) -> Result:
+    def make(self, rows: list[tuple[int, ...]], epoch: int, window: memoryview, slot: Slot) -> Result:
         start, result, recipe = perf_counter(), Result(), self._recipe
         self._seconds.update(dict.fromkeys(PHASES, 0.0))
         canvas = _Canvas(slot, len(rows), self._channels, self._dtype, recipe)
         samples: list[dict[str, Any]] = []
         kept = []
-        # A decode flushes the interpreter out of the caches, so the bookkeeping is done first, in one go.
-        draws = uniforms(rows["seed"], self._draws).tolist()
-        for row, opened in enumerate([self._open(window, *pair) for pair in zip(rows.tolist(), draws)]):
+        for row, job in enumerate(self._jobs(rows, epoch, window)):
             try:
-                if not isinstance(opened, _Opened):
-                    raise opened[0](opened[1])
-                samples.append(self._sample(opened, canvas, len(samples)))
+                samples.append(self._finish(job, canvas, len(samples)))
                 kept.append(row)
             except DamageError as error:
                 result.damage.append((row, str(error)))
@@ -102,50 +106,73 @@ class Maker:
         result.slot_size, result.seconds = slot.used, dict(self._seconds)
         return result
 
-    def _open(self, window: memoryview, row: tuple[int, ...], draws: list[float]) -> _Opened | _Refusal:
-        offset, length, checksum, seed, part = row
-        data, (layout, checksummed) = window[offset : offset + length], self._recipe.layouts[part]
-        try:
-            if checksummed:
-                start = perf_counter()
-                check_sample(data, checksum)
-                self._seconds["checksum"] += perf_counter() - start
-            record = layout.parse(data, self._recipe.reads)
-            header = plain_jpeg(record.image, layout.upright) if self._decodes or self._moved else None
-            moves = geometry.fold(self._recipe.steps, *header[:2], draws) if header else []
-        except (DamageError, OptionError) as error:
-            return type(error), str(error)
-        return _Opened(record, layout.upright, header, moves, draws, seed)
-
-    def _sample(self, opened: _Opened, canvas: "_Canvas", position: int) -> dict[str, Any]:
-        recipe, (record, upright, header, moves, draws, seed) = self._recipe, opened
-        if not self._decodes and not self._moved:
-            return to_arrays(self._annotations, record.values, 0, 0)
-        pixels = None
-        if header is not None:
-            height, width = header[:2]
-        else:
-            start = perf_counter()
-            pixels = decode(record.image, recipe.mode, upright=upright)
-            height, width = pixels.shape[:2]
-            self._seconds["decode"] += perf_counter() - start
-            moves = geometry.fold(recipe.steps, height, width, draws)
-        size = moves[-1].out_height, moves[-1].out_width
-        sample = to_arrays(self._annotations, record.values, height, width)
-        for name in self._moved:
-            sample[name] = (geometry.move_boxes if name == "boxes" else geometry.move_masks)(
-                sample[name], moves
+    def _jobs(self, rows: list[tuple[int, ...]], epoch: int, window: memoryview) -> Iterator[_Job]:
+        """Work on an image's bytes flushes the interpreter out of the caches, so each step takes many samples."""
+        jobs = []
+        seeds = hashes(self._recipe.seed, epoch, "sample", [row[3] for row in rows])
+        draws = uniforms(seeds, self._draws).tolist()
+        for (offset, length, checksum, _, part), own, seed in zip(rows, draws, seeds.tolist()):
+            layout, checksummed = self._recipe.layouts[part]
+            jobs.append(
+                _Job(window[offset : offset + length], layout, checksum if checksummed else None, own, seed)
             )
+        while jobs:
+            group, jobs = jobs[:_GROUP], jobs[_GROUP:]
+            start = perf_counter()
+            _each(group, _check)
+            self._seconds["checksum"] += perf_counter() - start
+            _each(group, self._open)
+            if self._decodes:
+                _each(group, self._cut)
+            yield from group
 
-        if recipe.product == "encoded" and header and header[3] in _DEVICE_SAMPLINGS and len(moves) == 1:
-            sample["image"] = self._encoded(record, height, width, moves[0])
-        elif self._decodes:
+    def _open(self, job: _Job) -> None:
+        job.record = job.layout.parse(job.data, self._recipe.reads)
+        if not self._needs_size:
+            job.sample = to_arrays(self._annotations, job.record.values, 0, 0)
+        elif header := plain_jpeg(job.record.image, job.layout.upright):
+            job.header = header
+            self._place(job, header[0], header[1])
+
+    def _place(self, job: _Job, height: int, width: int) -> None:
+        """Draw the moves for an image of this size, and give them to its boxes and masks."""
+        job.moves = geometry.fold(self._recipe.steps, height, width, job.draws)
+        job.sample = sample = to_arrays(self._annotations, job.record.values, height, width)
+        for name in self._moved:
+            move = geometry.move_boxes if name == "boxes" else geometry.move_masks
+            sample[name] = move(sample[name], job.moves)
+
+    def _cut(self, job: _Job) -> None:
+        if job.header is None:
+            return
+        (height, width, _, sampling), view = job.header, cast(View, job.moves[0])
+        encoded = self._recipe.product == "encoded" and sampling in _DEVICE_SAMPLINGS and len(job.moves) == 1
+        piece = self._renderer.cut(job.record.image, job.record.seek, height, width, view, for_others=encoded)
+        if encoded:
+            view = view._replace(top=view.top - piece.top, left=view.left - piece.left)
+            job.sample["image"] = Encoded(np.frombuffer(piece.jpeg, np.uint8), view)
+        else:
+            job.source = piece
+
+    def _finish(self, job: _Job, canvas: "_Canvas", position: int) -> dict[str, Any]:
+        if job.refusal:
+            raise job.refusal[0](job.refusal[1])
+        if not self._needs_size:
+            return job.sample
+        recipe, source, job.source = self._recipe, job.source, None
+        if job.header is None:
+            start = perf_counter()
+            source = decode(job.record.image, recipe.mode, upright=job.layout.upright)
+            self._seconds["decode"] += perf_counter() - start
+            self._place(job, source.shape[0], source.shape[1])
+        sample, size = job.sample, (job.moves[-1].out_height, job.moves[-1].out_width)
+        if self._decodes and source is not None:
             out = canvas.image(position, size)
-            self._render(record, pixels, height, width, moves, out)
+            self._render(source, job.moves, out)
             sample["image"] = Encoded(out, View.whole(*size)) if recipe.product == "encoded" else out
         if recipe.hooks is not None:
             start = perf_counter()
-            sample = recipe.hooks(sample, seed)
+            sample = recipe.hooks(sample, job.seed)
             self._seconds["transform"] += perf_counter() - start
         elif recipe.product == "sums":
             start = perf_counter()
@@ -155,34 +182,19 @@ class Maker:
             settle_objects(sample, self._per_object, *size)
         return sample
 
-    def _render(
-        self,
-        record: Record,
-        pixels: Pixels | None,
-        height: int,
-        width: int,
-        moves: geometry.Moves,
-        out: Pixels,
-    ) -> None:
+    def _render(self, source: Any, moves: geometry.Moves, out: Pixels) -> None:
+        """`source` is pixels, or the `Piece` that was cut for the first move."""
         for move in moves:
             if isinstance(move, geometry.Padding):
-                assert pixels is not None
-                pixels = geometry.pad(pixels, move, 0)
+                source = geometry.pad(source, move, 0)
                 continue
-            shape = (move.out_height, move.out_width, self._channels)
-            target = out if move is moves[-1] else np.empty(shape, self._dtype)
-            if pixels is None:
-                self._renderer.from_jpeg(record.image, record.seek, height, width, move, target)
+            last = move is moves[-1]
+            target = out if last else np.empty((move.out_height, move.out_width, self._channels), self._dtype)
+            if isinstance(source, Piece):
+                self._renderer.from_piece(source, target)
             else:
-                self._renderer.from_pixels(pixels, move, target)
-            pixels = target
-
-    def _encoded(self, record: Record, height: int, width: int, view: Any) -> Encoded:
-        start = perf_counter()
-        region = (view.top, view.left, view.top + view.height, view.left + view.width)
-        jpeg, top, left, _, _ = splice(record.image, record.seek, height, width, region)
-        self._seconds["splice"] += perf_counter() - start
-        return Encoded(np.frombuffer(jpeg, np.uint8), View(view.top - top, view.left - left, *view[2:]))
+                self._renderer.from_pixels(source, move, target)
+            source = target
 
     def _collate(self, samples: list[dict[str, Any]], canvas: "_Canvas", slot: Slot) -> dict[str, Any]:
         recipe = self._recipe
@@ -217,6 +229,20 @@ class Maker:
             out[...] = data
             placed.append(Encoded(note, view))  # type: ignore[arg-type]
         return placed
+
+
+def _check(job: _Job) -> None:
+    if job.checksum is not None:
+        check_sample(job.data, job.checksum)
+
+
+def _each(jobs: list[_Job], step: Callable[[_Job], None]) -> None:
+    for job in jobs:
+        if job.refusal is None:
+            try:
+                step(job)
+            except (DamageError, OptionError) as error:
+                job.refusal = type(error), str(error)
 
 
 class _Canvas:

@@ -71,17 +71,16 @@ class Pipeline:
     def begin(self, ticket: Ticket, stop: threading.Event) -> Making:
         count = len(ticket.rows)
         offset, slot = self._batches.allocate(count * self._sample_bytes + 64)
-        slot[: ticket.rows.nbytes].view(TASK_ROW)[:] = ticket.rows
+        slot.data[: count * TASK_ROW.size] = b"".join(ticket.rows)
+        task = Task(offset, len(slot), count, ticket.epoch)
         if self.pool is not None:
-            return Making(
-                ticket, slot, self.pool.submit(Task(offset, len(slot), count), (ticket, slot), stop)
-            )
+            return Making(ticket, slot, self.pool.submit(task, (ticket, slot), stop))
         future: Future[Result] = Future()
         with contextlib.ExitStack() as stack:
             if self.setup.recipe.hooks:
                 stack.enter_context(_inline_hooks)
                 stack.enter_context(restored())
-            future.set_result(run_task(self._maker, self._mapping, slot, count))
+            future.set_result(run_task(self._maker, self._mapping, slot, task))
         return Making(ticket, slot, future)
 
     def finish(self, making: Making) -> Made:
@@ -96,13 +95,12 @@ class Pipeline:
             raise OptionError(message if row is None else f"{self._describe(ticket, row)}: {message}")
         skipped = [catalog.damage(sample, cause) for sample, cause in ticket.damage]
         skipped += [
-            catalog.damage(int(ticket.samples[r]), why, self._bytes(ticket, r)) for r, why in result.damage
+            catalog.damage(ticket.samples[r], why, self._bytes(ticket, r)) for r, why in result.damage
         ]
         if skipped and not self.setup.recipe.skip:
             raise skipped[0]
-        samples = (
-            np.delete(ticket.samples, [row for row, _ in result.damage]) if result.damage else ticket.samples
-        )
+        lost = {row for row, _ in result.damage}
+        samples = [sample for row, sample in enumerate(ticket.samples) if row not in lost]
         if result.slot_size > len(making.slot):
             self._sample_bytes = max(
                 self._sample_bytes, result.slot_size * 5 // 4 // max(len(ticket.rows), 1)
@@ -116,7 +114,9 @@ class Pipeline:
                 self._empty = {name: _emptied(value) for name, value in batch.items()}
             else:
                 batch = self._empty or batch
-        pending = self.setup.stage.send(batch, hashes(self.setup.seed, ticket.epoch, "augment", samples))
+        stage = self.setup.stage
+        seeds = hashes(self.setup.recipe.seed, ticket.epoch, "augment", samples) if stage.augments else None
+        pending = stage.send(batch, seeds)
         self.meter.add({"transfer": perf_counter() - start}, len(samples))
         return Made(pending, len(samples), skipped)
 
@@ -129,10 +129,10 @@ class Pipeline:
         self._batches.close()
 
     def _describe(self, ticket: Ticket, row: int) -> str:
-        return self.setup.catalog.describe(int(ticket.samples[row]), self._bytes(ticket, row))
+        return self.setup.catalog.describe(ticket.samples[row], self._bytes(ticket, row))
 
     def _bytes(self, ticket: Ticket, row: int) -> memoryview:
-        return self._mapping.array(int(ticket.rows["offset"][row]), int(ticket.rows["length"][row])).data
+        return self._mapping.array(*TASK_ROW.unpack(ticket.rows[row])[:2]).data
 
 
 def _emptied(value: Any) -> Any:

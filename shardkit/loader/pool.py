@@ -57,7 +57,10 @@ class Pool:
         """The task is dropped if `stop` is set before a worker takes it."""
         job = _Job(task, held, stop)
         self._queue.append(job)
-        self._wake()
+        # With every worker full, the next result wakes the thread, and it looks at the queue after that.
+        workers = list(self._workers)
+        if len(workers) < self._size or any(len(worker.jobs) < _EACH for worker in workers):
+            self._wake()
         return job.future
 
     def whereabouts(self, future: Future[Result]) -> str:

@@ -10,18 +10,15 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
-from shardkit.draws import hashes
 from shardkit.errors import DamageError, MissingFileError
 from shardkit.loader.arena import Arena, Bytes
 from shardkit.loader.order import Ints, Schedule
 from shardkit.loader.report import Meter
 from shardkit.loader.task import TASK_ROW
 from shardkit.shards.catalog import Catalog
-from shardkit.shards.index import Rows
 from shardkit.storage import cancel
 
+Wait = Callable[[Future[Any], str], None]  # returns when a read is done; it is told what the read is
 _MOST_THREADS = 64
 
 
@@ -29,9 +26,9 @@ _MOST_THREADS = 64
 class Fetched:
     """One run in memory."""
 
-    rows: dict[int, bytes] = field(default_factory=dict)  # by sample, a TASK_ROW that points into the window
+    # By sample, until a batch takes it: a TASK_ROW that points into the window, or why it could not be read.
+    rows: dict[int, bytes | DamageError] = field(default_factory=dict)
     slots: list[Bytes] = field(default_factory=list)
-    damage: dict[int, DamageError] = field(default_factory=dict)  # by sample
 
 
 @dataclass
@@ -39,8 +36,8 @@ class Ticket:
     """One batch's samples in memory, which stays theirs for as long as the ticket lives."""
 
     epoch: int
-    samples: Ints
-    rows: Rows
+    samples: list[int]
+    rows: list[bytes]  # a TASK_ROW for each
     sources: list[Fetched]
     damage: list[tuple[int, DamageError]]  # samples that could not be read; they are not in `samples`
 
@@ -90,7 +87,7 @@ class Reader:
 
     def _fetch(self, block: int, samples: Ints) -> Fetched:
         number, inner = self.catalog.part_of(block)
-        fetched = Fetched(dict.fromkeys(samples.tolist(), bytes(TASK_ROW.itemsize)))
+        fetched = Fetched()
 
         def attempt(some: Ints) -> DamageError | None:
             try:
@@ -105,7 +102,7 @@ class Reader:
             while bad - good > 1:
                 middle = (good + bad) // 2
                 good, bad = (middle, bad) if attempt(samples[good:middle]) is None else (good, middle)
-            fetched.damage = dict.fromkeys(samples[good:].tolist(), error)
+            fetched.rows |= dict.fromkeys(samples[good:].tolist(), error)
         return fetched
 
     def _fill(self, fetched: Fetched, part: int, block: int, samples: Ints, members: Ints) -> None:
@@ -116,62 +113,55 @@ class Reader:
             return slots[-1][1].data
 
         found = self.catalog.parts[part].fetch(block, members, allocate)
-        offset, slot = slots[-1]
-        rows = np.zeros(len(samples), TASK_ROW)
-        rows["offset"], rows["length"] = found["offset"] + np.uint64(offset), found["length"]
-        rows["checksum"], rows["part"] = found["checksum"], part
+        start, slot = slots[-1]
         fetched.slots.append(slot)
-        fetched.rows.update(zip(samples.tolist(), rows.view(f"V{TASK_ROW.itemsize}").tolist()))
+        for sample, (offset, length, checksum) in zip(samples.tolist(), found.tolist()):
+            fetched.rows[sample] = TASK_ROW.pack(start + offset, length, checksum, sample, part)
 
 
 class _Epoch:
     def __init__(self, schedule: Schedule) -> None:
         self.schedule = schedule
-        self.unused = schedule.runs.count.copy()
         self.reads: dict[int, Future[Fetched]] = {}
+        self.fetched: dict[int, Fetched] = {}  # the runs that batches have begun on, and not used up
         self.issued = 0
         self.needed = 0  # the runs before this one have been asked for by a batch
 
 
 class Window:
-    """Turns schedules into tickets, straight through the ends of epochs. For one thread."""
+    """Turns schedules into tickets, straight through the ends of epochs. For one thread.
 
-    def __init__(
-        self, reader: Reader, schedules: Iterator[Schedule], seed: int, stop: threading.Event
-    ) -> None:
-        self._reader, self._schedules, self._seed, self._stop = reader, schedules, seed, stop
+    It runs once a batch with cold caches, where plain lists cost less than NumPy's calls.
+    """
+
+    def __init__(self, reader: Reader, schedules: Iterator[Schedule], stop: threading.Event) -> None:
+        self._reader, self._schedules, self._stop = reader, schedules, stop
         self._epochs: deque[_Epoch] = deque()  # this one, and the next once reading has reached it
 
-    def tickets(self, wait: Callable[[Future[Any], str], None]) -> Generator[Ticket, None, None]:
-        """`wait` returns when a read is done; it is told what the read is."""
+    def tickets(self, wait: Wait) -> Generator[Ticket, None, None]:
         while self._epochs or self._open_epoch():
             epoch = self._epochs[0]
             for samples, owners in epoch.schedule.batches:
-                runs = np.unique(owners).tolist()
-                self._read_ahead(runs[-1] + 1 if runs else 0)
-                for run in runs:
-                    if not epoch.reads[run].done():
-                        wait(epoch.reads[run], self._reader.catalog.describe(int(samples[owners == run][0])))
-                yield self._ticket(epoch, samples, owners, runs)
+                yield self._ticket(epoch, samples.tolist(), owners.tolist(), wait)
             self._epochs.popleft()
 
-    def _ticket(self, epoch: _Epoch, samples: Ints, owners: Ints, runs: list[int]) -> Ticket:
-        sources = [epoch.reads[run].result() for run in runs]
-        number = epoch.schedule.epoch
-        by_run = dict(zip(runs, sources))
-        table = b"".join([by_run[run].rows[sample] for sample, run in zip(samples.tolist(), owners.tolist())])
-        rows = np.frombuffer(bytearray(table), TASK_ROW)
-        rows["seed"] = hashes(self._seed, number, "sample", samples)
-        np.subtract.at(epoch.unused, owners, 1)
-        for run in runs:
-            if not epoch.unused[run]:
-                del epoch.reads[run]
-        damage = {sample: error for source in sources for sample, error in source.damage.items()}
-        lost = [(sample, damage[sample]) for sample in samples.tolist() if sample in damage] if damage else []
-        if lost:
-            keep = ~np.isin(samples, [sample for sample, _ in lost])
-            samples, rows = samples[keep], rows[keep]
-        return Ticket(number, samples, rows, sources, lost)
+    def _ticket(self, epoch: _Epoch, samples: list[int], owners: list[int], wait: Wait) -> Ticket:
+        self._read_ahead(max(owners, default=-1) + 1)
+        ticket = Ticket(epoch.schedule.epoch, [], [], [], [])
+        for sample, run in zip(samples, owners):
+            if (source := epoch.fetched.get(run)) is None:
+                if not (read := epoch.reads.pop(run)).done():
+                    wait(read, self._reader.catalog.describe(sample))
+                source = epoch.fetched[run] = read.result()
+            if isinstance(row := source.rows.pop(sample), bytes):
+                ticket.samples.append(sample)
+                ticket.rows.append(row)
+                ticket.sources.append(source)
+            else:
+                ticket.damage.append((sample, row))
+            if not source.rows:
+                del epoch.fetched[run]
+        return ticket
 
     def _read_ahead(self, needed: int) -> None:
         current = self._epochs[0]

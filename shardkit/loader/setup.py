@@ -43,7 +43,7 @@ class Setup:
         one_of("on_error", on_error, ("raise", "skip"))
         if sample_transform is not None and not callable(sample_transform):
             raise OptionError(f"sample_transform must be a function of a sample, not {sample_transform!r}.")
-        self.catalog, self.seed, self._sample_transform = catalog, seed, sample_transform
+        self.catalog, self._sample_transform = catalog, sample_transform
         self.fields = (
             None if fields is None else _checked_fields(fields, catalog, sample_transform is not None)
         )
@@ -63,6 +63,7 @@ class Setup:
             )
         largest = max(part.images.largest for part in catalog.parts)
         self.recipe = Recipe(
+            seed=seed,
             layouts=[(part.layout, part.checksummed) for part in catalog.parts],
             reads=reads,
             gives=gives,

@@ -34,9 +34,7 @@ class Stream:
         # One for each thread, since waking one that has nothing to do costs more than a batch's bookkeeping.
         lock = threading.RLock()
         self._feeder, self._sender, self._consumer = (threading.Condition(lock) for _ in range(3))
-        self._tickets = Window(pipeline.reader, schedules, pipeline.setup.seed, self._stop).tickets(
-            self._await_read
-        )
+        self._tickets = Window(pipeline.reader, schedules, self._stop).tickets(self._await_read)
         self._making: deque[Making | BaseException] = deque()
         self._made: deque[Made | BaseException] = deque()
         self._reading = ""

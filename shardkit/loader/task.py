@@ -1,5 +1,6 @@
 """What passes between the training process and a worker."""
 
+import struct
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -8,13 +9,14 @@ from numpy.typing import NDArray
 
 # A batch's samples, at the head of its slot. The message that points there stays tiny at any batch size,
 # so that sending it can never block.
-TASK_ROW = np.dtype([(name, "<u8") for name in ("offset", "length", "checksum", "seed", "part")])
+TASK_ROW = struct.Struct("<5Q")  # the offset and length in the window, the checksum, the sample, the part
 
 
 class Task(NamedTuple):
     offset: int  # of the batch's slot
     size: int
     samples: int
+    epoch: int
 
 
 class Placed(NamedTuple):

@@ -77,7 +77,7 @@ def serve(handles: list[int], recipe: tuple[int, int]) -> None:
             task = Task(*pickle.loads(connection.recv_bytes()))
             try:
                 maker = maker or Maker(pickle.loads(batches.array(*recipe).data))
-                result = run_task(maker, window, batches.array(task.offset, task.size), task.samples)
+                result = run_task(maker, window, batches.array(task.offset, task.size), task)
                 reply = (cloudpickle if maker.has_hooks else pickle).dumps(result)
             except Exception:
                 doing = "make or send a batch" if maker else "load transform or sample_transform"
@@ -86,8 +86,9 @@ def serve(handles: list[int], recipe: tuple[int, int]) -> None:
             connection.send_bytes(reply)
 
 
-def run_task(maker: Maker, window: Mapping, slot: Bytes, samples: int) -> Result:
-    rows = slot[: samples * TASK_ROW.itemsize].view(TASK_ROW)
-    reach = int((rows["offset"] + rows["length"]).max(initial=0))
+def run_task(maker: Maker, window: Mapping, slot: Bytes, task: Task) -> Result:
+    head = task.samples * TASK_ROW.size
+    rows = list(TASK_ROW.iter_unpack(slot.data[:head]))
+    reach = max((offset + length for offset, length, *_ in rows), default=0)
     memory = memoryview(window.covering(reach) if reach else b"")
-    return maker.make(rows, memory, Slot(slot, rows.nbytes))
+    return maker.make(rows, task.epoch, memory, Slot(slot, head))

@@ -108,25 +108,29 @@ class NativePart:
 
 def read_rows(folder: Folder, name: str, rows: Rows, allocate: Allocate) -> Rows:
     """Read ascending ranges of one file in as few reads as pay. Returns the rows, moved into the buffer."""
-    starts = rows["offset"].astype(np.int64)
-    ends = starts + rows["length"].astype(np.int64)
-    cuts = [0, *(np.flatnonzero(starts[1:] - ends[:-1] > folder.gap) + 1).tolist(), len(rows)]
-    runs = [(a, b, int(starts[a]), int(ends[b - 1] - starts[a])) for a, b in zip(cuts, cuts[1:])]  # noqa: RUF007
-    buffer = allocate(sum(length for *_, length in runs))
-    moved, at = rows.copy(), 0
-    for first, stop, offset, length in runs:
-        folder.read_into(name, offset, buffer[at : at + length])
-        moved["offset"][first:stop] = starts[first:stop] - offset + at
-        at += length
+    reads: list[list[int]] = []  # each with its start and end in the file, and its start in the buffer
+    offsets, size = [], 0
+    for offset, length, _ in rows.tolist():
+        if not reads or offset - reads[-1][1] > folder.gap:
+            reads.append([offset, offset, size])
+        size += offset + length - reads[-1][1]
+        reads[-1][1] = offset + length
+        offsets.append(size - length)
+    buffer, moved = allocate(size), rows.copy()
+    for start, end, at in reads:
+        folder.read_into(name, start, buffer[at : at + end - start])
+    moved["offset"] = offsets
     return moved
 
 
-def _fills(rows: Rows, offset: int, length: int) -> bool:
+def _fills(rows: Rows, start: int, size: int) -> bool:
     """Whether the rows lie end to end and cover just this range."""
-    if (rows["length"] > length).any():
-        return False
-    ends = np.cumsum(rows["length"]) + np.uint64(offset)
-    return int(ends[-1]) == offset + length and np.array_equal(ends - rows["length"], rows["offset"])
+    end = start
+    for offset, length, _ in rows.tolist():
+        if offset != end:
+            return False
+        end += length
+    return end == start + size
 
 
 def _read_blocks(folder: Folder, manifest: Manifest) -> Rows:

@@ -1,6 +1,8 @@
 """One sample as tar members, and back."""
 
+import functools
 import io
+import struct
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -15,6 +17,7 @@ from shardkit.shards.rle import from_runs
 _OWN_MEMBER = (Kind.IMAGE, Kind.CLASS, Kind.MASK)
 _OBJECT_TYPES = {Kind.OBJECT_CLASS: np.int64, Kind.OBJECT_INT: np.int64, Kind.OBJECT_FLOAT: np.float32}
 _ARRAYS = (Kind.ARRAY, Kind.TENSOR)
+_name_and_size = struct.Struct("32s92x11s").unpack_from  # Our names are short.
 
 
 class Record(NamedTuple):
@@ -98,61 +101,56 @@ def to_arrays(
 
 @dataclass(frozen=True)
 class NativeLayout:
-    """The samples that `shardkit write` packs: plain USTAR members named KEY.EXTENSION."""
+    """The samples that `shardkit write` packs: plain USTAR members named KEY.EXTENSION, the image first."""
 
     fields: Mapping[str, Kind]
     upright = True
 
+    @functools.cached_property
+    def _packed(self) -> frozenset[str]:
+        return frozenset(name for name, kind in self.fields.items() if kind not in _OWN_MEMBER)
+
     def parse(self, data: memoryview, wanted: Collection[str]) -> Record:
         values: dict[str, Any] = {}
-        image, seek = None, data[:0]
         try:
-            for extension, body in _members(data):
-                if extension == b"seek":
-                    seek = body
-                elif extension == b"cls":
-                    values["label"] = int(bytes(body))
-                elif extension == b"mp":
-                    if any(self.fields[name] not in _OWN_MEMBER for name in wanted):
-                        values.update(self._unpack(body, wanted))
-                elif extension == b"mask.png":
-                    if "mask" in wanted:
-                        from PIL import Image
+            members = _members(data)
+            if not self._packed.isdisjoint(wanted):
+                values = self._unpack(members[b"mp"], wanted)
+            if "label" in wanted:
+                values["label"] = int(bytes(members[b"cls"]))
+            if "mask" in wanted:
+                from PIL import Image
 
-                        values["mask"] = np.array(Image.open(io.BytesIO(body), formats=["PNG"]))
-                elif extension != b"txt":
-                    image = body
-        except (ValueError, TypeError, KeyError, OSError, SyntaxError, msgpack.UnpackException) as error:
+                values["mask"] = np.array(Image.open(io.BytesIO(members[b"mask.png"]), formats=["PNG"]))
+            return Record(next(iter(members.values())), members.get(b"seek", b""), values)
+        except (KeyError, StopIteration):
+            raise DamageError("it lacks a field that the manifest lists") from None
+        except (ValueError, TypeError, OSError, SyntaxError, struct.error, msgpack.UnpackException) as error:
             raise DamageError(f"its members cannot be read ({error})") from None
-        if image is None or any(name != "image" and name not in values for name in wanted):
-            raise DamageError("it lacks a field that the manifest lists")
-        return Record(image, seek, values)
 
     def identify(self, data: memoryview) -> tuple[str | None, str | None]:
         key = bytes(data[:100]).partition(b".")[0]
         try:
-            body = next(body for extension, body in _members(data) if extension == b"mp")
-            filename = str(self._unpack(body, ())["filename"])
-        except (StopIteration, ValueError, TypeError, KeyError, msgpack.UnpackException):
+            filename = str(self._unpack(_members(data)[b"mp"], ())["filename"])
+        except (ValueError, TypeError, KeyError, struct.error, msgpack.UnpackException):
             filename = None
         return key.decode() if key.isdigit() else None, filename
 
     def _unpack(self, body: memoryview, wanted: Collection[str]) -> dict[str, Any]:
         values = dict(msgpack.unpackb(body, strict_map_key=False))
-        for name in wanted:
-            if self.fields[name] in _ARRAYS and (array := values[name]) is not None:
+        for name in self._packed.intersection(wanted):
+            if (array := values[name]) is not None and self.fields[name] in _ARRAYS:
                 values[name] = np.frombuffer(array["data"], array["dtype"]).reshape(array["shape"]).copy()
         return values
 
 
-def _members(data: memoryview) -> list[tuple[bytes, memoryview]]:
-    members, at = [], 0
-    while at < len(data):
-        header = bytes(data[at : at + 135])
-        size = int(header[124:], 8)
-        at += 512
-        if size < 0 or at + size > len(data):
+def _members(data: memoryview) -> dict[bytes, memoryview]:
+    members, at, end = {}, 0, len(data)
+    while at < end:
+        name, digits = _name_and_size(data, at)
+        start, size = at + 512, int(digits, 8)
+        if not 0 <= size <= end - start:
             raise ValueError("a member runs past the end of its sample")
-        members.append((header[header.index(b".") + 1 : header.index(0)], data[at : at + size]))
-        at += (size + 511) & -512
+        members[name.strip(b"0123456789\0")[1:]] = data[start : start + size]
+        at = start + (size + 511 & -512)
     return members

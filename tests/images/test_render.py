@@ -95,7 +95,8 @@ def test_a_draft_is_within_35_db_on_every_photo(shared):
             if draft_factor(view) > 1:
                 drafted += 1
                 for draft, out in zip((False, True), pair := (blank(view), blank(view))):
-                    renderer(draft=draft).from_jpeg(jpeg, seek, height, width, view, out)
+                    drawer = renderer(draft=draft)
+                    drawer.from_piece(drawer.cut(jpeg, seek, height, width, view), out)
                 error = np.mean((pair[0].astype(float) - pair[1]) ** 2)
                 worst[path.name, side] = 10 * np.log10(255**2 / max(error, 1e-9))
     assert drafted > 300
