@@ -14,8 +14,8 @@ from shardkit.images.extension import warn_if_missing
 from shardkit.images.render import native_resize_is_exact
 from shardkit.loader.geometry import Flip
 from shardkit.loader.hooks import Hooks
-from shardkit.loader.maker import Recipe
 from shardkit.loader.plan import split
+from shardkit.loader.recipe import Recipe
 from shardkit.loader.steps import name_of
 from shardkit.shards.catalog import Catalog
 from shardkit.shards.fields import Kind

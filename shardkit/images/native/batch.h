@@ -4,12 +4,6 @@
 
 #include "native.h"
 
-#ifdef __GNUC__
-#define INLINE static inline __attribute__((always_inline)) /* so that an AVX2 caller gets AVX2 code */
-#else
-#define INLINE static inline
-#endif
-
 /* Columns of a row of draws, and the kinds of jitter, as in device/recipe.py. */
 enum { TOP, LEFT, FLIP, GRAY, ORDER, FACTOR = ORDER + 3, COLUMNS = FACTOR + 3 };
 enum { BRIGHTNESS, CONTRAST, SATURATION };

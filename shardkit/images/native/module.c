@@ -3,7 +3,7 @@
 #include <Python.h>
 #include <stdlib.h>
 
-#include "native.h"
+#include "batch.h"
 
 const char NO_MEMORY[] = "out of memory";
 
@@ -20,9 +20,10 @@ static PyObject *to_bytes(Error error, Bytes bytes) {
     return result;
 }
 
-static int holds(const Py_buffer *buffer, int height, int width, int channels) {
-    return height > 0 && width > 0 && channels > 0 && channels <= 4 &&
-           (uint64_t)height * (uint64_t)width * (uint64_t)channels == (uint64_t)buffer->len;
+static int holds(const Py_buffer *buffer, int height, int width, int channels, size_t item) {
+    if (height <= 0 || width <= 0 || channels <= 0 || (uintptr_t)buffer->buf % item) return 0;
+    uint64_t pixel = (uint64_t)channels * item, size = (uint64_t)buffer->len;
+    return size % pixel == 0 && size / pixel == (uint64_t)height * (uint64_t)width;
 }
 
 static PyObject *py_build_index(PyObject *module, PyObject *args) {
@@ -64,8 +65,8 @@ static PyObject *py_resize(PyObject *module, PyObject *args) {
         return NULL;
     source.data = pixels.buf;
     Error error = "a buffer's size does not match its shape";
-    if (holds(&pixels, source.height, source.width, source.channels) &&
-        holds(&out, y.count, x.count, source.channels)) {
+    if (source.channels <= 4 && holds(&pixels, source.height, source.width, source.channels, 1) &&
+        holds(&out, y.count, x.count, source.channels, 1)) {
         Py_BEGIN_ALLOW_THREADS
         error = resize_image(source, y, x, bicubic, out.buf);
         Py_END_ALLOW_THREADS
@@ -100,10 +101,55 @@ static PyObject *py_channel_sums(PyObject *module, PyObject *args) {
 
 static PyObject *py_has_avx2(PyObject *module, PyObject *unused) { return PyBool_FromLong(cpu_has_avx2()); }
 
-#include "module_batch.h"
+static PyObject *py_augment(PyObject *module, PyObject *args) {
+    Py_buffer pixels, draw, out;
+    Recipe r;
+    if (!PyArg_ParseTuple(args, "y*y*w*(iip)(iip)if(fff)(fff)", &pixels, &draw, &out, &r.in.height, &r.in.width,
+                          &r.in.planar, &r.out.height, &r.out.width, &r.out.planar, &r.jitters, &r.scale, &r.gain[0],
+                          &r.gain[1], &r.gain[2], &r.bias[0], &r.bias[1], &r.bias[2]))
+        return NULL;
+    Error error = "a buffer's size does not match its shape";
+    if (holds(&pixels, r.in.height, r.in.width, 3, 1) && holds(&draw, 1, 1, COLUMNS, sizeof(float)) &&
+        holds(&out, r.out.height, r.out.width, 3, sizeof(float))) {
+        Py_BEGIN_ALLOW_THREADS
+        error = augment(pixels.buf, &r, draw.buf, out.buf);
+        Py_END_ALLOW_THREADS
+    }
+    PyBuffer_Release(&pixels);
+    PyBuffer_Release(&draw);
+    PyBuffer_Release(&out);
+    if (error) return fail(error);
+    Py_RETURN_NONE;
+}
+
+static int is_window(Window w) {
+    return w.kernel > 0 && w.stride > 0 && w.padding >= 0 && w.padding <= w.kernel / 2 && w.length > 0 &&
+           w.length < 1 << 30 && w.kernel < 1 << 30 && w.kernel <= w.length + 2 * w.padding;
+}
+
+static PyObject *py_box_mean(PyObject *module, PyObject *args) {
+    Py_buffer pixels, out;
+    Window y, x;
+    int is_float, channels, first, last;
+    if (!PyArg_ParseTuple(args, "y*w*pi(iiiip)(iiiip)ii", &pixels, &out, &is_float, &channels, &y.length, &y.kernel,
+                          &y.stride, &y.padding, &y.count_padding, &x.length, &x.kernel, &x.stride, &x.padding,
+                          &x.count_padding, &first, &last))
+        return NULL;
+    Error error = "the windows, or a buffer's size, do not match the shape";
+    if (is_window(y) && is_window(x) &&
+        holds(&pixels, y.length, x.length, channels, is_float ? sizeof(float) : 1) &&
+        holds(&out, window_count(y), window_count(x), channels, sizeof(float))) {
+        Py_BEGIN_ALLOW_THREADS
+        error = box_mean(pixels.buf, is_float, channels, y, x, first, last, out.buf);
+        Py_END_ALLOW_THREADS
+    }
+    PyBuffer_Release(&pixels);
+    PyBuffer_Release(&out);
+    if (error) return fail(error);
+    Py_RETURN_NONE;
+}
 
 static PyMethodDef methods[] = {
-    BATCH_METHODS,
     {"build_index", py_build_index, METH_VARARGS,
      "build_index(jpeg, tile=0) -> index. `tile` is the MCUs between entries; 0 picks the least that fits the budget."},
     {"splice", py_splice, METH_VARARGS,
@@ -113,6 +159,11 @@ static PyMethodDef methods[] = {
      "       (start, extent, resized, first, count, mirror_before, mirror_after), bicubic, out)"},
     {"channel_sums", py_channel_sums, METH_VARARGS,
      "channel_sums(pixels, channels) -> [(sum, sum of squares, min, max), ...]"},
+    {"augment", py_augment, METH_VARARGS,
+     "augment(pixels, draw, out, (height, width, planar), the same of out, jitters, scale, gains, biases)"},
+    {"box_mean", py_box_mean, METH_VARARGS,
+     "box_mean(pixels, out, is_float, channels, (length, kernel, stride, padding, count_padding) for rows,\n"
+     "         the same for columns, first block, last block)"},
     {"has_avx2", py_has_avx2, METH_NOARGS, "Whether `resize` is vectorised here."},
     {NULL, NULL, 0, NULL},
 };

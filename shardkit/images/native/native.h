@@ -14,6 +14,12 @@
 #define cpu_has_avx2() 0
 #endif
 
+#ifdef __GNUC__
+#define INLINE static inline __attribute__((always_inline)) /* so that an AVX2 caller gets AVX2 code */
+#else
+#define INLINE static inline
+#endif
+
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 

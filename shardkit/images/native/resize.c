@@ -128,35 +128,34 @@ static void mirror_row(const uint8_t *row, int count, int channels, uint8_t *out
 }
 
 #if HAVE_AVX2
-#define INLINE inline __attribute__((always_inline))
 #define LOAD(pointer) _mm256_loadu_si256((const __m256i *)(pointer))
 #define BOTH_HALVES(...) _mm256_setr_epi8(__VA_ARGS__, __VA_ARGS__)
 
-AVX2 static INLINE __m256i load_halves(const uint8_t *low, const uint8_t *high) {
+AVX2 INLINE __m256i load_halves(const uint8_t *low, const uint8_t *high) {
     return _mm256_inserti128_si256(_mm256_castsi128_si256(_mm_loadu_si128((const __m128i *)low)),
                                    _mm_loadu_si128((const __m128i *)high), 1);
 }
 
-AVX2 static INLINE void store_halves(uint8_t *low, uint8_t *high, __m256i both) {
+AVX2 INLINE void store_halves(uint8_t *low, uint8_t *high, __m256i both) {
     _mm_storeu_si128((__m128i *)low, _mm256_castsi256_si128(both));
     _mm_storeu_si128((__m128i *)high, _mm256_extracti128_si256(both, 1));
 }
 
-AVX2 static INLINE __m256i pair_of(const int16_t *weights) {
+AVX2 INLINE __m256i pair_of(const int16_t *weights) {
     int32_t two;
     memcpy(&two, weights, 4);
     return _mm256_set1_epi32(two);
 }
 
-AVX2 static INLINE __m256i narrow(const __m256i *sums, __m256i shift) {
+AVX2 INLINE __m256i narrow(const __m256i *sums, __m256i shift) {
     __m256i low = _mm256_packs_epi32(_mm256_srav_epi32(sums[0], shift), _mm256_srav_epi32(sums[1], shift));
     __m256i high = _mm256_packs_epi32(_mm256_srav_epi32(sums[2], shift), _mm256_srav_epi32(sums[3], shift));
     return _mm256_packus_epi16(low, high);
 }
 
 /* A vector holds one RGB pixel of two rows, and one multiply takes two of its taps. */
-AVX2 static INLINE void filter_rgb_taps(const uint8_t *const *rows, const Filter *filter, int count, int taps,
-                                        uint8_t *const *outs) {
+AVX2 INLINE void filter_rgb_taps(const uint8_t *const *rows, const Filter *filter, int count, int taps,
+                                 uint8_t *const *outs) {
     const __m256i first_two = BOTH_HALVES(0, -1, 3, -1, 1, -1, 4, -1, 2, -1, 5, -1, -1, -1, -1, -1);
     const __m256i next_two = BOTH_HALVES(6, -1, 9, -1, 7, -1, 10, -1, 8, -1, 11, -1, -1, -1, -1, -1);
     const __m256i compact = BOTH_HALVES(0, 1, 2, 4, 5, 6, 8, 9, 10, 12, 13, 14, -1, -1, -1, -1);
@@ -201,8 +200,8 @@ AVX2 static void filter_rgb_rows(const uint8_t *const *rows, const Filter *filte
     }
 }
 
-AVX2 static INLINE void blend_taps(Ring ring, int first, const int16_t *restrict weights, int taps, int precision,
-                                   size_t size, uint8_t *restrict out) {
+AVX2 INLINE void blend_taps(Ring ring, int first, const int16_t *restrict weights, int taps, int precision,
+                            size_t size, uint8_t *restrict out) {
     const __m256i half = _mm256_set1_epi32(1 << (precision - 1)), shift = _mm256_set1_epi32(precision);
     const __m256i zero = _mm256_setzero_si256();
     for (size_t next = 0; next < size; next += 32) {
