@@ -6,6 +6,7 @@ import tarfile
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from PIL import Image
 from torchvision.transforms import v2
@@ -46,6 +47,14 @@ def make_loader(batch_size):
     return sk.WebLoader(V1 / "shards", batch_size, shuffle=True, seed=5, transform=transform, num_workers=0)
 
 
+def lossless_images():
+    return np.arange(60, dtype=np.uint8).reshape(4, 5, 3), np.arange(20, dtype=np.uint16).reshape(4, 5) * 3001
+
+
+def foreign_loader():
+    return sk.WebLoader(V1 / "foreign", 1, shuffle=True, fields=("filename", "label"), num_workers=0)
+
+
 def epoch_of(batches):
     """The boxes show the crops, whatever this machine's decoder and resize do to the pixels."""
     return [[b["filename"], [boxes.round(decimals=2).tolist() for boxes in b["boxes"]]] for b in batches]
@@ -84,3 +93,20 @@ def test_version_1_state_resumes_with_the_same_order_and_crops():
     saved, loader = json.loads((V1 / "state.json").read_text()), make_loader(1)
     loader.load_state_dict(saved["state"])
     assert epoch_of(loader) == saved["rest"] and epoch_of(loader) == saved["next"]
+
+
+@pytest.mark.parametrize("encoding", ["raw", "png"])
+def test_version_1_lossless_shards_give_their_pixels(encoding):
+    colour, grey = lossless_images()
+    for mode, name, expected in (("RGB", "colour", colour), ("I;16", "grey", grey[:, :, None])):
+        loader = sk.WebLoader(V1 / encoding, 1, fields=("filename", "image"), mode=mode, num_workers=0)
+        images = {names[0]: image[0] for names, image in loader}
+        assert np.array_equal(images[name].permute(1, 2, 0), expected)
+
+
+def test_version_1_index_of_a_foreign_tar_is_used_and_its_state_resumes(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    saved, loader = json.loads((V1 / "foreign-state.json").read_text()), foreign_loader()
+    loader.load_state_dict(saved["state"])
+    assert [[names[0], int(label)] for names, label in loader] == saved["rest"]
+    assert not any(tmp_path.iterdir())  # A scan would have left its own index there.
