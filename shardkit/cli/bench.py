@@ -1,6 +1,8 @@
 """Measure what limits loading on this machine, and what would help most."""
 
 import argparse
+import contextlib
+import math
 import os
 import runpy
 import sys
@@ -21,7 +23,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--batch-size", type=options.positive, default=64, metavar="N")
     add("--workers", type=options.positive, metavar="N", help="processes that decode (default: one a core)")
     add("--device", help="where batches go (default: cuda where there is one, else cpu)")
-    add("--seconds", type=float, default=2.0, help="how long each measurement lasts (default: 2)")
+    add("--seconds", type=_seconds, default=2.0, help="how long each measurement lasts (default: 2)")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -54,6 +56,13 @@ def run(args: argparse.Namespace) -> None:
     )
     for advice in result["advice"]:
         print(f"  {advice['gain']:4.1f}x  {printable(advice['change'])}")
+
+
+def _seconds(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds")
 
 
 def _load_transform(reference: str) -> Any:

@@ -96,3 +96,10 @@ def test_bench_finds_a_slow_step_that_blocks_the_crop(data, capsys, tmp_path, mo
 def test_a_bad_transform_reference_is_explained(data, capsys):
     assert main(["bench", str(data), "--transform", "nowhere"]) == 1
     assert "FILE.py:NAME" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("seconds", ["nan", "inf", "-1", "soon"])
+def test_a_time_that_would_never_end_is_refused(seconds, capsys):
+    with pytest.raises(SystemExit):
+        main(["bench", "shards", f"--seconds={seconds}"])
+    assert "is not a number of seconds" in capsys.readouterr().err
