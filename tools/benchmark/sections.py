@@ -39,7 +39,9 @@ def loading(run: Run, workload: str) -> Section:
     section = against_peers(WORKLOADS[workload].title, run.race(jobs))
     if theirs := section.rows.get("ImageFolder"):
         section.figures["times ImageFolder"] = section.rows["shardkit"]["rate"] / theirs["rate"]
-    section.notes = [f"{PEERS[peer].title} {PEERS[peer].note}." for peer in peers if PEERS[peer].note]
+    for peer in map(PEERS.__getitem__, peers):
+        notes = [peer.note] if WORKLOADS[workload].raw else [peer.note, peer.jpeg_note]
+        section.notes += [f"{peer.title} {note}." for note in notes if note]
     return section
 
 

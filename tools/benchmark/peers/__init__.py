@@ -22,6 +22,7 @@ class Peer:
     packs: bool = True  # False where it reads the image folder itself
     has_workers: bool = True
     note: str = ""  # how its work differs from the others'
+    jpeg_note: str = ""  # and how, on JPEGs alone
 
     @property
     def installed(self) -> bool:
@@ -40,13 +41,15 @@ PEERS = {
         "FFCV",
         "ffcv",
         ("train", "eval", "frames", "raw"),
-        note="encodes each JPEG again (quality 90, 4:2:0), and resizes with OpenCV's area filter",
+        note="resizes with OpenCV's area filter",
+        jpeg_note="encodes each JPEG again (quality 90, 4:2:0)",
     ),
     "turboloader": Peer(
         "turboloader",
         "turboloader",
         ("train", "frames", "raw"),
         has_workers=False,
-        note="yields float32, decodes large JPEGs at reduced scale, and does not antialias",
+        note="yields float32, and does not antialias",
+        jpeg_note="decodes large JPEGs at reduced scale",
     ),
 }
