@@ -6,6 +6,7 @@ import pickle
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from time import perf_counter
+from types import SimpleNamespace
 from typing import Any
 
 import cloudpickle
@@ -110,9 +111,9 @@ class WebLoader:
         return (self._next_start() if left else self._current()).epoch
 
     @property
-    def sampler(self) -> "WebLoader":
-        """The loader itself, for Lightning and for loops that call `loader.sampler.set_epoch`."""
-        return self
+    def sampler(self) -> SimpleNamespace:
+        """For Lightning and for loops that call `loader.sampler.set_epoch`, which is all that it has."""
+        return SimpleNamespace(set_epoch=self.set_epoch)
 
     def __len__(self) -> int:
         """The batches that this rank makes in a whole epoch."""
