@@ -9,6 +9,7 @@ from shardkit.errors import printable
 
 if TYPE_CHECKING:
     from shardkit.shards.catalog import Catalog
+    from shardkit.shards.manifest import Manifest
 
 _CLASSES_SHOWN = 30
 
@@ -60,19 +61,24 @@ def _facts(catalog: "Catalog") -> dict[str, Any]:
     }
     if len(manifests) == len(catalog.parts):
         images = [manifest.images for manifest in manifests]
-        sizes: Counter[tuple[int, int]] = Counter()
-        for summary in images:
-            sizes.update({(height, width): count for height, width, count in summary.common})
         facts["class_counts"] = list(map(sum, zip(*(manifest.class_counts for manifest in manifests))))
         facts["images"] = {
             "smallest": list(map(min, zip(*(summary.smallest for summary in images)))),
             "largest": list(map(max, zip(*(summary.largest for summary in images)))),
-            "common": [[*size, count] for size, count in sizes.most_common(5)],
+            "common": _common_sizes(manifests),
             "encodings": dict(sum((Counter(summary.encodings) for summary in images), Counter())),
             "sixteen_bit": sum(summary.sixteen_bit for summary in images),
             "indexed": sum(summary.indexed for summary in images),
         }
     return facts
+
+
+def _common_sizes(manifests: list["Manifest"]) -> list[list[int]]:
+    """A manifest counts only a few sizes, so those whose total cannot be known are left out."""
+    listed = [Counter({(h, w): count for h, w, count in manifest.images.common}) for manifest in manifests]
+    partial = [sizes for sizes, manifest in zip(listed, manifests) if sizes.total() < manifest.samples]
+    totals = sum(listed, Counter()).most_common()
+    return [[*size, count] for size, count in totals if all(size in sizes for sizes in partial)][:5]
 
 
 def _together(splits: dict[str, dict[str, Any]]) -> dict[str, Any]:
@@ -95,7 +101,7 @@ def _lines(facts: dict[str, Any]) -> list[str]:
         else:
             common = ", ".join(f"{height}x{width} ({count:,})" for height, width, count in images["common"])
             lines.append(f"  sizes      height {low_h} to {high_h}, width {low_w} to {high_w}")
-            lines.append(f"  commonest  {common}")
+            lines += [f"  commonest  {common}"] * bool(common)
         kinds = [f"{name} {count:,}" for name, count in images["encodings"].items()]
         remarks = {"with a seek index": images["indexed"], "in 16 bits": images["sixteen_bit"]}
         extras = "".join(f"; {count:,} {what}" for what, count in remarks.items() if count)

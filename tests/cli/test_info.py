@@ -1,6 +1,7 @@
 import json
 import re
 
+import numpy as np
 import pytest
 
 import shardkit as sk
@@ -58,3 +59,11 @@ def test_class_names_cannot_drive_the_terminal(tmp_path, capsys):
 def test_a_folder_of_images_is_pointed_to_write(photos, capsys):
     assert main(["info", str(photos)]) == 1
     assert "shardkit write" in capsys.readouterr().err
+
+
+def test_several_datasets_list_only_the_sizes_whose_count_is_known(tmp_path, capsys):
+    widths = {"many": [8] * 4 + [9, 9, 10, 10, 11, 11, 12, 12, 13], "few": [8, 13, 13, 13]}
+    for name, sides in widths.items():
+        sk.write([{"image": np.zeros((8, side, 3), np.uint8)} for side in sides], tmp_path / name)
+    common = info(capsys, tmp_path / "many", tmp_path / "few", "--json")["images"]["common"]
+    assert common == [[8, 8, 5], [8, 9, 2], [8, 10, 2], [8, 11, 2], [8, 12, 2]]
