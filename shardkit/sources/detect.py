@@ -2,7 +2,6 @@
 
 import gc
 import os
-import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -47,7 +46,7 @@ _READERS = {"json": read_sidecars, "table": read_tables, "coco": read_coco, "lab
 
 
 def is_data_frame(value: object) -> bool:
-    return "pandas" in sys.modules and isinstance(value, sys.modules["pandas"].DataFrame)
+    return hasattr(value, "iloc") and hasattr(value, "columns")
 
 
 def open_source(
