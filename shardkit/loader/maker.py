@@ -25,7 +25,7 @@ from shardkit.shards.objects import settle_objects
 from shardkit.shards.record import Layout, Record, to_arrays
 
 _PHASES = ("checksum", "splice", "decode", "resize", "transform", "total")
-_GROUP = 64  # samples; their spliced JPEGs are held together
+_GROUP_BYTES = 8 << 20  # of the samples whose spliced JPEGs are held together
 _DEVICE_SAMPLINGS = ("444", "422", "420", "440", "Gray")
 
 
@@ -90,23 +90,27 @@ class Maker:
 
     def _jobs(self, rows: list[tuple[int, ...]], epoch: int, window: memoryview) -> Iterator[_Job]:
         """Work on an image's bytes drives the interpreter from the caches, so a step takes many samples."""
-        jobs = []
+        group, held = [], 0
         seeds = hashes(self._recipe.seed, epoch, "sample", [row[3] for row in rows])
         draws = uniforms(seeds, self._draws).tolist()
         for (offset, length, checksum, _, part), own, seed in zip(rows, draws, seeds.tolist()):
             layout, checksummed = self._recipe.layouts[part]
-            jobs.append(
+            group.append(
                 _Job(window[offset : offset + length], layout, checksum if checksummed else None, own, seed)
             )
-        while jobs:
-            group, jobs = jobs[:_GROUP], jobs[_GROUP:]
-            start = perf_counter()
-            _each(group, _check)
-            self._seconds["checksum"] += perf_counter() - start
-            _each(group, self._open)
-            if self._decodes:
-                _each(group, self._cut)
-            yield from group
+            if (held := held + length) >= _GROUP_BYTES:
+                yield from self._prepared(group)
+                group, held = [], 0
+        yield from self._prepared(group)
+
+    def _prepared(self, group: list[_Job]) -> list[_Job]:
+        start = perf_counter()
+        _each(group, _check)
+        self._seconds["checksum"] += perf_counter() - start
+        _each(group, self._open)
+        if self._decodes:
+            _each(group, self._cut)
+        return group
 
     def _open(self, job: _Job) -> None:
         job.record = job.layout.parse(job.data, self._recipe.reads)

@@ -1,6 +1,7 @@
 """The loader's pixels against torchvision v2 on the fully decoded tensor."""
 
 import random
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -205,3 +206,19 @@ def test_a_models_own_preset_takes_the_fast_path(shards, folder, maker):
     batch = next(iter(loader))
     expected = torch.stack([preset(Image.open(folder / name)) for name in batch["filename"]])
     torch.testing.assert_close(batch["image"], expected, atol=1.01 / 255 / min(STD), rtol=0)
+
+
+def test_a_batch_of_large_jpegs_is_spliced_a_few_at_a_time(tmp_path):
+    noise = np.random.default_rng(0).integers(0, 256, (1000, 1000, 3), np.uint8)
+    Image.fromarray(noise).save(photo := tmp_path / "noise.jpg", quality=95, subsampling=0)
+    sk.write([{"image": photo}] * 40, tmp_path / "shards")
+    steps = [v2.CenterCrop(900), v2.Resize(32)]
+    with sk.WebLoader(tmp_path / "shards", 40, fields=("image",), transform=steps, num_workers=0) as loader:
+        tracemalloc.start()
+        try:
+            ((images,),) = loader
+            peak = tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+    assert torch.equal(images, v2.Compose(steps)(as_tensor(photo)).expand(40, -1, -1, -1))
+    assert peak < 40 * photo.stat().st_size / 3
