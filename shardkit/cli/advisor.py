@@ -1,6 +1,7 @@
 """Runs a loader flat out, then tries each remedy on a sample of its data."""
 
 import itertools
+import math
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,8 +14,8 @@ from tqdm import tqdm
 from shardkit.cores import usable_cores
 from shardkit.errors import ShardkitError
 from shardkit.images.decode import NPY_MAGIC, decode
-from shardkit.loader.geometry import Flip, RandomResizedCrop, Resize
 from shardkit.loader.plan import flatten
+from shardkit.loader.remedies import REPACK, Remedy, is_foreign, remedies
 from shardkit.loader.report import Report
 from shardkit.loader.steps import name_of
 from shardkit.loader.webloader import WebLoader
@@ -27,71 +28,70 @@ _SAMPLE_BYTES = 64 << 20
 _WORTH_IT = 1.1  # A smaller gain is within the noise of so short a run.
 
 
-def diagnose(data: Data, seconds: float, **options: Any) -> dict[str, Any]:
+def diagnose(data: Data, seconds: float, **options: Any) -> tuple[dict[str, Any], list[str]]:
+    """The findings, and where each step runs."""
     loader = _loader(data, options)
-    workers = loader._runner.workers
     rate, report = _measure(loader, seconds)
-    advice = []
     with tempfile.TemporaryDirectory(prefix="shardkit-bench-") as scratch:
-        images, stored_bytes = _sample(loader._catalog)
-        sizes = {}
-
-        def rate_of(storing: dict[str, Any], loading: dict[str, Any]) -> tuple[float, float]:
-            """The sample's rate from local disk, and its size beside the stored samples'."""
-            dest = Path(scratch, "-".join(map(str, ["sample", *storing.values()])))
-            if dest not in sizes:
-                write(({"image": image} for image in images), dest, **storing)
-                sizes[dest] = sum(tar.stat().st_size for tar in dest.glob("*.tar")) / stored_bytes
-            return _measure(_loader(dest, {**options, **loading}), seconds)[0], sizes[dest]
-
-        local, _ = rate_of({}, {})
-        if report.bottleneck == "storage":
-            advice.append(("cache=DIR, or a faster disk, for every epoch after the first", local / rate))
-        for change, storing, loading in tqdm(list(_remedies(loader, options)), disable=None, leave=False):
-            try:
-                changed, size = rate_of(storing, loading)
-            except ShardkitError:  # The transform does not work with this remedy.
-                continue
-            # The sample lies on a local disk, so the real storage may still set the pace.
-            speed = changed if report.bottleneck == "storage" else rate * changed / local
-            advice.append((change, min(speed, report.rates["storage"] / (size if storing else 1)) / rate))
-    advice.sort(key=lambda pair: -pair[1])
-    return {
+        gains = sorted(
+            _gains(loader, options, seconds, rate, report, Path(scratch)), key=lambda pair: -pair[1]
+        )
+    findings = {
         "images_per_second": rate,
-        "workers": workers,
+        "workers": loader._runner.workers,
         "bottleneck": report.bottleneck,
         "rates": report.rates,
         "microseconds": report.microseconds,
-        "advice": [{"change": change, "gain": gain} for change, gain in advice if gain >= _WORTH_IT],
+        "advice": [{"change": change, "gain": gain} for change, gain in gains if gain >= _WORTH_IT],
     }
+    return findings, loader._setup.describe()
 
 
-def _remedies(
-    loader: WebLoader, options: dict[str, Any]
-) -> Iterator[tuple[str, dict[str, Any], dict[str, Any]]]:
-    """Each as its description, `write`'s options and the loader's."""
+def _gains(
+    loader: WebLoader, options: dict[str, Any], seconds: float, rate: float, report: Report, scratch: Path
+) -> Iterator[tuple[str, float]]:
+    images, stored_bytes = _sample(loader._catalog)
+    # Left to itself, `write` would store arrays as PNG.
+    as_stored = {"encoding": "raw"} if any(isinstance(image, np.ndarray) for image in images) else {}
+
+    def sample(storing: dict[str, Any]) -> Path:
+        storing = {**as_stored, **storing}
+        if not (dest := scratch / "-".join(map(str, ["sample", *storing.values()]))).exists():
+            write(({"image": image} for image in images), dest, **storing)
+        return dest
+
+    plain = _loader(sample({}), options)
+    local = _measure(plain, seconds)[0]
+    foreign, slow_storage = is_foreign(loader._setup), report.bottleneck == "storage"
+    if slow_storage:
+        # The sample has seek indexes, which a cache of other people's tars would not.
+        workers = sum(1 / report.rates.get(stage, math.inf) for stage in ("decode", "transform"))
+        cached = min(local, 1 / workers) if foreign else local
+        yield "cache=DIR, or a faster disk, for every epoch after the first", cached / rate
+    elif foreign and plain._catalog.parts[0].images.indexed:
+        yield REPACK, local / rate
+    for change, storing, loading in tqdm(list(_remedies(plain, options)), disable=None, leave=False):
+        try:
+            changed = _measure(_loader(dest := sample(storing), {**options, **loading}), seconds)[0]
+        except ShardkitError:  # The transform does not work with this remedy.
+            continue
+        # The sample lies on a local disk, so the real storage may still set the pace.
+        size = sum(tar.stat().st_size for tar in dest.glob("*.tar")) / stored_bytes if storing else 1
+        speed = changed if slow_storage or (foreign and storing) else rate * changed / local
+        yield change, min(speed, report.rates["storage"] / size) / rate
+
+
+def _remedies(loader: WebLoader, options: dict[str, Any]) -> Iterator[Remedy]:
     plan = loader._setup.plan
     if loader._runner.workers < usable_cores():
-        yield f"num_workers={usable_cores()}", {}, {"num_workers": usable_cores()}
-    if plan.blocker:
+        yield Remedy(f"num_workers={usable_cores()}", {}, {"num_workers": usable_cores()})
+    if plan.blocker and plan.may_unblock:
         first, crop = plan.blocker
-        steps = [*flatten(options["transform"])]
+        steps = flatten(options["transform"])
         moved = next(i for i, step in enumerate(steps) if type(step) is type(crop))
         steps.insert(0, steps.pop(moved))
-        yield f"move {name_of(crop)} before {name_of(first)}", {}, {"transform": steps}
-    sized = [step for step in plan.decoder if not isinstance(step, Flip)]
-    if sized and isinstance(sized[0], Resize | RandomResizedCrop) and sized[0].size:
-        # A plain crop is of pixels at their stored scale, which a smaller image would change.
-        side = max(sized[0].size) * 8 // 7 if isinstance(sized[0], RandomResizedCrop) else max(sized[0].size)
-        yield "draft=True (pixels change slightly)", {}, {"draft": True}
-        yield f"shardkit write --resize {side} (small crops get softer)", {"resize": side}, {}
-        yield (
-            f"shardkit write --resize {side} --encoding raw (more disk)",
-            {"resize": side, "encoding": "raw"},
-            {},
-        )
-    else:
-        yield "shardkit write --encoding raw (more disk)", {"encoding": "raw"}, {}
+        yield Remedy(f"move {name_of(crop)} before {name_of(first)}", {}, {"transform": steps})
+    yield from remedies(loader._setup)
 
 
 def _loader(data: Data, options: dict[str, Any]) -> WebLoader:

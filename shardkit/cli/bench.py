@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import inspect
 import math
 import os
 import runpy
@@ -18,7 +19,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add(
         "--transform",
         metavar="FILE.py:NAME",
-        help="your transform (default: RandomResizedCrop(224) and a flip)",
+        help="runs FILE.py and takes your transform from it: a top-level variable, or an expression such as "
+        "make() (default: RandomResizedCrop(224) and a flip)",
     )
     add("--batch-size", type=options.positive, default=64, metavar="N")
     add("--workers", type=options.positive, metavar="N", help="processes that decode (default: one a core)")
@@ -33,7 +35,7 @@ def run(args: argparse.Namespace) -> None:
     from shardkit.cli.advisor import diagnose
 
     usual = v2.Compose([v2.RandomResizedCrop(224), v2.RandomHorizontalFlip()])
-    result = diagnose(
+    result, steps = diagnose(
         args.data,
         args.seconds,
         batch_size=args.batch_size,
@@ -45,7 +47,8 @@ def run(args: argparse.Namespace) -> None:
     if args.json:
         options.print_json(result)
         return
-    print(f"{result['images_per_second']:,.0f} images a second with {result['workers']} worker(s).\n")
+    print(f"{result['images_per_second']:,.0f} images a second with {result['workers']} worker(s).")
+    print("".join(f"  {printable(line)}\n" for line in steps))
     for stage, rate in result["rates"].items():
         mark = "  <- the bottleneck" * (stage == result["bottleneck"])
         print(f"  {stage:<10}could sustain {rate:>11,.0f}{mark}")
@@ -72,10 +75,24 @@ def _load_transform(reference: str) -> Any:
             f"--transform {reference} names no file. Give FILE.py:NAME, such as train.py:transform."
         )
     sys.path.insert(0, os.path.dirname(os.path.abspath(path)))
+    arguments, sys.argv = sys.argv, [path]
     try:
-        names = runpy.run_path(path, run_name="shardkit_transform")
+        with contextlib.redirect_stdout(sys.stderr):  # Ours may be a JSON document.
+            names = runpy.run_path(path, run_name="shardkit_transform")
+            if name.isidentifier() and name not in names:
+                raise OptionError(f"{path} defines no {name} at its top level.")
+            transform = eval(name, names)
+    except SystemExit:
+        raise OptionError(
+            f'{path} exited when it was run with no arguments. Put its work under `if __name__ == "__main__":`, '
+            "or put the transform in a file of its own."
+        ) from None
+    except OptionError:
+        raise
     except Exception as error:
-        raise OptionError(f"{path} failed with {type(error).__name__}: {error}") from None
-    if name not in names:
-        raise OptionError(f"{path} defines no {name} at its top level.")
-    return names[name]
+        raise OptionError(f"{reference} failed with {type(error).__name__}: {error}") from None
+    finally:
+        sys.argv = arguments
+    if inspect.isfunction(transform) and not inspect.signature(transform).parameters:
+        raise OptionError(f"{name} takes no image. If it makes the transform, give '{reference}()'.")
+    return transform

@@ -41,13 +41,24 @@ class Plan:
         """A worker step, and a crop or resize behind it that the decoder could otherwise have taken."""
         blocked = [step for step in self.worker if type(step) in _SIZED and _for_decoder(step)]
         fast = any(not isinstance(step, geometry.Flip) for step in self.decoder)
-        if not blocked or fast:
-            return None
-        ahead = self.worker[: self.worker.index(blocked[0])]
-        moves = any(isinstance(s, _CLASSIC_MOVERS) or type(s).__module__ == v2.Pad.__module__ for s in ahead)
-        return (
-            None if moves else (self.worker[0], blocked[0])
-        )  # Geometry in another order is another transform.
+        return (self.worker[0], blocked[0]) if blocked and not fast else None
+
+    @property
+    def may_unblock(self) -> bool:
+        """Whether that crop can go first. Geometry in another order is another transform."""
+        ahead = self.worker[: self.worker.index(self.blocker[1])] if self.blocker else []
+        return bool(ahead) and not any(
+            isinstance(step, _CLASSIC_MOVERS) or type(step).__module__ == v2.Pad.__module__ for step in ahead
+        )
+
+    def explain_blocker(self) -> list[str]:
+        if self.blocker is None:
+            return []
+        first, crop = map(name_of, self.blocker)
+        fix = (
+            f"Put {crop} first." if self.may_unblock else f"With {crop} first it would be faster, and differ."
+        )
+        return [f"{first} comes before {crop}, so whole images are decoded. {fix}"]
 
 
 def split(transform: Any, *, annotated: bool, wide: bool) -> Plan:

@@ -1,7 +1,6 @@
 """Where a loader's time goes, from clocks that are read a few times an image."""
 
 import contextlib
-import math
 import threading
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -19,7 +18,8 @@ class Report:
     images: int
     images_per_second: float
     waited: float  # the share of the loop's time that it waited for batches, start-up aside
-    bottleneck: str  # "storage", "decode", "transform", "transfer", or "model" if the loop hardly waited
+    # "storage", "decode", "transform" or "transfer"; "model" if the loop hardly waited; None until it is timed
+    bottleneck: str | None
     rates: dict[str, float]  # the images a second that each stage could sustain; idle stages are left out
     microseconds: dict[str, float]  # each phase's time an image
     skipped: int  # damaged samples that on_error="skip" left out
@@ -29,6 +29,8 @@ class Report:
         return asdict(self)
 
     def __str__(self) -> str:
+        if self.bottleneck is None:
+            return "Nothing has been measured yet. Ask again after a few batches."
         lines = [
             f"{self.images:,} images at {self.images_per_second:,.0f} a second; the loop waited "
             f"{self.waited:.0%} of its time. Bottleneck: {self.bottleneck}.",
@@ -96,14 +98,14 @@ class Meter:
             workers: cost["decode"] + cost["transform"],
             "transfer": cost["transfer"],
         }
-        bottleneck = max(limits, key=limits.__getitem__) if waited > _STARVED or not loop else "model"
+        bottleneck = max(limits, key=limits.__getitem__) if waited > _STARVED else "model"
         return Report(
             images=self._images["served"],
-            images_per_second=1 / loop if loop else math.nan,
+            images_per_second=1 / loop if loop else 0.0,
             waited=waited,
-            bottleneck=bottleneck,
+            bottleneck=bottleneck if loop else None,
             rates={stage: 1 / seconds for stage, seconds in cost.items() if seconds},
             microseconds={phase: 1e6 * each[phase] for phase in ("read", *in_worker, "other", "transfer")},
             skipped=self.skipped,
-            advice=advice.get(bottleneck, []),
+            advice=advice[bottleneck] if loop else [],
         )

@@ -8,11 +8,11 @@ import torch
 
 from shardkit.checks import one_of
 from shardkit.device.stage import DeviceStage
-from shardkit.errors import OptionError, printable
+from shardkit.errors import OptionError, printable, warn
 from shardkit.images.decode import MODES
 from shardkit.images.extension import warn_if_missing
 from shardkit.images.render import native_resize_is_exact
-from shardkit.loader.geometry import Flip
+from shardkit.loader.geometry import Flip, RandomResizedCrop, Resize
 from shardkit.loader.hooks import Hooks
 from shardkit.loader.plan import split
 from shardkit.loader.recipe import Recipe
@@ -61,6 +61,12 @@ class Setup:
                 'With decode="device" workers never see pixels, so it works only in RGB, with no draft, no '
                 "sample_transform and no worker step in transform. Move such steps to augment=."
             )
+        if (
+            draft
+            and "image" in reads
+            and not any(isinstance(s, Resize | RandomResizedCrop) for s in plan.decoder)
+        ):
+            warn("draft only speeds up a resize at the head of the transform, so here it does nothing.")
         largest = max(part.images.largest for part in catalog.parts)
         self.recipe = Recipe(
             seed=seed,
@@ -132,27 +138,7 @@ class Setup:
         decodes = "decoder (on the device)" if recipe.product == "encoded" else "decoder"
         stages = {decodes: decoder, "worker": worker, "batch": self.stage.describe()}
         lines = [f"{where}: {', '.join(steps) or '-'}" for where, steps in stages.items()]
-        return lines + self.advice()["decode"][:1] * bool(plan.blocker)
-
-    def advice(self) -> dict[str, list[str]]:
-        """What may help, by bottleneck."""
-        blocker = []
-        if self.plan.blocker:
-            first, crop = map(name_of, self.plan.blocker)
-            blocker = [f"{first} comes before {crop}, so whole images are decoded. Put {crop} first."]
-        workers = "Give the loader more cores, and as many workers."
-        smaller = "`shardkit write --resize 256` makes images smaller to read and to decode."
-        return {
-            "storage": ["Keep the shards on a faster disk, or pass cache= for an object store.", smaller],
-            "decode": [*blocker, workers, smaller, "`shardkit bench` measures each remedy."],
-            "transform": [
-                *blocker,
-                "Move colour and other per-pixel steps to augment=sk.Augment(...).",
-                workers,
-            ],
-            "transfer": ["Keep batches uint8 until they are on a GPU: pass device=, and convert there."],
-            "model": ["The loader keeps up."],
-        }
+        return lines + plan.explain_blocker()
 
     def _with_needs(self, fields: tuple[str, ...], augment: Any) -> frozenset[str]:
         names = set(fields) | set(self._target if "target" in fields else ())

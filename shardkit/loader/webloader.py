@@ -18,6 +18,7 @@ from shardkit.loader import order
 from shardkit.loader.order import Geometry, Ints, Schedule
 from shardkit.loader.position import Identity, Position, from_state, to_state
 from shardkit.loader.ranks import find_rank
+from shardkit.loader.remedies import advice
 from shardkit.loader.report import Report
 from shardkit.loader.runner import Runner
 from shardkit.loader.setup import Setup
@@ -147,7 +148,7 @@ class WebLoader:
 
     def report(self) -> Report:
         """How long the loop has waited for batches, and for which stage."""
-        return self._runner.meter.report(self._setup.advice())
+        return self._runner.meter.report(advice(self._setup))
 
     def close(self) -> None:
         """End the workers and free the memory. Batches stay valid, and another pass starts them again."""

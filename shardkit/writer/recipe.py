@@ -5,7 +5,7 @@ from numbers import Integral
 from typing import Any
 
 from shardkit.checks import one_of, whole_number
-from shardkit.errors import OptionError
+from shardkit.errors import OptionError, warn
 
 ENCODINGS = ("keep", "jpeg", "png", "raw")
 DEFAULT_QUALITY = 95
@@ -46,6 +46,8 @@ def make_recipe(resize: Any, encoding: Any, quality: Any, page: Any, draft: Any,
         resize = whole_number("resize", resize, 1)
     elif resize is not None:
         raise OptionError(f"resize must be the short side (256) or (height, width), not {resize!r}.")
+    elif draft:
+        warn("draft only speeds up a resize, so without one it does nothing.")
     one_of("encoding", encoding, ENCODINGS)
     if quality is not None:
         quality = whole_number("quality", quality, 1, 100)

@@ -7,7 +7,8 @@ import pytest
 from torchvision.transforms import v2
 
 import shardkit as sk
-from shardkit.cli import main
+from shardkit.cli import advisor, main
+from shardkit.loader.remedies import remedies
 from shardkit.shards.part import NativePart
 from tests.loader.conftest import jpeg
 
@@ -84,9 +85,7 @@ def test_bench_finds_slow_storage_and_offers_a_cache(data, capsys, slow_storage)
     assert result["bottleneck"] == "storage" and any("cache=" in a["change"] for a in result["advice"])
 
 
-def test_bench_finds_a_slow_step_that_blocks_the_crop(data, capsys, tmp_path, monkeypatch):
-    monkeypatch.setattr("shardkit.loader.runner.usable_cores", lambda _: 0)  # Inline: no torch to import.
-    monkeypatch.setattr("shardkit.cli.advisor.usable_cores", lambda: 0)
+def test_bench_finds_a_slow_step_that_blocks_the_crop(data, capsys, tmp_path, inline):
     (tmp_path / "recipe.py").write_text(TRANSFORM)
     result = bench(capsys, data, f"--transform={tmp_path / 'recipe.py'}:transform")
     assert result["bottleneck"] == "transform"
@@ -103,3 +102,100 @@ def test_a_time_that_would_never_end_is_refused(seconds, capsys):
     with pytest.raises(SystemExit):
         main(["bench", "shards", f"--seconds={seconds}"])
     assert "is not a number of seconds" in capsys.readouterr().err
+
+
+@pytest.fixture
+def inline(monkeypatch):
+    """No workers, and so no torch for them to import."""
+    monkeypatch.setattr("shardkit.loader.runner.usable_cores", lambda _: 0)
+    monkeypatch.setattr("shardkit.cli.advisor.usable_cores", lambda: 0)
+
+
+@pytest.mark.parametrize(
+    ("encoding", "step", "expected"),
+    [
+        ("keep", v2.RandomResizedCrop(70), ["draft=True", "--resize 80", "--resize 80 --encoding raw"]),
+        ("keep", v2.Resize(128), ["--resize 128", "--resize 128 --encoding raw"]),
+        ("keep", v2.RandomResizedCrop(384), ["--encoding raw"]),
+        ("keep", v2.CenterCrop(32), ["--encoding raw"]),
+        ("png", v2.Resize(64), ["--resize 64", "--resize 64 --encoding raw"]),
+        ("raw", v2.RandomResizedCrop(70), ["--resize 80 --encoding raw"]),
+        ("raw", v2.RandomResizedCrop(256), []),
+    ],
+)
+def test_only_remedies_that_can_act_and_keep_the_meaning_are_offered(tmp_path, encoding, step, expected):
+    sk.write([{"image": jpeg(0, 300, 400)}] * 3, tmp_path / "shards", encoding=encoding)
+    found = remedies(sk.WebLoader(tmp_path / "shards", transform=step)._setup)
+    assert [remedy.change.removeprefix("shardkit write ").partition(" (")[0] for remedy in found] == expected
+
+
+def test_raw_shards_are_compared_with_a_raw_sample(data, tmp_path, capsys, inline, monkeypatch):
+    sk.write(data, tmp_path / "raw", resize=256, encoding="raw")
+    measure, seen = advisor._measure, []
+
+    def watched(loader, seconds):
+        seen.append(loader._catalog.parts[0].images.encodings)
+        return measure(loader, seconds)
+
+    monkeypatch.setattr(advisor, "_measure", watched)
+    assert bench(capsys, tmp_path / "raw")["advice"] == []
+    assert seen == [{"npy": 24}] * 2
+
+
+def test_other_peoples_tars_are_advised_to_be_repacked(data, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    advice = report(f"{data}/*.tar").advice
+    assert any("seek indexes" in line for line in advice) and not any("--resize" in line for line in advice)
+
+
+def test_a_report_before_any_batch_blames_nothing(data):
+    found = sk.WebLoader(data, 12).report()
+    assert (found.bottleneck, found.advice) == (None, []) and "Nothing has been measured" in str(found)
+
+
+def test_geometry_that_blocks_the_crop_is_named_and_not_moved(data):
+    loader = sk.WebLoader(data, transform=[v2.RandomRotation(9), v2.CenterCrop(16)])
+    assert "RandomRotation comes before CenterCrop(16x16)" in str(loader) and "Put " not in str(loader)
+    assert not any("move" in remedy.change for remedy in advisor._remedies(loader, {}))
+
+
+SCRIPT = """
+import argparse
+from torchvision.transforms import v2
+
+parser = argparse.ArgumentParser()
+parser.add_argument("--size", type=int, default=8, required={required})
+size = parser.parse_args().size
+print("starting")
+transforms = dict(train=v2.CenterCrop(size))
+
+def make():
+    return transforms["train"]
+"""
+
+
+@pytest.mark.parametrize("name", ["transforms['train']", "make()"])
+def test_a_transform_is_taken_from_an_ordinary_training_script(data, capsys, tmp_path, inline, name):
+    (tmp_path / "train.py").write_text(SCRIPT.format(required=False))
+    assert bench(capsys, data, f"--transform={tmp_path / 'train.py'}:{name}")["images_per_second"] > 0
+
+
+@pytest.mark.parametrize(
+    ("required", "name", "message"),
+    [
+        (True, "make()", "a file of its own"),
+        (False, "make", ":make()'"),
+        (False, "absent", "defines no absent"),
+    ],
+)
+def test_a_script_that_gives_no_transform_is_explained(data, capsys, tmp_path, required, name, message):
+    (tmp_path / "train.py").write_text(SCRIPT.format(required=required))
+    assert main(["bench", str(data), f"--transform={tmp_path / 'train.py'}:{name}"]) == 1
+    assert message in capsys.readouterr().err
+
+
+def test_a_draft_with_no_resize_warns(data, tmp_path):
+    with pytest.warns(UserWarning, match="draft only speeds up a resize"):
+        sk.write(data, tmp_path / "copy", draft=True)
+    with pytest.warns(UserWarning, match="draft only speeds up a resize"):
+        sk.compute_stats(data, draft=True, num_workers=0)
