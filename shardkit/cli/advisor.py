@@ -21,6 +21,7 @@ from shardkit.loader.steps import name_of
 from shardkit.loader.webloader import WebLoader
 from shardkit.shards.catalog import Catalog, read_block
 from shardkit.shards.places import Data
+from shardkit.storage.parallel import in_parallel
 from shardkit.writer.write import write
 
 _SAMPLE_IMAGES = 256
@@ -31,7 +32,9 @@ _WORTH_IT = 1.1  # A smaller gain is within the noise of so short a run.
 def diagnose(data: Data, seconds: float, **options: Any) -> tuple[dict[str, Any], list[str]]:
     """The findings, and where each step runs."""
     loader = _loader(data, options)
-    rate, report = _measure(loader, seconds)
+    rate, report = _measure(loader, seconds, warm_up=seconds)  # The window's memory is slow when first used.
+    if report.bottleneck != "storage":
+        report.rates["storage"] = max(report.rates.get("storage", 0), _storage_rate(loader._catalog, seconds))
     with tempfile.TemporaryDirectory(prefix="shardkit-bench-") as scratch:
         gains = sorted(
             _gains(loader, options, seconds, rate, report, Path(scratch)), key=lambda pair: -pair[1]
@@ -98,19 +101,34 @@ def _loader(data: Data, options: dict[str, Any]) -> WebLoader:
     return WebLoader(data, shuffle=True, fields=("image",), world_size=1, **options)
 
 
-def _measure(loader: WebLoader, seconds: float) -> tuple[float, Report]:
+def _measure(loader: WebLoader, seconds: float, warm_up: float = 0) -> tuple[float, Report]:
     """Images a second, once every worker is up and what they made meanwhile is used."""
     with loader:
         batches = itertools.chain.from_iterable(itertools.repeat(loader))
-        round_size = 2 * loader._runner.workers + 4
-        for _ in itertools.islice(batches, round_size):
-            pass
-        start, before = perf_counter(), loader.report().images
-        for count, _ in enumerate(batches, 1):
-            if count >= round_size and perf_counter() - start >= seconds:
-                break
+        for duration in (warm_up, seconds):
+            loader._runner.meter.reset()
+            start = perf_counter()
+            for count, _ in enumerate(batches, 1):
+                if count >= 2 * loader._runner.workers + 4 and perf_counter() - start >= duration:
+                    break
         elapsed, report = perf_counter() - start, loader.report()
-    return (report.images - before) / elapsed, report
+    return report.images / elapsed, report
+
+
+def _storage_rate(catalog: Catalog, seconds: float) -> float:
+    """With nothing else to do, since reads that share the cores with workers look slower than they are."""
+
+    def read(block: int) -> int:
+        part, inner = catalog.part_of(block)
+        return len(read_block(catalog.parts[part], inner))
+
+    blocks = np.random.default_rng(1).permutation(len(catalog.counts)).tolist()
+    images, start = 0, perf_counter()
+    for count in in_parallel(read, blocks, sum(part.concurrency for part in catalog.parts)):
+        images += count
+        if perf_counter() - start >= seconds:
+            break
+    return images / (perf_counter() - start)
 
 
 def _sample(catalog: Catalog) -> tuple[list[Any], int]:

@@ -9,6 +9,7 @@ from time import perf_counter
 from typing import Any
 
 _STARVED = 0.05  # the share of waiting above which the loader, and not the model, sets the pace
+_HELD_UP = 0.25  # the share of the time that the next batch must have been unread
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,10 @@ class Meter:
             self._seconds[phase] += spent
             self._images[phase] += images
 
+    def reset(self) -> None:
+        self._seconds.clear()
+        self._images.clear()
+
     def report(self, advice: Mapping[str, list[str]]) -> Report:
         """`advice` has what might help each bottleneck."""
         each = defaultdict(
@@ -93,8 +98,10 @@ class Meter:
         waited = each["waited"] / loop if loop else 0.0
         # Decoding and transforms share the workers, so the two limit together.
         workers = max("decode", "transform", key=cost.__getitem__)
+        # On busy cores a read looks slow for its wait for one, so storage must also have held batches up.
+        held_up = self._seconds["unread"] > _HELD_UP * (self._seconds["waited"] + self._seconds["model"])
         limits = {
-            "storage": cost["storage"],
+            "storage": cost["storage"] * held_up,
             workers: cost["decode"] + cost["transform"],
             "transfer": cost["transfer"],
         }

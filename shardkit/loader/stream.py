@@ -107,13 +107,14 @@ class Stream:
         _wake(self._consumer, self._feeder)
 
     def _await_read(self, read: Future[Any], what: str) -> None:
-        self._reading = what
+        self._reading, start = what, time.perf_counter()
         if self._pipeline.workers:
             read.add_done_callback(lambda _: _wake(self._feeder))
             self._await(self._feeder, read.done)
         else:
             read.add_done_callback(lambda _: _wake(self._consumer))
             self._await_as_consumer(read.done)
+        self._pipeline.meter.add({"unread": time.perf_counter() - start}, 0)
 
     def _await(self, woken: threading.Condition, ready: Callable[[], bool]) -> None:
         with woken:

@@ -133,9 +133,9 @@ def test_raw_shards_are_compared_with_a_raw_sample(data, tmp_path, capsys, inlin
     sk.write(data, tmp_path / "raw", resize=256, encoding="raw")
     measure, seen = advisor._measure, []
 
-    def watched(loader, seconds):
+    def watched(loader, *arguments, **options):
         seen.append(loader._catalog.parts[0].images.encodings)
-        return measure(loader, seconds)
+        return measure(loader, *arguments, **options)
 
     monkeypatch.setattr(advisor, "_measure", watched)
     assert bench(capsys, tmp_path / "raw")["advice"] == []
