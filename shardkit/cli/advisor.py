@@ -67,9 +67,11 @@ def _gains(
     local = _measure(plain, seconds)[0]
     foreign, slow_storage = is_foreign(loader._setup), report.bottleneck == "storage"
     if slow_storage:
+        workers = 1 / sum(1 / report.rates.get(stage, math.inf) for stage in ("decode", "transform"))
+        # So short a run is still filling the shuffle window, and serves fewer images than it reads.
+        rate = max(rate, min(report.rates["storage"], workers))
         # The sample has seek indexes, which a cache of other people's tars would not.
-        workers = sum(1 / report.rates.get(stage, math.inf) for stage in ("decode", "transform"))
-        cached = min(local, 1 / workers) if foreign else local
+        cached = min(local, workers) if foreign else local
         yield "cache=DIR, or a faster disk, for every epoch after the first", cached / rate
     elif foreign and plain._catalog.parts[0].images.indexed:
         yield REPACK, local / rate
