@@ -1,5 +1,6 @@
 """Fuzz targets for the C extension. Each returns whether its input was accepted, and raises on a finding."""
 
+import contextlib
 import functools
 import io
 import itertools
@@ -45,6 +46,7 @@ def build_index(jpegs, rng):
     if whole is None:
         _splice(jpeg, index, _region(rng, 100, 100))
         return True
+    assert native.jpeg_size(_exact(jpeg)) == (height, width)
     top, left, bottom, right = _region(rng, height, width)
     small, y, x, *_ = native.splice(_exact(jpeg), _exact(index), top, left, bottom, right)
     crop = simplejpeg.decode_jpeg(small)[top - y : bottom - y, left - x : right - x]
@@ -135,6 +137,8 @@ def _index(jpeg, tile):
 
 
 def _splice(jpeg, index, region):
+    with contextlib.suppress(ValueError):
+        native.jpeg_size(_exact(jpeg))
     try:
         native.splice(_exact(jpeg), _exact(index), *region)
     except (ValueError, MemoryError):

@@ -53,6 +53,18 @@ def plain_jpeg(data: Buffer, upright: bool) -> tuple[int, int, str, str] | None:
     return header
 
 
+def plain_size(data: Buffer, seek: Buffer, upright: bool) -> tuple[int, int] | None:
+    """The height and width that `plain_jpeg` gives. A seek index vouches for the rest of the header."""
+    if native is not None and len(seek):
+        try:
+            size: tuple[int, int] = native.jpeg_size(data)
+        except ValueError as error:
+            raise DamageError(str(error)) from None
+        return size
+    header = plain_jpeg(data, upright)
+    return header and header[:2]
+
+
 def splice(
     jpeg: Buffer, seek: Buffer, height: int, width: int, region: tuple[int, int, int, int]
 ) -> tuple[Buffer, int, int, int, int]:

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+_new = tuple.__new__  # Each sample makes several views, and the class's own constructor takes twice as long.
+
 
 class View(NamedTuple):
     """Take a rectangle of the image, mirror it, resize it, take a window of that, and mirror that.
@@ -25,7 +27,7 @@ class View(NamedTuple):
 
     @classmethod
     def whole(cls, height: int, width: int) -> "View":
-        return cls(0, 0, height, width, False, height, width, 0, 0, height, width, False, False)
+        return _new(cls, (0, 0, height, width, False, height, width, 0, 0, height, width, False, False))
 
     @property
     def resizes(self) -> bool:
@@ -38,11 +40,13 @@ class View(NamedTuple):
             return View(*self[:7], self.window_top + top, self.window_left + left, height, width, *self[11:])
         mirror = self.mirror_before
         top, left = self.top + top, self.left + (self.width - left - width if mirror else left)
-        return View(top, left, height, width, mirror, height, width, 0, 0, height, width, False, False)
+        return _new(
+            View, (top, left, height, width, mirror, height, width, 0, 0, height, width, False, False)
+        )
 
     def resized(self, height: int, width: int, bicubic: bool) -> "View":
         """This view, which must not resize yet, then a resize."""
-        return View(*self[:5], height, width, 0, 0, height, width, False, bicubic)
+        return _new(View, (*self[:5], height, width, 0, 0, height, width, False, bicubic))
 
     def mirrored(self) -> "View":
         if self.resizes:

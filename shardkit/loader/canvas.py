@@ -22,9 +22,12 @@ class Canvas:
         self._direct = recipe.hooks is None and recipe.product == "pixels"
         self._placed: list[Placed] = []
         self._stacked: Pixels | None = None
+        self._size = (0, 0)  # of its images
 
     def image(self, position: int, size: tuple[int, int]) -> Pixels:
         """Room for an image. One that turns out damaged leaves its position to the next."""
+        if self._stacked is not None and size == self._size:
+            return self._stacked[position]
         shape = (*size, self._channels)
         if not self._direct:
             return np.empty(shape, self._dtype)
@@ -32,12 +35,11 @@ class Canvas:
             placed, out = place(self._slot, shape, self._dtype, True)
             self._placed[position:] = [placed]
             return out
-        if self._stacked is None or (position == 0 and self._stacked.shape[1:] != shape):
-            placed, self._stacked = place(self._slot, (self._count, *shape), self._dtype, True)
-            self._placed = [placed]
-        if self._stacked.shape[1:] != shape:
-            raise MixedSizesError(position, "image", size, self._stacked.shape[1:3])
-        return self._stacked[position]
+        if position:
+            raise MixedSizesError(position, "image", size, self._size)
+        placed, self._stacked = place(self._slot, (self._count, *shape), self._dtype, True)
+        self._placed, self._size = [placed], size
+        return self._stacked[0]
 
     def batch(self, samples: list[dict[str, Any]]) -> dict[str, Any]:
         recipe = self._recipe

@@ -9,7 +9,7 @@ import numpy as np
 
 from shardkit.draws import hashes, uniforms
 from shardkit.errors import DamageError, OptionError
-from shardkit.images.decode import MODES, Pixels, decode, plain_jpeg
+from shardkit.images.decode import MODES, Pixels, decode, plain_jpeg, plain_size
 from shardkit.images.encoded import Encoded
 from shardkit.images.render import Piece, Renderer
 from shardkit.images.sums import image_sums
@@ -20,7 +20,6 @@ from shardkit.loader.collate import MixedSizesError
 from shardkit.loader.recipe import Recipe
 from shardkit.loader.task import Fault, Result, Slot
 from shardkit.shards.catalog import check_sample
-from shardkit.shards.fields import Kind
 from shardkit.shards.objects import settle_objects
 from shardkit.shards.record import Layout, Record, to_arrays
 
@@ -39,9 +38,10 @@ class _Job:
     draws: list[float]
     seed: int
     record: Record = field(init=False)
-    header: tuple[int, int, str, str] | None = None  # of a plain JPEG; others tell their size when decoded
+    size: tuple[int, int] | None = None  # of a plain JPEG; others tell theirs when they are decoded
     moves: geometry.Moves = field(init=False)
-    source: Piece | Encoded | Pixels | None = None  # what the image is made from
+    sample: dict[str, Any] = field(init=False)
+    source: Piece | Pixels | None = None  # what the image is made from
     # Not the error itself, whose traceback would hold the batch's slot in a cycle.
     refusal: tuple[type[Exception], str] | None = None
 
@@ -55,8 +55,8 @@ class Maker:
         )
         self._channels, self._dtype = MODES[recipe.mode]
         self._draws = sum(step.draws for step in recipe.steps)
-        self._annotations = {name: kind for name, kind in recipe.reads.items() if kind is not Kind.IMAGE}
-        self._moved = [name for name, kind in recipe.reads.items() if kind.geometric]
+        self._moved = {name: kind for name, kind in recipe.reads.items() if kind.geometric}
+        self._unmoved = {n: kind for n, kind in recipe.reads.items() if n not in ("image", *self._moved)}
         self._per_object = [name for name, kind in recipe.reads.items() if kind.per_object]
         self.has_hooks = recipe.hooks is not None  # They can return what only cloudpickle can send.
         self._decodes = "image" in recipe.reads
@@ -113,47 +113,49 @@ class Maker:
         return group
 
     def _open(self, job: _Job) -> None:
-        job.record = job.layout.parse(job.data, self._recipe.reads)
-        if self._needs_size and (header := plain_jpeg(job.record.image, job.layout.upright)):
-            job.header, job.moves = header, geometry.fold(self._recipe.steps, header[0], header[1], job.draws)
+        job.record = image, seek, values = job.layout.parse(job.data, self._recipe.reads)
+        job.sample = to_arrays(self._unmoved, values, 0, 0)
+        if self._needs_size and (size := plain_size(image, seek, job.layout.upright)):
+            job.size, job.moves = size, geometry.fold(self._recipe.steps, size[0], size[1], job.draws)
 
     def _cut(self, job: _Job) -> None:
-        if job.header is None:
+        if job.size is None:
             return
-        (height, width, _, sampling), view = job.header, cast(View, job.moves[0])
-        encoded = self._recipe.product == "encoded" and sampling in _DEVICE_SAMPLINGS and len(job.moves) == 1
-        piece = self._renderer.cut(job.record.image, job.record.seek, height, width, view, for_others=encoded)
+        (image, seek, _), view = job.record, cast(View, job.moves[0])
+        encoded = self._recipe.product == "encoded" and len(job.moves) == 1 and _device_decodes(image)
+        piece = self._renderer.cut(image, seek, job.size[0], job.size[1], view, for_others=encoded)
         if encoded:
             view = view._replace(top=view.top - piece.top, left=view.left - piece.left)
-            job.source = Encoded(np.frombuffer(piece.jpeg, np.uint8), view)
+            job.sample["image"] = Encoded(np.frombuffer(piece.jpeg, np.uint8), view)
         else:
             job.source = piece
 
     def _finish(self, job: _Job, canvas: Canvas, position: int) -> dict[str, Any]:
         if job.refusal:
             raise job.refusal[0](job.refusal[1])
+        recipe, sample, source, job.source = self._recipe, job.sample, job.source, None
         if not self._needs_size:
-            return to_arrays(self._annotations, job.record.values, 0, 0)
-        recipe, source, job.source = self._recipe, job.source, None
-        if job.header is not None:
-            height, width = job.header[:2]
-        else:
+            return sample
+        if job.size is None:
             start = perf_counter()
             source = decode(job.record.image, recipe.mode, upright=job.layout.upright)
             self._seconds["decode"] += perf_counter() - start
-            height, width = source.shape[:2]
-            job.moves = geometry.fold(recipe.steps, height, width, job.draws)
-        size = job.moves[-1].out_height, job.moves[-1].out_width
-        # Not a step of its own: a group's masks at their full size might not fit in memory.
-        sample = to_arrays(self._annotations, job.record.values, height, width)
-        for name in self._moved:
-            move = geometry.move_boxes if name == "boxes" else geometry.move_masks
-            sample[name] = move(sample[name], job.moves)
-        if isinstance(source, Encoded):
-            sample["image"] = source
-        elif self._decodes:
+            job.size = source.shape[0], source.shape[1]
+            job.moves = geometry.fold(recipe.steps, *job.size, job.draws)
+        last = job.moves[-1]
+        size = last.out_height, last.out_width
+        if self._moved:  # Not a step of its own: a group's masks at their full size might not fit in memory.
+            for name, value in to_arrays(self._moved, job.record.values, *job.size).items():
+                sample[name] = (geometry.move_boxes if name == "boxes" else geometry.move_masks)(
+                    value, job.moves
+                )
+            sample = {name: sample[name] for name in recipe.reads if name in sample}  # the fields' order
+        if source is not None and self._decodes:
             out = canvas.image(position, size)
-            self._render(source, job.moves, out)
+            if type(source) is Piece and len(job.moves) == 1:
+                self._renderer.from_piece(source, out)
+            else:
+                self._render(source, job.moves, out)
             sample["image"] = Encoded(out, View.whole(*size)) if recipe.product == "encoded" else out
         if recipe.hooks is not None:
             start = perf_counter()
@@ -185,6 +187,11 @@ class Maker:
 def _check(job: _Job) -> None:
     if job.checksum is not None:
         check_sample(job.data, job.checksum)
+
+
+def _device_decodes(jpeg: memoryview) -> bool:
+    header = plain_jpeg(jpeg, True)
+    return header is not None and header[3] in _DEVICE_SAMPLINGS
 
 
 def _each(jobs: list[_Job], step: Callable[[_Job], None]) -> None:

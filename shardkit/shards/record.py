@@ -16,6 +16,7 @@ from shardkit.shards.rle import from_runs
 
 _OWN_MEMBER = (Kind.IMAGE, Kind.CLASS, Kind.MASK)
 _OBJECT_TYPES = {Kind.OBJECT_CLASS: np.int64, Kind.OBJECT_INT: np.int64, Kind.OBJECT_FLOAT: np.float32}
+_PLAIN = frozenset(kind for kind in Kind if not kind.geometric and kind not in _OBJECT_TYPES)
 _ARRAYS = (Kind.ARRAY, Kind.TENSOR)
 _name_and_size = struct.Struct("32s92x11s").unpack_from  # Our names are short.
 
@@ -79,7 +80,9 @@ def to_arrays(
     try:
         for name, kind in fields.items():
             value = values.get(name)
-            if kind is Kind.BOXES:
+            if kind in _PLAIN:  # Asking the enum for a member is slow.
+                pass
+            elif kind is Kind.BOXES:
                 value = np.array(value, np.float32).reshape(-1, 4)
             elif kind in _OBJECT_TYPES:
                 value = np.array(value, _OBJECT_TYPES[kind])

@@ -39,6 +39,7 @@ def random_jpeg(rng, sampling):
 def check_regions(rng, jpeg, index, count):
     whole = np.asarray(Image.open(io.BytesIO(jpeg)).convert("RGB"))
     height, width, _ = whole.shape
+    assert native.jpeg_size(jpeg) == (height, width)
 
     def edge(size):  # Faults gather at the edges of the image and of MCUs.
         near = [0, size - 1, size - 2, 8 * rng.randrange(size // 8 + 1) + rng.choice([-1, 0, 1])]

@@ -159,6 +159,19 @@ Error parse_jpeg(Span file, Jpeg *jpeg) {
     }
 }
 
+Error jpeg_size(Span file, int *height, int *width) {
+    for (size_t at = 2; at + 9 <= file.size && file.data[at] == 0xFF;) {
+        const uint8_t *segment = file.data + at;
+        if (segment[1] == 0xC0 || segment[1] == 0xC1) {
+            *height = segment[5] << 8 | segment[6];
+            *width = segment[7] << 8 | segment[8];
+            return *height && *width ? NULL : BAD_HEADER;
+        }
+        at += segment[1] == 0xFF ? 1 : 2 + (size_t)(segment[2] << 8 | segment[3]);
+    }
+    return BAD_HEADER;
+}
+
 size_t copy_until_ff(const uint8_t *from, size_t size, uint8_t *out) {
     size_t done = 0;
 #if HAVE_AVX2 /* Every x86-64 has SSE2. One byte in 256 is 0xFF, which is too often for two library calls. */

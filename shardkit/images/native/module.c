@@ -39,6 +39,15 @@ static PyObject *py_build_index(PyObject *module, PyObject *args) {
     return to_bytes(error, out);
 }
 
+static PyObject *py_jpeg_size(PyObject *module, PyObject *data) {
+    Py_buffer jpeg;
+    int height, width;
+    if (PyObject_GetBuffer(data, &jpeg, PyBUF_SIMPLE)) return NULL;
+    Error error = jpeg_size(span(&jpeg), &height, &width); /* Too quick to be worth releasing the GIL. */
+    PyBuffer_Release(&jpeg);
+    return error ? fail(error) : Py_BuildValue("ii", height, width);
+}
+
 static PyObject *py_splice(PyObject *module, PyObject *args) {
     Py_buffer jpeg, index;
     Rect r;
@@ -152,6 +161,7 @@ static PyObject *py_box_mean(PyObject *module, PyObject *args) {
 static PyMethodDef methods[] = {
     {"build_index", py_build_index, METH_VARARGS,
      "build_index(jpeg, tile=0) -> index. `tile` is the MCUs between entries; 0 picks the least that fits the budget."},
+    {"jpeg_size", py_jpeg_size, METH_O, "jpeg_size(jpeg) -> (height, width), of a baseline JPEG."},
     {"splice", py_splice, METH_VARARGS,
      "splice(jpeg, index, top, left, bottom, right) -> (jpeg, top, left, bottom, right), which covers the region."},
     {"resize", py_resize, METH_VARARGS,

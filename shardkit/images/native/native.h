@@ -38,6 +38,7 @@ typedef struct { double start, extent; int resized, first, count, mirror_before,
 typedef struct { uint64_t sum, squares; uint8_t least, greatest; } Sums;
 
 Error build_index(Span jpeg, int tile, Bytes *out);
+Error jpeg_size(Span jpeg, int *height, int *width); /* of one that has an index */
 Error splice_jpeg(Span jpeg, Span index, Rect *region, Bytes *out); /* grows `region` to what it holds */
 Error resize_image(Image source, Axis rows, Axis columns, int bicubic, uint8_t *out);
 void channel_sums(Span pixels, int channels, Sums *out);
