@@ -15,6 +15,7 @@ from shardkit.images.view import View
 # For each scale, the decoded pixels that a draft keeps for each output pixel along both axes. With fewer, the
 # decoder's own coarse filter shows through the resize, and the sharpest photos fall under 35 dB.
 _DRAFT_HEADROOM = {8: 3.0, 4: 2.2, 2: 1.6}
+_COARSE_COLOUR = 2  # From this shrinkage on, the resize smooths halved chroma, and the decoder need not.
 _SMALL_OUTPUT = 64  # Below this side, the blurred edge of the crop is much of the picture.
 _SCRATCH_LIMIT = 256 << 20
 
@@ -64,7 +65,8 @@ class Renderer:
         start = perf_counter()
         try:
             if shrink == 1:
-                pixels = simplejpeg.decode_jpeg(jpeg, buffer=buffer)
+                coarse_colour = self._draft and _shrinkage(view) >= _COARSE_COLOUR
+                pixels = simplejpeg.decode_jpeg(jpeg, fastupsample=coarse_colour, buffer=buffer)
             else:
                 height, width = -(-height // shrink), -(-width // shrink)
                 pixels = simplejpeg.decode_jpeg(jpeg, min_height=height, min_width=width, buffer=buffer)
@@ -92,9 +94,13 @@ def draft_factor(view: View) -> int:
     """By how much libjpeg-turbo may shrink the image as it decodes: 1, 2, 4 or 8."""
     if min(view.height, view.width) < 16:  # simplejpeg takes a size, which then fits several scales.
         return 1
-    ratio = min(view.height / view.resized_height, view.width / view.resized_width)
-    ratio /= 2 if min(view.out_height, view.out_width) < _SMALL_OUTPUT else 1
+    ratio = _shrinkage(view)
     return next((shrink for shrink, room in _DRAFT_HEADROOM.items() if ratio >= shrink * room), 1)
+
+
+def _shrinkage(view: View) -> float:
+    ratio = min(view.height / view.resized_height, view.width / view.resized_width)
+    return ratio / 2 if min(view.out_height, view.out_width) < _SMALL_OUTPUT else ratio
 
 
 def resize_natively(pixels: Pixels, view: View, out: Pixels, y: int, x: int, shrink: int = 1) -> None:

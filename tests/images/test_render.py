@@ -84,7 +84,7 @@ def test_the_weights_round_as_torchs_do_for_every_usual_size(how):
 
 
 def test_a_draft_is_within_35_db_on_every_photo(shared):
-    rng, worst, drafted = random.Random(0), {}, 0
+    rng, worst, drafted = random.Random(0), {}, defaultdict(int)
     for path in sorted([*shared.glob("photos/*/*.jpg"), *shared.glob("large/*/*.jpg")]):
         jpeg, (width, height) = path.read_bytes(), Image.open(path).size
         whole, seek = View.whole(height, width), build_index(jpeg)
@@ -92,14 +92,13 @@ def test_a_draft_is_within_35_db_on_every_photo(shared):
         crop = whole.cropped(rng.randint(0, height - rows), rng.randint(0, width - columns), rows, columns)
         for view, side in ((whole, 224), (whole, 112), (crop.mirrored(), 224), (crop, 96), (crop, 32)):
             view = view.resized(side, side, False)
-            if draft_factor(view) > 1:
-                drafted += 1
-                for draft, out in zip((False, True), pair := (blank(view), blank(view))):
-                    drawer = renderer(draft=draft)
-                    drawer.from_piece(drawer.cut(jpeg, seek, height, width, view), out)
-                error = np.mean((pair[0].astype(float) - pair[1]) ** 2)
-                worst[path.name, side] = 10 * np.log10(255**2 / max(error, 1e-9))
-    assert drafted > 300
+            for draft, out in zip((False, True), pair := (blank(view), blank(view))):
+                drawer = renderer(draft=draft)
+                drawer.from_piece(drawer.cut(jpeg, seek, height, width, view), out)
+            error = np.mean((pair[0].astype(float) - pair[1]) ** 2)
+            worst[path.name, view] = 10 * np.log10(255**2 / max(error, 1e-9))
+            drafted[draft_factor(view) > 1] += error > 0
+    assert drafted[True] > 300 and drafted[False] > 20  # at a smaller scale, and in colour alone
     assert min(worst.values()) >= 35, sorted(worst.items(), key=lambda item: item[1])[:5]
 
 
