@@ -41,7 +41,7 @@ class _Job:
     size: tuple[int, int] | None = None  # of a plain JPEG; others tell theirs when they are decoded
     moves: geometry.Moves = field(init=False)
     sample: dict[str, Any] = field(init=False)
-    source: Piece | Pixels | None = None  # what the image is made from
+    piece: Piece | None = None  # what is left to decode of a plain JPEG
     # Not the error itself, whose traceback would hold the batch's slot in a cycle.
     refusal: tuple[type[Exception], str] | None = None
 
@@ -128,12 +128,14 @@ class Maker:
             view = view._replace(top=view.top - piece.top, left=view.left - piece.left)
             job.sample["image"] = Encoded(np.frombuffer(piece.jpeg, np.uint8), view)
         else:
-            job.source = piece
+            job.piece = piece
 
     def _finish(self, job: _Job, canvas: Canvas, position: int) -> dict[str, Any]:
         if job.refusal:
             raise job.refusal[0](job.refusal[1])
-        recipe, sample, source, job.source = self._recipe, job.sample, job.source, None
+        recipe, sample = self._recipe, job.sample
+        source: Piece | Pixels | None = job.piece
+        job.sample, job.piece = {}, None  # The job lasts as long as its group, and must not keep the image.
         if not self._needs_size:
             return sample
         if job.size is None:

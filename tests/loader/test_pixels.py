@@ -222,3 +222,17 @@ def test_a_batch_of_large_jpegs_is_spliced_a_few_at_a_time(tmp_path):
             tracemalloc.stop()
     assert torch.equal(images, v2.Compose(steps)(as_tensor(photo)).expand(40, -1, -1, -1))
     assert peak < 40 * photo.stat().st_size / 3
+
+
+def test_a_whole_image_is_let_go_once_the_workers_steps_have_shrunk_it(tmp_path):
+    Image.new("RGB", (1000, 1000), "teal").save(photo := tmp_path / "flat.jpg")
+    sk.write([{"image": photo}] * 40, tmp_path / "shards")
+    steps = [v2.RandomVerticalFlip(), v2.Resize(32)]
+    with sk.WebLoader(tmp_path / "shards", 40, fields=("image",), transform=steps, num_workers=0) as loader:
+        tracemalloc.start()
+        try:
+            ((images,),) = loader
+            peak = tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+    assert images.shape == (40, 3, 32, 32) and peak < 10 * 3_000_000
