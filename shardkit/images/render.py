@@ -58,6 +58,7 @@ class Renderer:
 
     def from_piece(self, piece: Piece, out: Pixels) -> None:
         jpeg, top, left, height, width, shrink, view, whole = piece
+        height, width = -(-height // shrink), -(-width // shrink)
         size = 3 * height * width
         if len(self._scratch) < size <= _SCRATCH_LIMIT:
             self._scratch = np.empty(2 * size, np.uint8)
@@ -68,7 +69,6 @@ class Renderer:
                 coarse_colour = self._draft and _shrinkage(view) >= _COARSE_COLOUR
                 pixels = simplejpeg.decode_jpeg(jpeg, fastupsample=coarse_colour, buffer=buffer)
             else:
-                height, width = -(-height // shrink), -(-width // shrink)
                 pixels = simplejpeg.decode_jpeg(jpeg, min_height=height, min_width=width, buffer=buffer)
             if self._mode != "RGB":
                 pixels = pillow.convert(pixels, self._mode)

@@ -23,9 +23,9 @@ class Remedy(NamedTuple):
 
 def remedies(setup: Setup) -> Iterator[Remedy]:
     """Those that could act on these images, and that leave the transform's meaning as it is."""
-    images, recipe = _images(setup), setup.recipe
-    if not images.encodings:
+    if is_foreign(setup):
         return
+    images, recipe = _images(setup), setup.recipe
     encoding, (height, width) = max(images.encodings, key=images.encodings.__getitem__), _usual_size(images)
     first = next((step for step in recipe.steps if not isinstance(step, Flip)), None)
     resize: dict[str, Any] = {}
