@@ -8,9 +8,9 @@ from setuptools import Extension, setup
 setup(
     ext_modules=[
         Extension(
-            "shardkit.images._native",
-            sorted(glob("shardkit/images/native/*.c")),
-            depends=glob("shardkit/images/native/*.h"),
+            "shardkit.native._native",
+            sorted(glob("shardkit/native/**/*.c", recursive=True)),
+            depends=glob("shardkit/native/**/*.h", recursive=True),
             define_macros=[("Py_LIMITED_API", "0x030B0000")],
             py_limited_api=True,
             # A fused multiply-add would round the resize weights differently from torch.

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from tests.storage.fixtures import bucket, index_cache, proxy, s3_server  # noqa: F401
+from tests.writer.samples import make_photos
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 
@@ -18,6 +19,16 @@ def shared():
             pytest.fail(f"the real test data is required, and {SHARED} does not exist")
         pytest.skip("no real test data: put it in ../shared/data, or set SHARDKIT_TEST_DATA")
     return SHARED
+
+
+@pytest.fixture
+def photos(tmp_path):
+    return make_photos(tmp_path / "photos")
+
+
+@pytest.fixture
+def dest(tmp_path):
+    return tmp_path / "shards"
 
 
 def pytest_runtest_setup(item):

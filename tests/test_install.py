@@ -21,7 +21,7 @@ MAIN_JOB = """
 import hashlib, json, sys, warnings
 from torchvision.transforms import v2
 import shardkit as sk
-from shardkit.images.extension import native
+from shardkit.native import native
 
 transform = v2.Compose([v2.RandomResizedCrop(64), v2.RandomHorizontalFlip()])
 with warnings.catch_warnings(record=True) as caught:

@@ -13,7 +13,20 @@ from PIL import Image
 import shardkit as sk
 
 PACKAGE = Path(sk.__file__).parent
-LAYERS = ["cli", "stats", "loader", "device", "writer", "sources", "shards", "images", "storage"]
+LAYERS = [
+    "cli",
+    "stats",
+    "loader",
+    "transforms",
+    "device",
+    "writer",
+    "sources",
+    "shards",
+    "fields",
+    "images",
+    "storage",
+    "native",
+]
 HEAVY = {"torch", "torchvision", "triton"}
 
 

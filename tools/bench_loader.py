@@ -21,7 +21,7 @@ from torchvision.transforms import v2
 
 import shardkit as sk
 from shardkit.draws import permutation
-from shardkit.loader import order
+from shardkit.loader.order import schedule as order
 from tools.benchmark.workloads import BATCH, WORKLOADS, find_jpegs, repeat
 
 IMAGES_A_BLOCK = 37  # ImageNet's 110 kB in 4 MiB

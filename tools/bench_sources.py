@@ -87,7 +87,7 @@ def make_table(root: Path, scale: float) -> tuple[Path, int]:
 
 
 def measure(root: str) -> None:
-    from shardkit.sources.detect import open_source
+    from shardkit.sources.formats.detect import open_source
 
     wall, cpu = time.perf_counter(), time.process_time()
     source = open_source(root)

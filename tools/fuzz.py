@@ -21,7 +21,7 @@ from collections import Counter
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-NATIVE = "shardkit.images._native"
+NATIVE = "shardkit.native._native"
 
 
 def main():
@@ -56,7 +56,7 @@ def build_sanitized(scratch):
     compiler = shlex.split(os.environ.get("CC", "cc"))
     flags = "-shared -fPIC -O1 -g -ffp-contract=off -fno-omit-frame-pointer -fno-sanitize-recover=all"
     flags += " -fsanitize=address,undefined,float-cast-overflow -DPy_LIMITED_API=0x030B0000"
-    sources = sorted((ROOT / "shardkit/images/native").glob("*.c"))
+    sources = sorted((ROOT / "shardkit/native").rglob("*.c"))
     include = f"-I{sysconfig.get_path('include')}"
     subprocess.run([*compiler, *flags.split(), include, *sources, "-o", scratch / "native.so"], check=True)
     # Without libstdc++ loaded first, the runtime cannot intercept the exceptions that NumPy's C++ throws.

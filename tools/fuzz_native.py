@@ -11,7 +11,7 @@ import simplejpeg
 from fuzz_mutate import integer, mutate
 from PIL import Image
 
-from shardkit.images.extension import native
+from shardkit.native import native
 
 _LARGEST_SEED = 300_000
 

@@ -13,15 +13,15 @@ from tqdm import tqdm
 
 from shardkit.cores import usable_cores
 from shardkit.errors import ShardkitError
-from shardkit.images.decode import NPY_MAGIC, decode
-from shardkit.loader.plan import flatten
-from shardkit.loader.remedies import REPACK, Remedy, is_foreign, remedies
+from shardkit.images.codecs import NPY_MAGIC, decode
+from shardkit.loader.advice import REPACK, Remedy, is_foreign, remedies
 from shardkit.loader.report import Report
-from shardkit.loader.steps import name_of
 from shardkit.loader.webloader import WebLoader
 from shardkit.shards.catalog import Catalog, read_block
-from shardkit.shards.places import Data
+from shardkit.shards.locate import Data
 from shardkit.storage.parallel import in_parallel
+from shardkit.transforms.classic import name_of
+from shardkit.transforms.split import flatten
 from shardkit.writer.write import write
 
 _SAMPLE_IMAGES = 256

@@ -12,8 +12,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from shardkit.shards.foreign_index import SUFFIX, save_index
-    from shardkit.shards.places import Tar, concurrency_of, find
+    from shardkit.shards.foreign.index import SUFFIX, save_index
+    from shardkit.shards.locate import Tar, concurrency_of, find
     from shardkit.storage.parallel import in_parallel
 
     def attempt(tar: Tar) -> int | str:

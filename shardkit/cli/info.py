@@ -9,7 +9,7 @@ from shardkit.errors import printable
 
 if TYPE_CHECKING:
     from shardkit.shards.catalog import Catalog
-    from shardkit.shards.manifest import Manifest
+    from shardkit.shards.format.manifest import Manifest
 
 _CLASSES_SHOWN = 30
 
@@ -20,7 +20,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from shardkit.shards.catalog import open_catalog
-    from shardkit.shards.places import SplitsError, is_pattern
+    from shardkit.shards.locate import SplitsError, is_pattern
 
     def facts_of(data: Any) -> dict[str, Any]:
         return _facts(open_catalog(data, storage_options=storage_options(args)))
@@ -40,8 +40,8 @@ def run(args: argparse.Namespace) -> None:
 
 def _facts(catalog: "Catalog") -> dict[str, Any]:
     """Other people's tars have no manifest, so what only a manifest tells is None for them."""
-    from shardkit.shards.foreign import ForeignPart
-    from shardkit.shards.part import NativePart
+    from shardkit.shards.foreign.part import ForeignPart
+    from shardkit.shards.format.part import NativePart
 
     manifests = [part.manifest for part in catalog.parts if isinstance(part, NativePart)]
     tar_sizes = [shard.filesize for manifest in manifests for shard in manifest.shards]

@@ -28,7 +28,7 @@ def run(args: argparse.Namespace) -> None:
     if args.count > _MOST:
         raise OptionError(f"A sheet holds at most {_MOST} samples, not {args.count}. Lower --count.")
 
-    from shardkit.cli.sheet import draw_sheet, draw_tile, refuse_to_replace, save_sheet
+    from shardkit.cli.contact_sheet import draw_sheet, draw_tile, refuse_to_replace, save_sheet
     from shardkit.shards.dataset import Dataset
 
     refuse_to_replace(output)

@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from shardkit.device import host, kernels
 from shardkit.device.recipe import FLOATS, FULL_SCALE
 from shardkit.errors import OptionError
-from shardkit.images.extension import native
+from shardkit.native import native
 
 
 class Window(NamedTuple):

@@ -13,7 +13,7 @@ from torchvision.transforms.v2.functional import resize
 from shardkit.device import kernels
 from shardkit.device.transfer import upload
 from shardkit.errors import DamageError, printable, warn_once
-from shardkit.images.decode import decode
+from shardkit.images.codecs import decode
 from shardkit.images.encoded import Encoded
 from shardkit.images.view import View
 

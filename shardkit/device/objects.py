@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from shardkit.device.recipe import FLIP, LEFT, TOP
 from shardkit.errors import OptionError, printable
-from shardkit.shards.fields import Kind
-from shardkit.shards.objects import settle_objects
+from shardkit.fields.kinds import Kind
+from shardkit.fields.objects import settle_objects
 
 
 def move_annotations(

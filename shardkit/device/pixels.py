@@ -10,7 +10,7 @@ from shardkit.device import host, kernels
 from shardkit.device import recipe as r
 from shardkit.device.transfer import upload
 from shardkit.errors import OptionError
-from shardkit.images.extension import native
+from shardkit.native import native
 
 Images = torch.Tensor | list[torch.Tensor]
 

@@ -20,8 +20,8 @@ from shardkit.device.tail import Tail
 from shardkit.device.transfer import checked_device, upload_all
 from shardkit.draws import hashes, uniforms
 from shardkit.errors import OptionError
+from shardkit.fields.kinds import Kind
 from shardkit.images.encoded import Encoded
-from shardkit.shards.fields import Kind
 
 
 @dataclass

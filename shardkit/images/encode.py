@@ -7,7 +7,7 @@ import simplejpeg
 from PIL import Image
 
 from shardkit.errors import DamageError
-from shardkit.images.decode import Pixels
+from shardkit.images.codecs import Pixels
 
 _JPEG_SIDE = 65_500
 

@@ -8,9 +8,9 @@ import numpy as np
 import simplejpeg
 
 from shardkit.images import pillow
-from shardkit.images.decode import Buffer, Pixels, decode, splice
-from shardkit.images.extension import native
+from shardkit.images.codecs import Buffer, Pixels, decode, splice
 from shardkit.images.view import View
+from shardkit.native import native
 
 # For each scale, the decoded pixels that a draft keeps for each output pixel along both axes. With fewer, the
 # decoder's own coarse filter shows through the resize, and the sharpest photos fall under 35 dB.

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardkit.images.extension import native
+from shardkit.native import native
 
 
 def image_sums(pixels: NDArray[Any]) -> NDArray[np.int64]:

@@ -11,10 +11,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from shardkit.errors import DamageError, MissingFileError
-from shardkit.loader.arena import Arena, Bytes
-from shardkit.loader.order import Ints, Schedule
+from shardkit.loader.order.schedule import Ints, Schedule
 from shardkit.loader.report import Meter
-from shardkit.loader.task import TASK_ROW
+from shardkit.loader.workers.messages import TASK_ROW
+from shardkit.loader.workers.shared_memory import Arena, Bytes
 from shardkit.shards.catalog import Catalog
 from shardkit.storage import cancel
 

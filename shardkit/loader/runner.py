@@ -7,12 +7,12 @@ from typing import Any
 
 from shardkit.cores import usable_cores
 from shardkit.errors import warn
-from shardkit.loader.order import Schedule
-from shardkit.loader.pipeline import Pipeline
-from shardkit.loader.ranks import ranks_on_node
+from shardkit.loader.config import Setup
+from shardkit.loader.order.ranks import ranks_on_node
+from shardkit.loader.order.schedule import Schedule
+from shardkit.loader.prefetch import Stream
 from shardkit.loader.report import Meter
-from shardkit.loader.setup import Setup
-from shardkit.loader.stream import Stream
+from shardkit.loader.stages import Pipeline
 
 _WARNED_SINGLY = 20
 

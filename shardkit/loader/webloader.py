@@ -12,19 +12,19 @@ from typing import Any
 import cloudpickle
 import torch
 
-from shardkit.checks import whole_number
 from shardkit.errors import OptionError, ShardkitError, warn
-from shardkit.loader import order
-from shardkit.loader.order import Geometry, Ints, Schedule
-from shardkit.loader.position import Identity, Position, from_state, to_state
-from shardkit.loader.ranks import find_rank
-from shardkit.loader.remedies import advice
+from shardkit.loader.advice import advice
+from shardkit.loader.config import Setup
+from shardkit.loader.order import schedule as order
+from shardkit.loader.order.ranks import find_rank
+from shardkit.loader.order.schedule import Geometry, Ints, Schedule
+from shardkit.loader.order.state import Identity, Position, from_state, to_state
+from shardkit.loader.prefetch import CLOSED
 from shardkit.loader.report import Report
 from shardkit.loader.runner import Runner
-from shardkit.loader.setup import Setup
-from shardkit.loader.stream import CLOSED
+from shardkit.options import whole_number
 from shardkit.shards.catalog import open_catalog
-from shardkit.shards.places import Data
+from shardkit.shards.locate import Data
 from shardkit.storage.urls import without_secrets
 
 

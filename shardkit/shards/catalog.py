@@ -9,10 +9,10 @@ import xxhash
 from shardkit.errors import DamageError, OptionError, ShardkitError, warn
 from shardkit.phrases import some
 from shardkit.shards.cache import Cache, CachedPart
-from shardkit.shards.foreign import open_tars
-from shardkit.shards.index import checksum
-from shardkit.shards.part import AGAIN, Members, NativePart, Part, Recorder
-from shardkit.shards.places import Data, Location, find
+from shardkit.shards.foreign.part import open_tars
+from shardkit.shards.format.index import checksum
+from shardkit.shards.format.part import AGAIN, Members, NativePart, Part, Recorder
+from shardkit.shards.locate import Data, Location, find
 
 
 class Catalog:

@@ -7,10 +7,10 @@ from typing import Any, SupportsIndex
 import numpy as np
 
 from shardkit.errors import DamageError
+from shardkit.fields.kinds import Kind
 from shardkit.shards.catalog import check_sample, open_catalog, read_block
-from shardkit.shards.fields import Kind
-from shardkit.shards.places import Data
-from shardkit.shards.record import to_arrays
+from shardkit.shards.format.record import to_arrays
+from shardkit.shards.locate import Data
 
 
 class Dataset:
@@ -45,7 +45,7 @@ class Dataset:
 
     def __getitem__(self, index: SupportsIndex) -> dict[str, Any]:
         """A dict like one row of a batch. The image is RGB, as a uint8 (3, H, W) tensor."""
-        from shardkit.images.decode import decode
+        from shardkit.images.codecs import decode
 
         sample = operator.index(index)
         if not -len(self) <= sample < len(self):

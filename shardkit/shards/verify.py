@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from shardkit.errors import DamageError
-from shardkit.images.decode import decode
+from shardkit.images.codecs import decode
 from shardkit.shards.catalog import Catalog, check_sample, read_block
-from shardkit.shards.foreign import ForeignPart
-from shardkit.shards.foreign_index import TarIndex, open_index
-from shardkit.shards.index import SAMPLE_ROW, index_name
-from shardkit.shards.part import NativePart
-from shardkit.shards.places import Data, SplitsError, Tar, concurrency_of, find
+from shardkit.shards.foreign.index import TarIndex, open_index
+from shardkit.shards.foreign.part import ForeignPart
+from shardkit.shards.format.index import SAMPLE_ROW, index_name
+from shardkit.shards.format.part import NativePart
+from shardkit.shards.locate import Data, SplitsError, Tar, concurrency_of, find
 from shardkit.storage.folder import Folder, TruncatedError, open_folder
 from shardkit.storage.parallel import in_parallel
 

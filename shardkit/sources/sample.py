@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from shardkit.shards.fields import Kind
+from shardkit.fields.kinds import Kind
 
 
 class FileRange(NamedTuple):
@@ -22,7 +22,7 @@ class Sample:
 
     filename: str  # relative to the source's image folder, with forward slashes
     image: str | bytes | FileRange  # a path, or the encoded image
-    # By field name, in the form that shards/fields.py gives for a record, with two exceptions. "mask" and
+    # By field name, in the form that fields/kinds.py gives for a record, with two exceptions. "mask" and
     # "masks" are picklable callables that take the (height, width) of the annotated image and return that
     # form, so that masks are drawn in workers; "mask" is None for an image that has none. Boxes are not
     # yet clipped.

@@ -15,20 +15,20 @@ import cloudpickle
 import torch
 from torchvision.transforms import v2
 
-from shardkit.checks import whole_number
 from shardkit.errors import OptionError, ShardkitError
 from shardkit.executors import as_executor, ordered_map, parallelism
-from shardkit.loader import order
-from shardkit.loader.plan import flatten
-from shardkit.loader.ranks import group_rank
+from shardkit.loader.config import Setup
+from shardkit.loader.order import schedule as order
+from shardkit.loader.order.ranks import group_rank
 from shardkit.loader.runner import Runner
-from shardkit.loader.setup import Setup
+from shardkit.options import whole_number
 from shardkit.shards.catalog import Catalog, open_catalog
-from shardkit.shards.places import Data, NoShardsError
+from shardkit.shards.locate import Data, NoShardsError
 from shardkit.stats.accumulator import Stats
 from shardkit.stats.image_folder import ImageFolderPart, ImageFolders
 from shardkit.storage.folder import is_url
 from shardkit.storage.urls import without_secrets
+from shardkit.transforms.split import flatten
 
 _BATCH = 64
 _FEW_PIXELS = 1 << 19  # an image; batches of larger ones are shorter, to bound memory

@@ -10,13 +10,13 @@ import xxhash
 
 from shardkit.draws import permutation
 from shardkit.errors import DamageError, MissingFileError
+from shardkit.fields.kinds import Kind
 from shardkit.shards.catalog import Catalog
-from shardkit.shards.fields import Kind
-from shardkit.shards.index import SAMPLE_ROW, Rows
-from shardkit.shards.manifest import ImageSummary
-from shardkit.shards.part import Allocate, Members
-from shardkit.shards.record import Layout, Record
-from shardkit.sources.folders import find_images
+from shardkit.shards.format.index import SAMPLE_ROW, Rows
+from shardkit.shards.format.manifest import ImageSummary
+from shardkit.shards.format.part import Allocate, Members
+from shardkit.shards.format.record import Layout, Record
+from shardkit.sources.files.listing import find_images
 from shardkit.storage.local import LocalFolder
 
 _FILES_A_BLOCK = 16

@@ -90,7 +90,7 @@ def open_folder(location: str | os.PathLike[str], storage_options: Mapping[str, 
             f"Cannot open {redact(url)}: a URL starts with s3://, gs://, az://, https:// or file://."
         )
     try:
-        from shardkit.storage.remote import RemoteFolder
+        from shardkit.storage.remote.folder import RemoteFolder
 
         return RemoteFolder(url, storage_options or {})
     except ModuleNotFoundError as error:

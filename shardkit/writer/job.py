@@ -17,7 +17,7 @@ from tqdm import tqdm
 
 from shardkit.draws import permutation
 from shardkit.executors import ordered_map
-from shardkit.shards.fields import Kind
+from shardkit.fields.kinds import Kind
 from shardkit.sources.sample import FileRange, Sample, Source
 from shardkit.writer.prepare import Item, read_image
 

@@ -9,16 +9,16 @@ from typing import BinaryIO
 import numpy as np
 
 from shardkit.errors import MissingFileError
-from shardkit.shards.fields import Kind
-from shardkit.shards.index import BLOCKS_NAME, SAMPLE_ROW, Rows, checksum, cut_blocks, index_name
-from shardkit.shards.manifest import Manifest, Shard, fingerprint
-from shardkit.shards.record import sample_key
+from shardkit.fields.kinds import Kind
+from shardkit.shards.format.index import BLOCKS_NAME, SAMPLE_ROW, Rows, checksum, cut_blocks, index_name
+from shardkit.shards.format.manifest import Manifest, Shard, fingerprint
+from shardkit.shards.format.names import receipt_name, shard_name
+from shardkit.shards.format.record import sample_key
+from shardkit.shards.format.tar import TRAILER, pack, packed_length
 from shardkit.sources.sample import Problem
 from shardkit.storage.folder import Folder
-from shardkit.writer.names import receipt_name, shard_name
 from shardkit.writer.prepare import Prepared
 from shardkit.writer.tally import Tally
-from shardkit.writer.tar import TRAILER, pack, packed_length
 
 
 class Packer:

@@ -10,15 +10,15 @@ import PIL
 import simplejpeg
 
 import shardkit
+from shardkit import native as extension
 from shardkit.errors import DamageError, ShardkitError
-from shardkit.images import extension
-from shardkit.shards.fields import Kind
-from shardkit.shards.record import to_members
+from shardkit.fields.kinds import Kind
+from shardkit.shards.format.record import to_members
+from shardkit.shards.format.tar import MAX_MEMBER
 from shardkit.sources.sample import FileRange, Problem, Sample
-from shardkit.writer.geometry import draw_masks, place
-from shardkit.writer.picture import plain_jpeg_size, read_frame, store_picture
-from shardkit.writer.recipe import Recipe
-from shardkit.writer.tar import MAX_MEMBER
+from shardkit.writer.annotations import draw_masks, place
+from shardkit.writer.image import plain_jpeg_size, read_frame, store_picture
+from shardkit.writer.options import Recipe
 from shardkit.writer.upright import Frame
 
 Result = TypeVar("Result")

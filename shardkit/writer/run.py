@@ -7,17 +7,17 @@ from dataclasses import dataclass
 
 from shardkit.errors import ShardkitError
 from shardkit.phrases import counted, some
-from shardkit.shards.manifest import MANIFEST_NAME
-from shardkit.sources.conventions import family
+from shardkit.shards.format.manifest import MANIFEST_NAME
+from shardkit.shards.format.side_files import side_files
+from shardkit.sources.files.naming import family
 from shardkit.sources.sample import Problem, Source
-from shardkit.writer.crew import Crew
 from shardkit.writer.destination import Destination
 from shardkit.writer.job import Job, Split
-from shardkit.writer.others import side_files
+from shardkit.writer.options import Recipe
 from shardkit.writer.packer import Packer, put
 from shardkit.writer.prepare import Prepared, Preparer, encoders
-from shardkit.writer.recipe import Recipe
 from shardkit.writer.summary import COUNTS, BadSourceError, Summary, refusal
+from shardkit.writer.tasks import Crew
 
 
 @dataclass

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
-from shardkit.shards.manifest import ImageSummary
+from shardkit.shards.format.manifest import ImageSummary
 from shardkit.sources.sample import Problem
 from shardkit.writer.prepare import Prepared
 

@@ -7,21 +7,21 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from shardkit.checks import one_of, whole_number
 from shardkit.errors import OptionError, warn
-from shardkit.images.extension import warn_if_missing
 from shardkit.images.pillow import MAX_PIXELS
+from shardkit.native import warn_if_missing
+from shardkit.options import one_of, whole_number
 from shardkit.phrases import counted
+from shardkit.sizes import parse_bytes
+from shardkit.sources.open import read_source
 from shardkit.storage.folder import open_folder
-from shardkit.storage.sizes import parse_bytes
-from shardkit.writer.crew import hire
 from shardkit.writer.destination import Destination
-from shardkit.writer.intake import read_source
 from shardkit.writer.job import survey
+from shardkit.writer.options import make_recipe
 from shardkit.writer.prepare import encoders
-from shardkit.writer.recipe import make_recipe
 from shardkit.writer.run import Run
 from shardkit.writer.summary import Summary
+from shardkit.writer.tasks import hire
 
 
 def write(

@@ -8,8 +8,8 @@ from torchvision.transforms import v2
 
 import shardkit as sk
 from shardkit.cli import advisor, main
-from shardkit.loader.remedies import remedies
-from shardkit.shards.part import NativePart
+from shardkit.loader.advice import remedies
+from shardkit.shards.format.part import NativePart
 from tests.loader.conftest import jpeg
 
 TRANSFORM = """

@@ -6,7 +6,7 @@ from PIL import Image
 
 import shardkit as sk
 from shardkit.cli import main
-from shardkit.cli.sheet import SIDE
+from shardkit.cli.contact_sheet import SIDE
 
 GREY, WHITE = 60, 200
 

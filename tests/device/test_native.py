@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from shardkit.device import recipe as r
-from shardkit.images.extension import native
+from shardkit.native import native
 
 pytestmark = pytest.mark.skipif(native is None, reason="the C extension is not built")
 

@@ -8,7 +8,7 @@ import torch
 
 import shardkit as sk
 from shardkit.device import stage, sums, transfer
-from shardkit.shards.fields import RESERVED
+from shardkit.fields.kinds import RESERVED
 from tests.device.backends import noise
 
 CPU = torch.device("cpu")

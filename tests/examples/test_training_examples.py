@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.loader.conftest import COUNT, folder, shards  # noqa: F401
-from tests.loader.test_ranks import torchrun
+from tests.loader.order.test_ranks import torchrun
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 pytestmark = pytest.mark.filterwarnings("ignore")

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.loader.conftest import COUNT
-from tests.loader.test_ranks import torchrun
+from tests.loader.order.test_ranks import torchrun
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

@@ -5,7 +5,7 @@ import pytest
 import shardkit as sk
 from shardkit.errors import DamageError, OptionError, ShardkitWarning
 from shardkit.shards.catalog import open_catalog
-from shardkit.shards.places import NoShardsError
+from shardkit.shards.locate import NoShardsError
 from tests.shards.tars import everything, labelled, pack, picture, write
 
 

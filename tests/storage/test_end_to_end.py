@@ -15,7 +15,7 @@ from torchvision.transforms import v2
 
 import shardkit as sk
 from shardkit.cli import main
-from shardkit.storage import connection
+from shardkit.storage.remote import connection
 from tests.shards.tars import flip, labelled, pack, picture, write
 from tools.s3_server import KEY, SECRET
 

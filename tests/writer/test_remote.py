@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 import shardkit as sk
-from shardkit.storage.remote import RemoteFolder
+from shardkit.storage.remote.folder import RemoteFolder
 from tests.writer.samples import by_name, contents, pixels
 
 

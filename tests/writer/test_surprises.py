@@ -9,12 +9,12 @@ import pytest
 from PIL import Image
 
 import shardkit as sk
-from shardkit.cli.sheet import _class_name
+from shardkit.cli.contact_sheet import _class_name
 from shardkit.cli.write import _shard_size
 from shardkit.errors import ShardkitError
-from shardkit.shards.places import find
-from shardkit.sources.detect import open_source
-from shardkit.sources.python import read_python
+from shardkit.shards.locate import find
+from shardkit.sources.formats.detect import open_source
+from shardkit.sources.formats.python import read_python
 from tests.sources.exports import coco, column, ids, make, notes
 
 B = [40, 30, 60, 45]

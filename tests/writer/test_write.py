@@ -11,7 +11,7 @@ import xxhash
 
 import shardkit as sk
 from shardkit.errors import ShardkitWarning
-from shardkit.shards.index import SAMPLE_ROW
+from shardkit.shards.format.index import SAMPLE_ROW
 from tests.writer.samples import by_name, contents, encoded, make_photos, manifest, picture, stored
 
 

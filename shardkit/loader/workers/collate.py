@@ -1,0 +1,135 @@
+"""Samples into a batch in a worker, and that batch into tensors in the training process."""
+
+import math
+import numbers
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardkit.errors import OptionError
+from shardkit.fields.kinds import Kind
+from shardkit.images.encoded import Encoded
+from shardkit.loader.workers.messages import Placed, Slot
+
+_NUMBERS = {Kind.CLASS: np.int64, Kind.INT: np.int64, Kind.FLOAT: np.float32, Kind.BOOL: np.bool_}
+_AS_THEY_ARE = (Kind.TEXT, Kind.VALUE, Kind.OBJECT_VALUE)
+# Smaller tensors travel in the message. Users keep labels for long, and that must not hold a batch's slot.
+_LARGE = 1 << 14
+
+
+class MixedSizesError(OptionError):
+    def __init__(self, row: int, what: str, shape: Sequence[int], first: Sequence[int]) -> None:
+        sizes = ["x".join(map(str, size)) for size in (shape, first)]
+        fix = (
+            "Add a step that fixes the size to transform, such as v2.Resize((224, 224)), or use batch_size=1."
+            if what in ("image", "mask")
+            else "Give it one shape, or wrap it in a list to keep it from being stacked."
+        )
+        super().__init__(f"Its {what} is {sizes[0]} and another in the batch is {sizes[1]}. {fix}")
+        self.row = row
+
+
+def place(slot: Slot, shape: tuple[int, ...], dtype: Any, channels_last: bool) -> tuple[Placed, NDArray[Any]]:
+    """Room for an array in the slot."""
+    dtype = np.dtype(dtype)
+    where, memory = slot.take(math.prod(shape) * dtype.itemsize)
+    return Placed(where, shape, dtype.name, channels_last), memory.view(dtype).reshape(shape)
+
+
+def collate(name: str, kind: Kind | None, values: list[Any], slot: Slot, stack: bool) -> Any:
+    """One field of a batch. `kind` is None for a field that a hook made; `stack` is for images and masks."""
+    if kind in _AS_THEY_ARE and not (values and all(map(_is_array, values))):
+        return values
+    if kind is Kind.IMAGE and values and isinstance(values[0], list):  # several views of each image
+        return [collate(name, kind, list(views), slot, stack) for views in zip(*values, strict=True)]
+    if kind is not None and (
+        kind.per_object or kind is Kind.ARRAY or (kind in (Kind.IMAGE, Kind.MASK) and not stack)
+    ):
+        return [_single(value, slot, kind is Kind.IMAGE) if _is_array(value) else value for value in values]
+    if values and all(map(_is_array, values)):
+        return _stacked(name, values, slot, kind is Kind.IMAGE)
+    if (values or kind in _NUMBERS) and all(isinstance(value, numbers.Real | np.bool_) for value in values):
+        array = np.array(values)
+        if kind in _NUMBERS and (kind is Kind.FLOAT or array.dtype.kind != "f" or not values):
+            return array.astype(_NUMBERS[kind])
+        return array.astype(np.float32) if array.dtype.kind == "f" else array
+    return values
+
+
+def to_tensors(
+    batch: Mapping[str, Any], kinds: Mapping[str, Kind], slot: NDArray[np.uint8]
+) -> dict[str, Any]:
+    return {
+        name: value
+        if kinds.get(name) in _AS_THEY_ARE and isinstance(value, list)
+        else _to_tensor(value, slot)
+        for name, value in batch.items()
+    }
+
+
+def _to_tensor(value: Any, slot: NDArray[np.uint8]) -> Any:
+    import torch
+
+    if isinstance(value, np.ndarray):
+        return torch.from_numpy(value) if _is_array(value) else value
+    if isinstance(value, list):
+        return [_to_tensor(item, slot) for item in value]
+    if isinstance(value, Encoded):
+        return Encoded(_array(value.data, np.dtype(np.uint8), slot), value.view)  # type: ignore[arg-type]
+    if not isinstance(value, Placed):
+        return value
+    half = value.dtype == "bfloat16"
+    array = _array(value, np.dtype(np.int16 if half else value.dtype), slot)
+    tensor = torch.from_numpy(array.swapaxes(-1, -3).swapaxes(-1, -2) if value.channels_last else array)
+    return tensor.view(torch.bfloat16) if half else tensor
+
+
+def _array(placed: Placed, dtype: np.dtype[Any], slot: NDArray[np.uint8]) -> NDArray[Any]:
+    memory = slot[placed.where :] if isinstance(placed.where, int) else placed.where
+    return memory[: math.prod(placed.shape) * dtype.itemsize].view(dtype).reshape(placed.shape)
+
+
+def _is_array(value: Any) -> bool:
+    return hasattr(value, "is_contiguous") or (
+        isinstance(value, np.ndarray) and value.dtype.kind not in "OSU"
+    )
+
+
+def _single(value: Any, slot: Slot, image: bool) -> Any:
+    array, dtype = _to_numpy(value, image)
+    if array.nbytes < _LARGE and not image and dtype == array.dtype.name:
+        return np.array(array, order="C")
+    placed, out = place(slot, array.shape, array.dtype, image and array.ndim >= 3)
+    out[...] = array
+    return placed._replace(dtype=dtype)
+
+
+def _stacked(name: str, values: list[Any], slot: Slot, image: bool) -> Any:
+    for row, value in enumerate(values):
+        if value.shape != values[0].shape:
+            raise MixedSizesError(row, name, value.shape, values[0].shape)
+    arrays, dtypes = zip(*(_to_numpy(value, image) for value in values))
+    dtype = np.result_type(*{array.dtype for array in arrays})
+    if (
+        len(set(dtypes)) > 1 and name != "mask"
+    ):  # 8-bit and 16-bit masks hold ids on one scale; others do not.
+        raise OptionError(f'"{name}" is {" in one sample and ".join(sorted(set(dtypes)))} in another.')
+    if not image and arrays[0].nbytes < _LARGE and dtypes[0] == arrays[0].dtype.name:
+        return np.stack(arrays)
+    placed, out = place(slot, (len(arrays), *arrays[0].shape), dtype, image and arrays[0].ndim >= 3)
+    np.stack(arrays, out=out)
+    return placed if name == "mask" else placed._replace(dtype=dtypes[0])
+
+
+def _to_numpy(value: Any, image: bool) -> tuple[NDArray[Any], str]:
+    """An array with an image's channels last, and its type's name, which NumPy may not know."""
+    if isinstance(value, np.ndarray):
+        return value, value.dtype.name
+    import torch
+
+    tensor, dtype = value.detach().cpu().as_subclass(torch.Tensor), str(value.dtype).removeprefix("torch.")
+    if image and tensor.ndim >= 3:
+        tensor = tensor.movedim(-3, -1).contiguous()  # torch does this several times faster than NumPy.
+    return (tensor.view(torch.int16) if dtype == "bfloat16" else tensor).numpy(), dtype

@@ -1,0 +1,94 @@
+"""A worker process: starting one, and its whole life.
+
+It is a fresh interpreter that imports only what its recipe needs, never the user's script. So no `__main__`
+guard is needed, CUDA is never forked, and without hooks it starts in a fraction of a second.
+"""
+
+import contextlib
+import ctypes
+import json
+import multiprocessing.connection
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import traceback
+from typing import Any
+
+import cloudpickle
+
+from shardkit.loader.workers.decode import Maker
+from shardkit.loader.workers.messages import TASK_ROW, Fault, Result, Slot, Task
+from shardkit.loader.workers.shared_memory import Bytes, Mapping
+from shardkit.storage.urls import environment_without_secrets
+
+_BOOT = (
+    "import json, sys; sys.path[:], *rest = json.loads(sys.argv.pop()); "
+    "from shardkit.loader.workers.process import serve; serve(*rest)"
+)
+_ENVIRONMENT = {
+    "CUDA_VISIBLE_DEVICES": "",
+    **dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1"),
+    # Otherwise glibc returns each image's buffers to the system, and the next image faults them in again.
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(128 << 20),
+}
+_PR_SET_PDEATHSIG = 1
+
+
+def start_worker(window: int, batches: int, recipe: tuple[int, int]) -> tuple[subprocess.Popen[bytes], Any]:
+    """Takes the arenas' descriptors and the pickled recipe's place. Call it from a thread that outlives it."""
+    ours, theirs = multiprocessing.connection.Pipe()
+    handles = [theirs.fileno(), window, batches]
+    # In a process group of its own, a worker leaves Ctrl-C to the training process.
+    options: dict[str, Any] = {"pass_fds": handles, "process_group": 0}
+    if sys.platform == "win32":
+        import msvcrt
+
+        handles[1:] = map(msvcrt.get_osfhandle, handles[1:])
+        for handle in handles:
+            os.set_handle_inheritable(handle, True)
+        inherited = subprocess.STARTUPINFO(lpAttributeList={"handle_list": handles})
+        options = {"startupinfo": inherited, "creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
+    arguments = json.dumps([[str(entry) for entry in sys.path], handles, recipe])
+    environment = environment_without_secrets() | _ENVIRONMENT
+    with theirs:
+        command = [sys.executable, "-u", "-c", _BOOT, arguments]
+        return subprocess.Popen(command, stdin=subprocess.DEVNULL, env=environment, **options), ours
+
+
+def serve(handles: list[int], recipe: tuple[int, int]) -> None:
+    if sys.platform == "linux":  # The end of the connection ends an idle worker; this ends a stuck one too.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if sys.platform == "win32":
+        import msvcrt
+
+        connection = multiprocessing.connection.PipeConnection(handles[0])
+        window, batches = (Mapping(msvcrt.open_osfhandle(handle, os.O_RDWR)) for handle in handles[1:])
+    else:
+        for descriptor in handles:
+            os.set_inheritable(descriptor, False)
+        connection = multiprocessing.connection.Connection(handles[0])
+        window, batches = Mapping(handles[1]), Mapping(handles[2])
+    maker = None
+    with contextlib.suppress(EOFError, OSError):
+        while True:
+            task = Task(*pickle.loads(connection.recv_bytes()))
+            try:
+                maker = maker or Maker(pickle.loads(batches.array(*recipe).data))
+                result = run_task(maker, window, batches.array(task.offset, task.size), task)
+                reply = (cloudpickle if maker.has_hooks else pickle).dumps(result)
+            except Exception:
+                doing = "make or send a batch" if maker else "load transform or sample_transform"
+                message = f"A worker could not {doing}:\n\n{traceback.format_exc().rstrip()}"
+                reply = pickle.dumps(Result(failure=Fault(None, message)))
+            connection.send_bytes(reply)
+
+
+def run_task(maker: Maker, window: Mapping, slot: Bytes, task: Task) -> Result:
+    head = task.samples * TASK_ROW.size
+    rows = list(TASK_ROW.iter_unpack(slot.data[:head]))
+    reach = max((offset + length for offset, length, *_ in rows), default=0)
+    memory = memoryview(window.covering(reach) if reach else b"")
+    return maker.make(rows, task.epoch, memory, Slot(slot, head))

@@ -1,0 +1,28 @@
+"""What a loader tells its workers, once."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from shardkit.fields.kinds import Kind
+from shardkit.shards.format.record import Layout
+from shardkit.transforms import crops as geometry
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Everything that a worker knows. It holds no storage and no secret."""
+
+    seed: int
+    layouts: list[tuple[Layout, bool]]  # for each part, and whether its samples have checksums
+    reads: Mapping[str, Kind]  # the fields to take from a sample
+    gives: frozenset[str] | None  # the fields to put in a batch; None for all that the hooks leave
+    steps: list[geometry.Step]
+    hooks: Callable[[dict[str, Any], int], dict[str, Any]] | None
+    mode: str
+    stack: bool  # whether images and masks are stacked, or listed
+    empty_size: tuple[int, int]  # for a batch whose samples were all skipped
+    draft: bool
+    native_resize: bool
+    skip: bool
+    product: str = "pixels"  # or "encoded", for the device to decode, or "sums", for statistics

@@ -1,0 +1,1 @@
+"""Reads WebDataset tars that another tool wrote."""

@@ -1,0 +1,161 @@
+"""The samples of one place, read a block at a time."""
+
+import contextlib
+from collections.abc import Callable, Mapping
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardkit.errors import DamageError
+from shardkit.fields.kinds import Kind
+from shardkit.shards.format.index import BLOCK_ROW, BLOCKS_NAME, SAMPLE_ROW, Rows, checksum, index_name
+from shardkit.shards.format.manifest import MANIFEST_NAME, ImageSummary, Manifest, fingerprint, parse_manifest
+from shardkit.shards.format.record import Layout, NativeLayout, sample_key
+from shardkit.storage.folder import Folder, ReplacedError
+
+Allocate = Callable[[int], memoryview]
+Members = NDArray[np.int64]  # samples by their place in a block, ascending
+AGAIN = "Copy or write the dataset again; `shardkit verify` lists all damage."
+
+
+class Part(Protocol):
+    """Safe to use from many threads."""
+
+    name: str  # for messages
+    layout: Layout
+    classes: list[str]
+    fields: Mapping[str, Kind]
+    images: ImageSummary  # all zeros where nothing is known
+    fingerprint: str
+    counts: NDArray[np.int64]  # the samples in each block
+    checksummed: bool  # whether the rows hold checksums
+    concurrency: int
+
+    def fetch(self, block: int, members: Members, allocate: Allocate) -> Rows:
+        """Read some of a block's samples into one buffer from `allocate`. Returns their rows in it."""
+
+    def describe(self, block: int, member: int) -> str:
+        """Where a sample is stored, for a message."""
+
+
+class Recorder:
+    """An `Allocate` that keeps the one buffer that a fetch may ask for. By default it is ordinary memory."""
+
+    def __init__(self, allocate: Allocate = lambda size: np.empty(size, np.uint8).data) -> None:
+        self._allocate = allocate
+        self.view: memoryview | None = None
+
+    def __call__(self, size: int) -> memoryview:
+        self.view = self._allocate(size)
+        return self.view
+
+    def sample(self, offset: int, length: int) -> memoryview:
+        assert self.view is not None
+        return self.view[offset : offset + length]
+
+
+class NativePart:
+    """A folder that `shardkit write` made."""
+
+    checksummed = True
+
+    def __init__(self, folder: Folder) -> None:
+        self.folder = folder
+        self.name = folder.describe()
+        self.manifest = manifest = parse_manifest(folder.read(MANIFEST_NAME), folder.describe(MANIFEST_NAME))
+        self.blocks = _read_blocks(folder, manifest)
+        self.fields: Mapping[str, Kind] = manifest.fields
+        self.layout: Layout = NativeLayout(manifest.fields)
+        self.classes = manifest.classes
+        self.images = manifest.images
+        self.fingerprint = manifest.fingerprint
+        self.concurrency = folder.concurrency
+        self.counts = self.blocks["count"].astype(np.int64)
+        self._block_firsts = np.cumsum(self.counts) - self.counts
+        self._shard_firsts = np.cumsum([0] + [shard.nsamples for shard in manifest.shards])
+
+    def fetch(self, block: int, members: Members, allocate: Allocate) -> Rows:
+        shard = self.manifest.shards[self.blocks["shard"][block]]
+        try:
+            return read_rows(self.folder, shard.url, self.rows(block)[members], allocate)
+        except DamageError:
+            self._check_not_replaced()
+            raise
+
+    def describe(self, block: int, member: int) -> str:
+        shard = self.manifest.shards[self.blocks["shard"][block]]
+        return f"{self.folder.describe(shard.url)}, key {sample_key(self._block_firsts[block] + member)}"
+
+    def rows(self, block: int) -> Rows:
+        shard, count, offset, length, expected = self.blocks[block].item()
+        name = index_name(self.manifest.shards[shard].url)
+        first = int(self._block_firsts[block] - self._shard_firsts[shard])
+        data = bytearray(count * SAMPLE_ROW.itemsize)
+        self.folder.read_into(name, first * SAMPLE_ROW.itemsize, memoryview(data))
+        rows = np.frombuffer(data, SAMPLE_ROW)
+        if checksum(data) != expected or not _fills(rows, offset, length):
+            raise DamageError(f"{self.folder.describe(name)} is damaged, or is not this shard's index.")
+        return rows
+
+    def _check_not_replaced(self) -> None:
+        """A replaced dataset looks like damage everywhere, and skipping it would empty the epoch."""
+        with contextlib.suppress(DamageError):
+            if parse_manifest(self.folder.read(MANIFEST_NAME), "").fingerprint == self.fingerprint:
+                return
+        raise ReplacedError(f"{self.name} was replaced or removed after it was opened. Open it again.")
+
+
+def read_rows(folder: Folder, name: str, rows: Rows, allocate: Allocate) -> Rows:
+    """Read ascending ranges of one file in as few reads as pay. Returns the rows, moved into the buffer."""
+    reads: list[list[int]] = []  # each with its start and end in the file, and its start in the buffer
+    offsets, size = [], 0
+    for offset, length, _ in rows.tolist():
+        if not reads or offset - reads[-1][1] > folder.gap:
+            reads.append([offset, offset, size])
+        size += offset + length - reads[-1][1]
+        reads[-1][1] = offset + length
+        offsets.append(size - length)
+    buffer, moved = allocate(size), rows.copy()
+    for start, end, at in reads:
+        folder.read_into(name, start, buffer[at : at + end - start])
+    moved["offset"] = offsets
+    return moved
+
+
+def _fills(rows: Rows, start: int, size: int) -> bool:
+    """Whether the rows lie end to end and cover just this range."""
+    end = start
+    for offset, length, _ in rows.tolist():
+        if offset != end:
+            return False
+        end += length
+    return end == start + size
+
+
+def _read_blocks(folder: Folder, manifest: Manifest) -> Rows:
+    data = folder.read(BLOCKS_NAME)
+    if fingerprint(data, manifest.classes, manifest.fields) == manifest.fingerprint and not (
+        len(data) % BLOCK_ROW.itemsize
+    ):
+        blocks = np.frombuffer(data, BLOCK_ROW)
+        if _fit(blocks, manifest):
+            return blocks
+    raise DamageError(
+        f"{folder.describe(BLOCKS_NAME)} does not match {MANIFEST_NAME}: one of them is damaged, was edited, "
+        "or belongs to another dataset. Copy or write the dataset again."
+    )
+
+
+def _fit(blocks: Rows, manifest: Manifest) -> bool:
+    shards = blocks["shard"].astype(np.int64)
+    if (shards >= len(manifest.shards)).any() or (np.diff(shards) < 0).any() or not blocks["count"].all():
+        return False
+    sizes = np.array([shard.filesize for shard in manifest.shards], dtype=np.uint64)[shards]
+    held = np.bincount(shards, blocks["count"], len(manifest.shards))
+    return bool(
+        (blocks["offset"] <= sizes).all()
+        and (blocks["length"] <= sizes - blocks["offset"]).all()
+        and (blocks["length"] // 512 >= blocks["count"]).all()
+        and held.tolist() == [shard.nsamples for shard in manifest.shards]
+    )

@@ -1,0 +1,159 @@
+"""One sample as tar members, and back."""
+
+import functools
+import io
+import struct
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import msgpack
+import numpy as np
+
+from shardkit.errors import DamageError
+from shardkit.fields.kinds import Kind
+from shardkit.fields.rle import from_runs
+
+_OWN_MEMBER = (Kind.IMAGE, Kind.CLASS, Kind.MASK)
+_OBJECT_TYPES = {Kind.OBJECT_CLASS: np.int64, Kind.OBJECT_INT: np.int64, Kind.OBJECT_FLOAT: np.float32}
+_PLAIN = frozenset(kind for kind in Kind if not kind.geometric and kind not in _OBJECT_TYPES)
+_ARRAYS = (Kind.ARRAY, Kind.TENSOR)
+_name_and_size = struct.Struct("32s92x11s").unpack_from  # Our names are short.
+
+
+class Record(NamedTuple):
+    image: memoryview  # still encoded
+    seek: memoryview | bytes  # empty where there is no seek index
+    values: dict[str, Any]  # by field name, in the form that fields.py gives
+
+
+class Layout(Protocol):
+    """Reads a sample's bytes. It is sent to workers, so it holds no storage and no secret."""
+
+    @property
+    def upright(self) -> bool:
+        """Whether EXIF rotation was applied before the images were stored."""
+
+    def parse(self, data: memoryview, wanted: Collection[str]) -> Record:
+        """At least the wanted fields. Raises `DamageError` with the cause alone; callers add the place."""
+
+    def identify(self, data: memoryview) -> tuple[str | None, str | None]:
+        """The key and the source file's name, as far as they can be read from bytes that may be damaged."""
+
+
+def sample_key(position: int) -> str:
+    """The key of the sample at this position of its dataset."""
+    return f"{position:09d}"
+
+
+def text_field(fields: Mapping[str, Kind]) -> str | None:
+    """The field that is also stored as `.txt`, where CLIP trainers look for it."""
+    return next((name for name in ("text", "caption") if fields.get(name) is Kind.TEXT), None)
+
+
+def to_members(fields: Mapping[str, Kind], values: Mapping[str, Any]) -> dict[str, bytes]:
+    """Every member but the image and its seek index, by extension. All samples get the same ones."""
+    members = {}
+    if "label" in fields:
+        members["cls"] = b"%d" % values["label"]
+    if name := text_field(fields):
+        members["txt"] = (values.get(name) or "").encode(errors="replace")
+    packed = {name: values.get(name) for name, kind in fields.items() if kind not in _OWN_MEMBER}
+    for name, value in packed.items():
+        if fields[name] in _ARRAYS and value is not None:
+            packed[name] = {"dtype": value.dtype.str, "shape": value.shape, "data": value.tobytes()}
+    members["mp"] = msgpack.packb(packed)
+    if "mask" in fields:
+        from PIL import Image
+
+        png = io.BytesIO()
+        Image.fromarray(values["mask"]).save(png, "PNG", compress_level=3)
+        members["mask.png"] = png.getvalue()
+    return members
+
+
+def to_arrays(
+    fields: Mapping[str, Kind], values: Mapping[str, Any], height: int, width: int
+) -> dict[str, Any]:
+    """These fields of a record, with boxes, masks and per-object numbers as NumPy arrays."""
+    sample = {}
+    try:
+        for name, kind in fields.items():
+            value = values.get(name)
+            if kind in _PLAIN:  # Asking the enum for a member is slow.
+                pass
+            elif kind is Kind.BOXES:
+                value = np.array(value, np.float32).reshape(-1, 4)
+            elif kind in _OBJECT_TYPES:
+                value = np.array(value, _OBJECT_TYPES[kind])
+            elif kind is Kind.OBJECT_MASKS:
+                runs, value = list(value or ()), np.empty((len(value or ()), width, height), np.uint8)
+                for mask, counts in zip(value, runs):
+                    mask[:] = from_runs(counts, height, width).T
+                value = value.transpose(0, 2, 1)
+            elif kind is Kind.MASK:
+                value = np.asarray(value)
+                if value.shape != (height, width):
+                    raise ValueError(f"a mask of shape {value.shape} on a {height}x{width} image")
+                value = value if value.dtype == np.uint8 else value.astype(np.int32)
+            sample[name] = value
+    except (ValueError, TypeError, OverflowError) as error:
+        raise DamageError(f"its annotations cannot be read ({error})") from None
+    return sample
+
+
+@dataclass(frozen=True)
+class NativeLayout:
+    """The samples that `shardkit write` packs: plain USTAR members named KEY.EXTENSION, the image first."""
+
+    fields: Mapping[str, Kind]
+    upright = True
+
+    @functools.cached_property
+    def _packed(self) -> frozenset[str]:
+        return frozenset(name for name, kind in self.fields.items() if kind not in _OWN_MEMBER)
+
+    def parse(self, data: memoryview, wanted: Collection[str]) -> Record:
+        values: dict[str, Any] = {}
+        try:
+            members = _members(data)
+            if not self._packed.isdisjoint(wanted):
+                values = self._unpack(members[b"mp"], wanted)
+            if "label" in wanted:
+                values["label"] = int(bytes(members[b"cls"]))
+            if "mask" in wanted:
+                from PIL import Image
+
+                values["mask"] = np.array(Image.open(io.BytesIO(members[b"mask.png"]), formats=["PNG"]))
+            return Record(next(iter(members.values())), members.get(b"seek", b""), values)
+        except (KeyError, StopIteration):
+            raise DamageError("it lacks a field that the manifest lists") from None
+        except (ValueError, TypeError, OSError, SyntaxError, struct.error, msgpack.UnpackException) as error:
+            raise DamageError(f"its members cannot be read ({error})") from None
+
+    def identify(self, data: memoryview) -> tuple[str | None, str | None]:
+        key = bytes(data[:100]).partition(b".")[0]
+        try:
+            filename = str(self._unpack(_members(data)[b"mp"], ())["filename"])
+        except (ValueError, TypeError, KeyError, struct.error, msgpack.UnpackException):
+            filename = None
+        return key.decode() if key.isdigit() else None, filename
+
+    def _unpack(self, body: memoryview, wanted: Collection[str]) -> dict[str, Any]:
+        values = dict(msgpack.unpackb(body, strict_map_key=False))
+        for name in self._packed.intersection(wanted):
+            if (array := values[name]) is not None and self.fields[name] in _ARRAYS:
+                values[name] = np.frombuffer(array["data"], array["dtype"]).reshape(array["shape"]).copy()
+        return values
+
+
+def _members(data: memoryview) -> dict[bytes, memoryview]:
+    members, at, end = {}, 0, len(data)
+    while at < end:
+        name, digits = _name_and_size(data, at)
+        start, size = at + 512, int(digits, 8)
+        if not 0 <= size <= end - start:
+            raise ValueError("a member runs past the end of its sample")
+        members[name.strip(b"0123456789\0")[1:]] = data[start : start + size]
+        at = start + (size + 511 & -512)
+    return members

@@ -1,0 +1,283 @@
+"""What a user's `data` names: folders that shardkit wrote, and other people's tars."""
+
+import fnmatch
+import glob
+import itertools
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+from urllib.parse import unquote
+
+from shardkit.errors import MissingFileError, OptionError, ShardkitError
+from shardkit.phrases import some
+from shardkit.shards.format.index import BLOCKS_NAME
+from shardkit.shards.format.manifest import MANIFEST_NAME
+from shardkit.storage.folder import Entry, Folder, local_path, open_folder
+from shardkit.storage.local import LocalFolder
+from shardkit.storage.parallel import in_parallel
+from shardkit.storage.urls import is_web, redact, split_query
+
+Location = str | os.PathLike[str]
+Data = Location | Sequence[Location]
+
+JOB_NAME = "shardkit.job"  # there from the start of a write to its end
+TAR_SUFFIXES = (".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz", ".tar.zst")
+_PICTURES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm", ".avif")
+_FEW_PICTURES = 3  # as a dataset's card has; more make it a folder of images, whatever tars lie in it
+_MOST_NAMES = 1_000_000
+_MOST_SPLITS = 1000
+_FOLDERS_LOOKED_IN = 24
+
+
+class NoShardsError(ShardkitError):
+    """A place holds neither a manifest nor tars. It may still be a folder of images."""
+
+
+class SplitsError(ShardkitError):
+    """A place holds several datasets, each in a folder of its own."""
+
+    splits: Sequence[str] = ()
+
+
+class Tar(NamedTuple):
+    folder: Folder
+    name: str
+    entry: Entry | None = None  # where a listing gave it
+
+    def describe(self) -> str:
+        return self.folder.describe(self.name)
+
+
+def find(data: Data, storage_options: Mapping[str, Any] | None) -> tuple[list[Folder], list[Tar]]:
+    """The folders with a manifest and the foreign tars, each in the order given."""
+    locations = [data] if isinstance(data, str | os.PathLike) else data
+    if not isinstance(locations, Sequence) or not all(isinstance(x, str | os.PathLike) for x in locations):
+        raise OptionError(
+            f"data must be a folder, a URL, a pattern of tars or a list of those, not {type(data).__name__}. "
+            "To load a torch dataset, first turn it into shards with shardkit.write."
+        )
+    if not locations or not all(map(os.fspath, locations)):
+        raise OptionError("data is empty. Give at least one folder, URL or pattern of tars.")
+    finder = _Finder(storage_options)
+    found = [place for location in locations for place in finder.expand(os.fspath(location))]
+    seen = set()
+    for place in found:
+        name = place.describe()
+        if (real := name if "://" in name else os.path.realpath(name)) in seen:
+            raise OptionError(
+                f"{name} is given twice, so its samples would come twice an epoch. Give it once."
+            )
+        seen.add(real)
+    return [x for x in found if not isinstance(x, Tar)], [x for x in found if isinstance(x, Tar)]
+
+
+def concurrency_of(tars: Sequence[Tar]) -> int:
+    """Tars in several folders may lie on several disks."""
+    return min(32, sum({tar.folder.describe(): tar.folder.concurrency for tar in tars}.values()))
+
+
+def is_tar_name(name: str) -> bool:
+    return name.lower().endswith(TAR_SUFFIXES)
+
+
+def is_pattern(text: str) -> bool:
+    return bool(re.search(r"[*?]|\[.+\]|\{.*(,|\.\.).*\}", text))
+
+
+class _Finder:
+    def __init__(self, storage_options: Mapping[str, Any] | None) -> None:
+        self._options = storage_options
+        self._opened: dict[str, Folder] = {}
+
+    def expand(self, text: str) -> Iterator[Folder | Tar]:
+        if text.startswith("pipe:"):
+            url = re.search(r"\b(?:s3|gs|az|https?)://[^\s'\"]+", text)
+            file = re.fullmatch(r"pipe:\s*cat\s+(['\"]?)([^-|;&<>'\"][^|;&<>'\"]*?)\1\s*", text)
+            native = redact(url[0]) if url else file[2] if file else "s3://bucket/train-{000..099}.tar"
+            raise OptionError(f"shardkit runs no commands, so it takes no pipe: URL. Give {native} itself.")
+        path = local_path(text)
+        if path is not None and os.path.exists(path := os.path.expanduser(path)):
+            yield from self._local(path)
+            return
+        head, query = split_query(text) if path is None else (path, "")
+        for name in _without_braces(head):
+            if path is None:
+                yield from self._remote(name, query)
+            elif is_pattern(name) and not os.path.exists(name):
+                yield from self._local_glob(name)
+            else:
+                yield from self._local(name)
+
+    def _local(self, path: str) -> Sequence[Folder | Tar]:
+        if os.path.isdir(path):
+            return contents(LocalFolder(path))
+        if not os.path.exists(path):
+            raise ShardkitError(f"{LocalFolder(path).describe()} does not exist. Check the path.")
+        parent, name = os.path.split(path)
+        return [LocalFolder(parent)] if name == MANIFEST_NAME else [Tar(LocalFolder(parent), name)]
+
+    def _local_glob(self, pattern: str) -> list[Folder | Tar]:
+        paths = sorted(glob.glob(pattern, recursive=True))
+        paths = [path for path in paths if is_tar_name(path)] or [
+            path for path in paths if os.path.isdir(path)
+        ]
+        if not paths:
+            raise ShardkitError(f"No tar or folder matches {pattern}. Check the pattern.")
+        return [place for path in paths for place in self._local(path)]
+
+    def _remote(self, url: str, query: str) -> Sequence[Folder | Tar]:
+        steps = url.rstrip("/").split("/")
+        if not is_web(url) and (wild := [at for at, step in enumerate(steps) if at > 2 and is_pattern(step)]):
+            if found := _matches(self._open("/".join(steps[: wild[0]])), steps[wild[0] :]):
+                return found
+            if "*" in url:  # Brackets and question marks may be part of a plain key.
+                raise ShardkitError(f"No tar or dataset matches {redact(url)}. Check the pattern.")
+        if len(steps) > 3 and (is_tar_name(steps[-1]) or steps[-1] == MANIFEST_NAME):
+            folder, name = self._open("/".join(steps[:-1]) + query), steps[-1]
+            return [folder if name == MANIFEST_NAME else Tar(folder, unquote(name) if is_web(url) else name)]
+        folder = self._open(url + query)
+        if is_web(url) and not _holds(folder):
+            raise ShardkitError(
+                f"{folder.describe(MANIFEST_NAME)} does not exist. Check the URL. A web server cannot be "
+                "listed, so name tars with braces, as in train-{000..099}.tar."
+            )
+        return contents(folder)
+
+    def _open(self, url: str) -> Folder:
+        if url not in self._opened:
+            self._opened[url] = open_folder(url, self._options)
+        return self._opened[url]
+
+
+def contents(folder: Folder) -> Sequence[Folder | Tar]:
+    """The dataset that a folder is, or its tars, or an error that says what it holds instead."""
+    if _holds(folder):
+        return [folder]
+    where, entries, pictures = folder.describe(), {}, 0
+    for entry in folder.entries():
+        entries[entry.name] = entry
+        if (pictures := pictures + _is_picture(entry.name)) > _FEW_PICTURES:
+            break  # There may be millions more.
+    if JOB_NAME in entries:
+        raise ShardkitError(
+            f"{where} holds a write that has not finished. If it is no longer running, run the same "
+            "`shardkit write` again: it goes on from the finished shards."
+        )
+    if any(re.fullmatch(r"(shard-\d{6,}|blocks)\.index", name) for name in entries):
+        raise ShardkitError(
+            f"{where} holds shards and no {MANIFEST_NAME}, so it may not be whole. Copy or write it again."
+        )
+    tars = [Tar(folder, name, entries[name]) for name in sorted(entries) if _is_visible_tar(name)]
+    children = [] if pictures > _FEW_PICTURES else _children(folder)
+    pictures, holders = _look_around(folder, pictures, children)
+    if pictures > _FEW_PICTURES or (pictures and not tars and not holders):
+        other = folder.describe("*.tar" if tars else holders[0]) if tars or holders else ""
+        also = f" (for the shards that it also holds, give {other})" if other else ""
+        raise NoShardsError(f"{where} holds images, not shards{also}. Run: shardkit write {where} DEST")
+    if tars:
+        return tars
+    if 0 < len(children) <= _MOST_SPLITS:
+        # One that has lost its manifest is still a split, and opening it says what is wrong.
+        found = in_parallel(lambda name: _is_dataset(folder.child(name)), children, folder.concurrency)
+        holders = list(itertools.compress(children, list(found))) or holders
+    if len(children) == 1 and holders == children:
+        return contents(folder.child(children[0]))
+    if holders:
+        raise _splits_error(folder, holders)
+    if entries or children:
+        raise NoShardsError(
+            f"{where} holds no {MANIFEST_NAME} and no tars. Make shards with `shardkit write`."
+        )
+    if isinstance(folder, LocalFolder):
+        raise NoShardsError(f"{where} is empty. Check the path, or make shards there with `shardkit write`.")
+    raise ShardkitError(f"There is nothing under {where}. Check the URL.")
+
+
+def _splits_error(folder: Folder, splits: list[str]) -> SplitsError:
+    example = folder.describe("train" if "train" in splits else splits[0])
+    error = SplitsError(
+        f"{folder.describe()} is not one dataset: it holds {some(splits, 12)}. Give one of them, such as "
+        f"{example}, or a list of them."
+    )
+    error.splits = splits
+    return error
+
+
+def _look_around(folder: Folder, pictures: int, children: list[str]) -> tuple[int, list[str]]:
+    """A count of pictures that stops early, and the subfolders that hold tars."""
+    holders, waiting = [], children[::-1]
+    for _ in range(_FOLDERS_LOOKED_IN):
+        if not waiting or pictures > _FEW_PICTURES:
+            break
+        child = folder.child(path := waiting.pop())
+        names = [entry.name for entry in itertools.islice(child.entries(), 1000)]
+        pictures += sum(map(_is_picture, names))
+        if any(map(_is_visible_tar, names)):
+            holders.append(path)
+        if pictures <= _FEW_PICTURES:
+            waiting += [f"{path}/{name}" for name in _children(child)[::-1]]
+    return pictures, holders
+
+
+def _children(folder: Folder) -> list[str]:
+    return sorted(name for name in folder.folders() if not name.startswith(".") and name != "lost+found")
+
+
+def _is_dataset(folder: Folder) -> bool:
+    return _holds(folder) or _holds(folder, BLOCKS_NAME)
+
+
+def _is_picture(name: str) -> bool:
+    return name.lower().endswith(_PICTURES) and not name.startswith(".")
+
+
+def _is_visible_tar(name: str) -> bool:
+    return is_tar_name(name) and not name.startswith(".")
+
+
+def _holds(folder: Folder, name: str = MANIFEST_NAME) -> bool:
+    try:
+        folder.stat(name)
+    except MissingFileError:
+        return False
+    return True
+
+
+def _without_braces(text: str) -> list[str]:
+    if "{" not in text:
+        return [text]
+    from braceexpand import braceexpand
+
+    try:
+        spans = (abs(int(b) - int(a)) for a, b in re.findall(r"\{(-?\d{1,99})\.\.(-?\d{1,99})", text))
+        if max(spans, default=0) < _MOST_NAMES:  # braceexpand would build a range whole.
+            names = list(itertools.islice(braceexpand(text, escape=False), _MOST_NAMES + 1))
+            if len(names) <= _MOST_NAMES:
+                return names
+    except ValueError:
+        raise OptionError(f"The braces in {redact(text)} do not match.") from None
+    raise OptionError(f"{redact(text)} names more than {_MOST_NAMES:,} files. Check the pattern.")
+
+
+def _matches(folder: Folder, pattern: list[str]) -> list[Folder | Tar]:
+    """The tars that match, as a shell would have it, or else the datasets."""
+    entries = sorted(folder.entries(recursive=pattern != pattern[:1] or not is_tar_name(pattern[0])))
+    tars: list[Folder | Tar] = []
+    datasets: list[Folder | Tar] = []
+    for entry in entries:
+        *parents, name = steps = entry.name.split("/")
+        if is_tar_name(name) and _fits(steps, pattern):
+            tars.append(Tar(folder.child("/".join(parents)), name, entry._replace(name=name)))
+        elif name == MANIFEST_NAME and _fits(parents, pattern):
+            datasets.append(folder.child("/".join(parents)))
+    return tars or datasets
+
+
+def _fits(steps: list[str], pattern: list[str]) -> bool:
+    if pattern[:1] == ["**"]:
+        return any(_fits(steps[skip:], pattern[1:]) for skip in range(len(steps) + 1))
+    if not steps or not pattern:
+        return steps == pattern
+    hidden = steps[0].startswith(".") and not pattern[0].startswith(".")
+    return not hidden and fnmatch.fnmatchcase(steps[0], pattern[0]) and _fits(steps[1:], pattern[1:])

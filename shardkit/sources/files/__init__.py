@@ -1,0 +1,1 @@
+"""Lists a source's files, matches them by name, and reads their text."""

@@ -1,0 +1,251 @@
+"""COCO: instances, keypoints and captions."""
+
+import contextlib
+import os
+import re
+from collections import defaultdict
+from itertools import chain
+from typing import Any
+
+from shardkit.errors import ShardkitError
+from shardkit.phrases import counted, some
+from shardkit.sources.collected import Draft, Entry
+from shardkit.sources.files.text import Fault, parse_json, read_text, shown
+from shardkit.sources.interpret.boxes import four_numbers, to_corners
+from shardkit.sources.interpret.keys import stated_size
+from shardkit.sources.interpret.masks import match_size
+from shardkit.sources.values.classes import class_name
+from shardkit.sources.values.columns import Dialect
+from shardkit.sources.values.shapes import Runs, bounds, parse_shape
+
+# The files of the official download, of which each split gets the first that it has, and its captions.
+_OFFICIAL = re.compile(r"(instances|person_keypoints|stuff|captions|panoptic|image_info)_(.+)\.json")
+_PREFERRED = ("instances", "person_keypoints", "stuff", "captions", "panoptic", "image_info")
+_OF_AN_IMAGE = ("file_name", "id", "height", "width")
+_OF_AN_OBJECT = frozenset(("image_id", "category_id", "bbox", "segmentation", "iscrowd", "is_crowd"))
+
+
+def read_coco(draft: Draft, files: list[str]) -> None:
+    draft.dialect = Dialect(strict=False)
+    chosen, captions = _choose(files)
+    read = [*chosen, *captions.values()]
+    draft.description = f"COCO ({some(map(draft.finder.relative, read), 4)})"
+    if unread := [draft.finder.relative(file) for file in files if file not in read]:
+        draft.notes.append(f"Not read: {some(unread)}. Pass one as --annotations to read it instead")
+    categories: list[tuple[int | str, str]] = []
+    for file in chosen:
+        document = _load(file)
+        names = _categories(document, file)
+        known = {name for _, name in categories}
+        categories += [pair for pair in names.items() if pair[1] not in known]
+        entries = _images(draft, document, file)
+        _annotate(draft, document, file, entries, names)
+        if file in captions:
+            _annotate(draft, _load(captions[file]), captions[file], entries, {}, all_known=False)
+        draft.entries += filter(None, entries.values())
+    if categories:
+        draft.classes = [name for _, name in sorted(categories, key=lambda pair: _order(pair[0]))]
+    if any("captions" in entry.extra for entry in draft.entries):
+        for entry in draft.entries:
+            entry.extra["caption"] = next(iter(entry.extra.setdefault("captions", [])), None)
+
+
+def _choose(files: list[str]) -> tuple[list[str], dict[str, str]]:
+    chosen, captions = [], {}
+    official: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
+    for file in files:
+        folder, name = os.path.split(file)
+        if match := _OFFICIAL.fullmatch(name):
+            official[folder, match[2]][match[1]] = file
+        else:
+            chosen.append(file)
+    for kinds in official.values():
+        best = min(kinds, key=_PREFERRED.index)
+        if best != "image_info" or len(files) == 1:  # these overlap, and say nothing that the folder does not
+            chosen.append(kinds[best])
+            if best != "captions" and "captions" in kinds:
+                captions[kinds[best]] = kinds["captions"]
+    return sorted(chosen) or files[:1], captions
+
+
+def _pack(record: dict[str, Any]) -> dict[str, Any]:
+    """As Python lists, the polygons of a large file would take four times the memory."""
+    if record.get("segmentation") and "image_id" in record:
+        try:
+            record["segmentation"] = parse_shape(record["segmentation"])
+        except Fault as fault:
+            record["segmentation"] = fault.with_traceback(None)
+    return record
+
+
+def _load(file: str) -> dict[str, Any]:
+    try:
+        document = parse_json(read_text(file), _pack)
+    except Fault as fault:
+        raise fault.fatal(file) from None
+    if not isinstance(document, dict) or not isinstance(document.get("images"), list):
+        raise ShardkitError(
+            f'{file} is not COCO: it has no list of "images". Check --format and --annotations.'
+        )
+    for key in ("annotations", "categories"):
+        if not isinstance(document.get(key) or [], list):
+            raise ShardkitError(f'{file}: "{key}" is not a list. Export it again.')
+    return document
+
+
+def _id(value: Any) -> int | str:
+    """Some tools write 7 in one place and "7" in another."""
+    if type(value) is int:
+        return value
+    text = class_name(value)
+    return int(text) if re.fullmatch(r"0|-?[1-9][0-9]{0,30}", text) else text
+
+
+def _order(key: int | str) -> tuple[bool, Any]:
+    return isinstance(key, str), key
+
+
+def _categories(document: dict[str, Any], file: str) -> dict[int | str, str]:
+    names: dict[int | str, str] = {}
+    for category in document.get("categories") or ():
+        if not isinstance(category, dict) or category.get("id") is None:
+            raise ShardkitError(f'{file}: the category {shown(category)} has no "id". Give it one.')
+        key = _id(category["id"])
+        name = class_name(key if category.get("name") in (None, "") else category["name"])
+        if names.setdefault(key, name) != name:
+            raise ShardkitError(f"{file}: {names[key]} and {name} share the category id {key}. Change one.")
+    return names
+
+
+def _images(draft: Draft, document: dict[str, Any], file: str) -> dict[int | str, Entry | None]:
+    """By id. None stands for an image that was not found."""
+    entries: dict[int | str, Entry | None] = {}
+    for number, image in enumerate(document["images"], 1):
+        if not isinstance(image, dict) or image.get("id") is None:
+            draft.problem(file, f"image number {number}", f'{shown(image)} has no "id". Give it one.')
+            continue
+        key = _id(image["id"])
+        place = f"image {key}"
+        if key in entries:
+            draft.problem(file, place, "two images have this id, so their objects are mixed. Change one.")
+            entries[key] = None
+            continue
+        entries[key] = None
+        name = image.get("file_name") or "/".join(str(image.get("coco_url", "")).split("/")[-2:])  # LVIS
+        try:
+            if not name:
+                raise Fault('it has no "file_name". Give it one.')
+            path = draft.finder.find(str(name).strip(), file)
+        except Fault as fault:
+            draft.problem(file, place, fault)
+            continue
+        extra = {"image_id": key} | {k: v for k, v in image.items() if k not in _OF_AN_IMAGE}
+        entries[key] = Entry(
+            path, file, place, extra, size=stated_size(image.get("height"), image.get("width"))
+        )
+    return entries
+
+
+def _annotate(
+    draft: Draft,
+    document: dict[str, Any],
+    file: str,
+    entries: dict[int | str, Entry | None],
+    names: dict[int | str, str],
+    all_known: bool = True,
+) -> None:
+    objects: dict[int | str, list[tuple[int, dict[str, Any]]]] = defaultdict(list)
+    for number, record in enumerate(document.pop("annotations", None) or (), 1):
+        if not isinstance(record, dict) or (key := _id(record.get("image_id"))) not in entries:
+            if all_known:
+                found = (
+                    f"the image_id {shown(record.get('image_id'))}"
+                    if isinstance(record, dict)
+                    else shown(record)
+                )
+                draft.problem(file, _place(record, number), f'{found} is not among the "images". Remove it.')
+        elif "segments_info" in record:
+            raise ShardkitError(
+                f"{file} is COCO panoptic, which is not read. Pass an instances file as --annotations."
+            )
+        elif "caption" in record and "category_id" not in record:
+            if entry := entries[key]:
+                entry.extra.setdefault("captions", []).append(str(record["caption"]))
+        else:
+            objects[key].append((number, record))
+    located = any(r.get("bbox") or r.get("segmentation") for records in objects.values() for _, r in records)
+    if objects and not located and all(len(records) == 1 for records in objects.values()):
+        _label_images(draft, entries, objects, names)
+    elif objects or (names and all_known):
+        for key, entry in entries.items():
+            if entry:
+                _add_objects(draft, entry, objects.pop(key, []), names)
+
+
+def _place(record: Any, number: int) -> str:
+    has_id = isinstance(record, dict) and "id" in record
+    return f"annotation {shown(record['id'])}" if has_id else f"annotation number {number}"
+
+
+def _category(record: dict[str, Any], names: dict[int | str, str]) -> str:
+    key = _id(record.get("category_id"))
+    if key not in names and (names or record.get("category_id") is None):
+        raise Fault(
+            f'its category_id {shown(record.get("category_id"))} is not among the "categories". Add it.'
+        )
+    return names.get(key) or str(key)
+
+
+def _label_images(
+    draft: Draft, entries: dict[Any, Entry | None], objects: dict[Any, Any], names: dict[Any, str]
+) -> None:
+    """iNaturalist and camera-trap datasets give each image one annotation with no box."""
+    for key, [(number, record)] in objects.items():
+        if entry := entries[key]:
+            try:
+                entry.label = _category(record, names)
+            except Fault as fault:
+                draft.reject(entry, fault, _place(record, number))
+    draft.notes.append(f"{counted(len(objects), 'annotation')} with no box, read as the images' labels")
+
+
+def _add_objects(
+    draft: Draft, entry: Entry, records: list[tuple[int, dict[str, Any]]], names: dict[int | str, str]
+) -> None:
+    entry.boxes, entry.labels, entry.shapes = [], [], []
+    crowd = []
+    for number, record in records:
+        try:
+            shape = record.get("segmentation") or ()
+            if isinstance(shape, Fault):
+                raise shape
+            for part in shape:
+                if type(part) is not Runs or (size := part[:2]) == entry.size:
+                    continue
+                if entry.size:
+                    raise Fault(
+                        f"its RLE mask is {size[0]}x{size[1]} and its image is "
+                        f"{entry.size[0]}x{entry.size[1]} (height x width). Export it at the image's size."
+                    )
+                match_size(draft, entry, size, "its RLE mask")
+            if shape and not record.get("bbox"):
+                entry.boxes.append(bounds(shape))
+            else:
+                entry.boxes.append(
+                    to_corners(four_numbers(record.get("bbox")), draft.options.box_format or "xywh")
+                )
+            entry.labels.append(_category(record, names))
+            entry.shapes.append(shape)
+            flag = record.get("iscrowd", record.get("is_crowd"))
+            crowd.append(int(bool(flag) and flag not in ("0", "false", "False")))
+        except Fault as fault:
+            draft.reject(entry, fault, _place(record, number))
+    keys = dict.fromkeys(chain.from_iterable(record for _, record in records))
+    entry.per_object = {"iscrowd": crowd}
+    for key in keys:
+        if key not in _OF_AN_OBJECT:
+            entry.per_object["annotation_id" if key == "id" else key] = [each.get(key) for _, each in records]
+    with contextlib.suppress(KeyError):  # whole in one file and not in the next, it would change its kind
+        entry.per_object["area"] = [
+            float(v) if type(v) is int and v < 1e30 else v for v in entry.per_object["area"]
+        ]

@@ -1,0 +1,245 @@
+"""A row an image, or a row a box: CSV, TSV, JSON Lines, a JSON list, a pandas DataFrame."""
+
+import re
+from collections.abc import Iterable
+from itertools import chain
+from typing import Any, NamedTuple
+
+from shardkit.errors import ShardkitError
+from shardkit.phrases import some
+from shardkit.sources.collected import Draft, Entry
+from shardkit.sources.files.listing import IMAGE_ENDINGS, ending
+from shardkit.sources.files.naming import in_mask_folder, name_of, stem_of
+from shardkit.sources.files.text import Fault, lines_of, parse_json, read_text, shown
+from shardkit.sources.formats.csv import parse_delimited
+from shardkit.sources.interpret.keys import MASK_KEYS, interpret, take_mask
+from shardkit.sources.interpret.objects import pick
+from shardkit.sources.values.classes import class_name
+from shardkit.sources.values.columns import Dialect, is_missing, storable
+
+DATA_FRAME = "the DataFrame"
+
+_IMAGE_NAME = re.compile(r"(?:image|img|photo|file|frame|picture)s?(?:file)?(?:name|path|id)?|path|fname")
+_ROWS_TO_TRY = 200
+
+
+class Table(NamedTuple):
+    file: str
+    rows: list[tuple[int | str, dict[str, Any] | Fault]]  # each with its place
+    dialect: Dialect
+    note: str = ""
+
+
+def is_image_key(name: str) -> bool:
+    return bool(_IMAGE_NAME.fullmatch(re.sub(r"[\W_]", "", name.lower())))
+
+
+def read_tables(draft: Draft, files: list[str]) -> None:
+    tables = []
+    for file in files:
+        try:
+            tables.append(load_table(draft, file))
+        except Fault as fault:
+            raise fault.fatal(file) from None
+    draft.description = f"a table ({some(map(draft.finder.relative, files))})"
+    _read(draft, tables)
+
+
+def read_data_frame(draft: Draft, frame: Any) -> None:
+    if any(name is not None for name in frame.index.names):
+        frame = frame.reset_index(drop=any(name in frame.columns for name in frame.index.names))
+    elif len(frame) and isinstance(frame.index[0], str):
+        frame = frame.reset_index()
+    names = [str(name).strip() for name in frame.columns]
+    if len(set(names)) < len(names):
+        raise ShardkitError(f"{DATA_FRAME} has two columns with one name. Rename one.")
+    columns = []
+    for at in range(len(names)):
+        series = frame.iloc[:, at]
+        columns.append(
+            [None if gone else storable(v) for v, gone in zip(series.tolist(), series.isna().tolist())]
+        )
+    rows: list[Any] = [(f"row {at}", dict(zip(names, cells))) for at, cells in enumerate(zip(*columns))]
+    draft.description = "a table (a DataFrame)"
+    _read(draft, [Table(DATA_FRAME, rows, Dialect(table=True))])
+
+
+def load_table(draft: Draft, file: str, limit: int = -1) -> Table:
+    """The rows of a file. With `limit`, a file of lines is read only up to that many bytes."""
+    text = read_text(file, -1 if ending(file) == "json" else limit)
+    if len(text) * 4 >= limit > 0 and ending(file) != "json":
+        text = text[: max(text.rfind("\n"), text.rfind("\r"))]
+    if ending(file) in ("json", "jsonl", "ndjson"):
+        return Table(file, _json_rows(text, ending(file) != "json"), Dialect())
+    stated = draft.options.image_column
+    sheet = parse_delimited(
+        text,
+        lambda cell: cell == stated or is_image_key(cell),
+        lambda cell: bool(draft.finder.matches(cell, file)),
+    )
+    names, width = sheet.names, len(sheet.names)
+    rows: list[Any] = sheet.rows  # changed in place, so that a million rows are not held twice
+    for at, (line, cells) in enumerate(rows):
+        if len(cells) > width and any(cells[width:]):
+            cause = f"it has {len(cells)} cells and the header has {width}. Quote any cell with a comma."
+            rows[at] = line, Fault(cause)
+        else:
+            row = dict(zip(names, cells))
+            row.pop("", None)
+            rows[at] = line, row
+    note = f"{name_of(file)} has no header row to name its columns, so they are {some(filter(None, names))}"
+    return Table(file, rows, Dialect(cells=True, table=True, decimal=sheet.decimal), note * sheet.headless)
+
+
+def _json_rows(text: str, lines: bool) -> list[Any]:
+    try:
+        document = parse_json(text) if not lines or text.lstrip().startswith("[") else None
+    except Fault as fault:
+        if "Extra data" not in fault.cause and not lines:
+            raise
+        document = None
+    if document is not None:
+        if (records := records_in(document)) is None:
+            raise Fault("it is not a list of records. Pass --format if it is not a table.")
+        return [(f"record {number}", _checked(record)) for number, record in enumerate(records, 1)]
+    rows: list[Any] = []
+    for number, line in enumerate(lines_of(text), 1):
+        if line.strip():
+            try:
+                rows.append((number, _checked(parse_json(line.lstrip("\ufeff")))))
+            except Fault as fault:
+                rows.append((number, fault))
+    return rows
+
+
+def _checked(record: Any) -> dict[str, Any] | Fault:
+    return record if isinstance(record, dict) else Fault(f"{shown(record)} is not a JSON object. Fix it.")
+
+
+def records_in(document: Any) -> list[Any] | None:
+    """The rows of a JSON document: a list, a list under some key, or a mapping from file names."""
+    if isinstance(document, list):
+        return document if any(isinstance(record, dict) for record in document[:_ROWS_TO_TRY]) else None
+    if not isinstance(document, dict) or not document:
+        return None
+    if 2 * sum(ending(key) in IMAGE_ENDINGS for key in document) > len(document):
+        return [
+            {"filename": key} | (value if isinstance(value, dict) else {_key_for(value): value})
+            for key, value in document.items()
+        ]
+    if any(is_image_key(key) and isinstance(value, str) for key, value in document.items()):
+        return [document]
+    lists = [value for value in document.values() if isinstance(value, list) and records_in(value)]
+    return lists[0] if len(lists) == 1 else None
+
+
+def _key_for(value: Any) -> str:
+    return "value" if isinstance(value, list | float) else "label"
+
+
+def keys_of(table: Table) -> list[str]:
+    return list(dict.fromkeys(chain.from_iterable(row for _, row in table.rows if isinstance(row, dict))))
+
+
+def image_columns(draft: Draft, table: Table) -> list[str]:
+    """The columns that best name images. More than one means that they cannot be told apart."""
+    rows = [row for _, row in table.rows[:: len(table.rows) // _ROWS_TO_TRY + 1] if isinstance(row, dict)]
+    scores = {}
+    hits: dict[str, list[list[str]]] = {}
+    for key in dict.fromkeys(chain.from_iterable(rows)):
+        if key.lower() in MASK_KEYS or key == draft.options.label_column:
+            continue
+        cells = [_stated_name(row.get(key)) for row in rows]
+        hits[key] = [draft.finder.matches(cell, table.file) if cell else [] for cell in cells]
+        found = [paths[0] for paths in hits[key] if paths]
+        spelled = any(ending(cell) in IMAGE_ENDINGS for cell in cells)
+        # The labels 1 and 2 also name the images 1.jpg and 2.jpg.
+        named = is_image_key(key) or key.lower() == "id"
+        if found and (spelled or named or (2 * len(set(found)) > len(rows) and key.lower() != "label")):
+            masks = all(in_mask_folder(path[: path.rfind("/") + 1]) for path in found)
+            scores[key] = (2 * len(found) > len(rows), not masks, spelled, is_image_key(key), named)
+    best = [key for key, score in scores.items() if score == max(scores.values())]
+    if len(best) > 1:
+        sure = max(best, key=lambda key: sum(len(paths) == 1 for paths in hits[key]))
+        if all(
+            set(ours) <= set(theirs) for key in best for ours, theirs in zip(hits[sure], hits[key]) if theirs
+        ):
+            return [sure]
+    return best
+
+
+def _stated_name(value: Any) -> str:
+    if type(value) is str:
+        return value
+    if isinstance(value, dict):  # Hugging Face's Image feature
+        value = value.get("path")
+    return "" if is_missing(value) or isinstance(value, list | dict) else class_name(value)
+
+
+def _image_column(draft: Draft, table: Table, keys: list[str]) -> str:
+    if stated := draft.options.image_column:
+        if stated not in keys:
+            raise ShardkitError(
+                f"--image-column {stated}: {table.file} has only the columns {some(keys, 20)}."
+            )
+        return stated
+    found = image_columns(draft, table) or [key for key in keys if is_image_key(key)][:1]
+    if len(found) > 1:
+        raise ShardkitError(
+            f"{table.file}: the columns {shown(found[0])} and {shown(found[1])} both name images. "
+            "Pass --image-column with the one to store."
+        )
+    if not found:
+        raise ShardkitError(
+            f"{table.file}: none of the columns {some(keys, 20)} names images under {draft.finder.top}. "
+            "Pass --image-column, or give the folder of the images as the source and this as --annotations."
+        )
+    return found[0]
+
+
+def _read(draft: Draft, tables: list[Table]) -> None:
+    marks = {table.dialect.decimal for table in tables} - {""}
+    draft.dialect = max(table.dialect for table in tables)._replace(
+        decimal=marks.pop() if len(marks) == 1 else ""
+    )
+    for table in tables:
+        if not table.rows:
+            raise ShardkitError(f"{table.file} has no rows. Export it again.")
+        keys = keys_of(table)
+        column = _image_column(draft, table, keys) if keys else ""
+        mask = pick([key for key in keys if key != column], MASK_KEYS)
+        for place, row in table.rows:
+            try:
+                if isinstance(row, Fault):
+                    raise row
+                if not (name := _stated_name(row.pop(column, None))):
+                    raise Fault(f"{shown(column)} names no image. Fill it in, or remove the row.")
+                entry = Entry(draft.finder.find(name, table.file), table.file, place, row)
+            except Fault as fault:
+                draft.problem(table.file, place, fault)
+                continue
+            draft.entries.append(entry)
+            if mask in row:
+                take_mask(draft, entry, mask or "")
+        draft.notes += filter(None, [table.note])
+    if all(name_of(table.file) == "_classes.csv" for table in tables):
+        _label_one_hot(draft, draft.entries)
+    interpret(draft, "xywh" if all(stem_of(table.file) == "metadata" for table in tables) else None)
+
+
+def _label_one_hot(draft: Draft, entries: Iterable[Entry]) -> None:
+    """Roboflow writes a column of 0 and 1 for each class."""
+    chosen = [[key for key, cell in entry.extra.items() if cell not in ("0", "0.0")] for entry in entries]
+    if draft.options.label_column or not chosen:
+        return
+    if any(
+        len(keys) != 1 or entry.extra[keys[0]] not in ("1", "1.0") for entry, keys in zip(entries, chosen)
+    ):
+        draft.notes.append(
+            "Not every image has exactly one class, so there is no label: each class is a field"
+        )
+        return
+    draft.classes = list(dict.fromkeys(class_name(key) for entry in entries for key in entry.extra))
+    for entry, keys in zip(entries, chosen):
+        entry.label = class_name(keys[0])
+    draft.notes.append("The label is the column that holds the 1; the columns are kept as well")

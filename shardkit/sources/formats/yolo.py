@@ -1,0 +1,276 @@
+"""YOLO: a text file of boxes or polygons for each image, as Darknet and Ultralytics lay them out."""
+
+import os
+import posixpath
+import re
+from collections import defaultdict
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from shardkit.errors import ShardkitError
+from shardkit.phrases import counted, some
+from shardkit.sources.collected import Draft, Entry
+from shardkit.sources.files import naming as names
+from shardkit.sources.files.listing import ending
+from shardkit.sources.files.naming import folder_of, name_of, split_of_folder, stem_of
+from shardkit.sources.files.text import Fault, lines_of, parse_yaml, read_text, shown
+from shardkit.sources.formats.sidecars import describe_files
+from shardkit.sources.interpret.boxes import LARGEST_FRACTION, to_corners
+from shardkit.sources.values.classes import is_class_file, numbered_names, read_class_file
+from shardkit.sources.values.columns import Dialect
+from shardkit.sources.values.shapes import bounds, parse_polygon
+
+_SPLITS = ("train", "val", "valid", "test")
+_LABEL_SET = re.compile(r"(?:^|/)labels([-_.][^/]+)?/")  # labels/ and labels-seg/ describe the same images
+_MOST_CLASSES = 100_000
+
+
+class Config(NamedTuple):
+    file: str
+    names: dict[int, str]
+    splits: dict[str, list[str]]  # folders of images, or files that list them
+    base: str  # the `path` key
+    keypoints: int  # numbers for each object
+
+
+def read_config(file: str) -> Config | None:
+    """None for YAML that does not describe a dataset."""
+    try:
+        document = parse_yaml(read_text(file))
+        if not isinstance(document, dict) or not ("names" in document or {"nc", "train"} <= document.keys()):
+            return None
+        listed = document.get("names")
+        if isinstance(listed, str) and os.path.isfile(path := os.path.join(os.path.dirname(file), listed)):
+            listed = read_class_file(path)
+        splits = {}
+        for split in _SPLITS:
+            value = document.get(split)
+            paths = [p for p in (value if isinstance(value, list) else [value]) if isinstance(p, str)]
+            if paths := [path.strip().replace("\\", "/") for path in paths if path not in ("", "~", "null")]:
+                splits[split] = paths
+        shape = document.get("kpt_shape") or ["0", "0"]
+        if not isinstance(shape, list) or len(shape) != 2 or not all(str(n).isdecimal() for n in shape):
+            raise Fault("kpt_shape is not two whole numbers. Write it as [17, 3].")
+        base = document.get("path")
+        classes = numbered_names(listed) if listed else {}
+        return Config(
+            file, classes, splits, base if isinstance(base, str) else "", int(shape[0]) * int(shape[1])
+        )
+    except Fault as fault:
+        raise fault.fatal(file) from None
+
+
+def is_label_file(path: str) -> bool:
+    """Whether its name allows a text file to be the labels of one image."""
+    stem = stem_of(path).lower()
+    about_all = is_class_file(path) or stem.startswith(("readme", "licen")) or names.split_named(stem)
+    return ending(path) == "txt" and not about_all and "ImageSets/" not in path
+
+
+def looks_like_labels(text: str) -> bool:
+    return bool(re.match(r"\s*[\w.-]+(?:[ \t,;]+[-+]?[\d.,]+(?:[eE][-+]?\d+)?){4}", text))
+
+
+def read_yolo(draft: Draft, files: list[str], given_config: str | None) -> None:
+    finder = draft.finder
+    draft.dialect = Dialect(strict=False)
+    files, tag, other_tags = _one_label_set(draft, files, given_config)
+    config = read_config(given_config) if given_config else _find_config(draft, tag, other_tags)
+    if given_config and not config:
+        raise ShardkitError(
+            f'{given_config} has no "names", so it is not a YOLO data file. Check --annotations.'
+        )
+    draft.description = f"YOLO ({describe_files(draft, files)})"
+    classes, origin = (config.names, config.file) if config else ({}, "")
+    if not classes and not draft.options.has_classes and (lists := draft.class_files()):
+        classes, origin = dict(enumerate(read_class_file(lists[0]))), lists[0]
+    if classes:
+        draft.classes = list(classes.values())
+        draft.notes.append(f"Classes from {finder.relative(origin)}")
+    elif not draft.options.has_classes:
+        draft.notes.append("The classes have only numbers: pass --classes to name them")
+    for file in files:
+        try:
+            entry = Entry(finder.find_beside(file), file, relative=True)
+            _add_objects(draft, entry, classes, origin, config.keypoints if config else 0)
+            draft.entries.append(entry)
+        except Fault as fault:
+            draft.problem(file, "", fault)
+            draft.accounted.update(finder.beside(file))
+    _add_backgrounds(draft)
+    if config and config.splits:
+        _apply_splits(draft, config)
+    elif not any(split_of_folder(folder_of(entry.image)) for entry in draft.entries):
+        lists_of = {
+            stem_of(p): [p] for p in finder.listing.others if ending(p) == "txt" and stem_of(p) in _SPLITS
+        }
+        if len(lists_of) > 1 and not any(
+            map(finder.beside, (finder.path(p) for [p] in lists_of.values()))
+        ):  # Darknet
+            _apply_splits(draft, Config(finder.path(min(lists_of.values())[0]), {}, lists_of, "", 0))
+
+
+def _one_label_set(draft: Draft, files: list[str], config: str | None) -> tuple[list[str], str, set[str]]:
+    """The files of one labels folder, what follows `labels` in its name, and what follows it in others'."""
+
+    def tag_of(path: str) -> str:
+        match = _LABEL_SET.search(path)
+        tag = (match[1] or "")[1:] if match else ""
+        return "" if names.split_named(tag) else tag
+
+    sets = defaultdict(list)
+    for file in files:
+        sets[tag_of(draft.finder.relative(file))].append(file)
+    tag = next(
+        (tag for tag in sets if tag and config and stem_of(config).endswith(tag)), min(sets, default="")
+    )
+    if tag and len(sets) > 1 and not config:
+        return files, "", set()
+    for other in sorted(sets.keys() - {tag}):
+        folder = names.common_folder(folder_of(draft.finder.relative(file)) for file in sets[other])
+        draft.notes.append(f"Not read: {folder}. Pass it as --annotations to read it instead")
+    return sets[tag], tag, set(map(tag_of, draft.finder.listing.folders)) - {tag, ""}
+
+
+def _find_config(draft: Draft, tag: str, other_tags: set[str]) -> Config | None:
+    """`config-seg.yaml` goes with `labels-seg/`."""
+    paths = [path for path in draft.other_files() if ending(path) in ("yaml", "yml")]
+    paths = [path for path in paths if not stem_of(path).endswith(tuple(other_tags))]
+    for best in (lambda stem: tag and stem.endswith(tag), lambda stem: stem in ("data", "dataset"), bool):
+        configs = [c for path in paths if best(stem_of(path)) and (c := read_config(draft.finder.path(path)))]
+        if rival := next((config for config in configs if config.names != configs[0].names), None):
+            raise ShardkitError(
+                f"{configs[0].file} and {rival.file} name the classes differently. Pass --annotations with "
+                "the one to use."
+            )
+        if configs:
+            return configs[0]
+    return None
+
+
+def _add_objects(draft: Draft, entry: Entry, classes: dict[int, str], origin: str, keypoints: int) -> None:
+    entry.boxes, entry.labels, entry.shapes = [], [], []
+    rest: list[Any] = []
+    for line, text in enumerate(lines_of(read_text(entry.file)), 1):
+        words = text.partition("#")[0].split()
+        if len(words) == 1 or any(word.endswith(",") for word in words):
+            words = re.findall(r"[^\s,;]+", " ".join(words))
+        if not words:
+            continue
+        try:
+            try:
+                number, *numbers = (float(word.replace(",", ".")) for word in words)
+                if number < 0 or not number.is_integer() or number > _MOST_CLASSES:
+                    raise ValueError
+            except ValueError:
+                raise Fault(f"{shown(text)} is not a class number followed by numbers. Fix it.") from None
+            if classes and int(number) not in classes:
+                raise Fault(
+                    f"the class {int(number)} is not among the {len(classes)} of {origin}. Add it there."
+                )
+            is_box = len(numbers) in ((4 + keypoints,) if keypoints else (4, 5))
+            if not is_box and (keypoints or len(numbers) < 6 or len(numbers) % 2):
+                wanted = f"a box and {keypoints} for keypoints" if keypoints else "a box of four or a polygon"
+                raise Fault(f"it has {len(numbers)} numbers after the class, not {wanted}. Fix it.")
+            if not all(abs(value) <= LARGEST_FRACTION for value in (numbers[:4] if is_box else numbers)):
+                raise Fault(
+                    f"{shown(text)} is not in fractions of the image. Divide by its width and height."
+                )
+            shape = () if is_box else (parse_polygon(numbers),)
+            box = bounds(shape) if shape else to_corners(numbers[:4], draft.options.box_format or "cxcywh")
+        except Fault as fault:
+            draft.reject(entry, fault, line)
+            continue
+        entry.boxes.append(box)
+        entry.labels.append(classes.get(int(number)) or str(int(number)))
+        entry.shapes.append(shape)
+        rest.append(numbers[4:] if keypoints else numbers[4] if len(numbers) == 5 else None)
+    if any(value is not None for value in rest):
+        entry.per_object = {"keypoints" if keypoints else "confidence": rest}
+
+
+def _add_backgrounds(draft: Draft) -> None:
+    """To YOLO, an image with no label file shows no objects."""
+    homes = {folder_of(entry.image): entry.file for entry in draft.entries}
+    known = draft.accounted.union(entry.image for entry in draft.entries)
+    bare = [
+        image for image in draft.finder.listing.images if image not in known and folder_of(image) in homes
+    ]
+    for image in bare:
+        file = os.path.join(os.path.dirname(homes[folder_of(image)]), stem_of(image) + ".txt")
+        draft.entries.append(Entry(image, file, boxes=[]))
+    if bare:
+        draft.notes.append(
+            f"{counted(len(bare), 'image')} with no label file, taken to show nothing: {some(bare)}"
+        )
+
+
+def _apply_splits(draft: Draft, config: Config) -> None:
+    by_image = defaultdict(list)
+    for entry in draft.entries:
+        by_image[entry.image].append(entry)
+    members: dict[str, set[str]] = {}
+    for split, paths in config.splits.items():
+        images = {image for path in paths for image in _images_at(draft, config, path)}
+        if same := next((name for name, others in members.items() if images and others == images), None):
+            draft.notes.append(
+                f"{name_of(config.file)} gives {split} the images of {same}, so they are written once"
+            )
+        elif images:
+            folders = {split_of_folder(folder_of(image)) or "" for image in images}
+            own = folders.pop() if len(folders) == 1 else ""
+            members[own if names.family(own) == names.family(split) else split] = images  # `valid/` stays so
+        else:
+            draft.notes.append(f"{name_of(config.file)} puts {split} in {some(paths)}, which holds no images")
+    listed = [
+        replace(entry, split=split)
+        for split, images in members.items()
+        for image in sorted(images)
+        for entry in by_image.get(image, ())
+    ]
+    if not listed:
+        return
+    for split, images in members.items():
+        if by_image.keys().isdisjoint(images) and not draft.options.has_annotations:
+            listed += [Entry(image, split=split) for image in sorted(images)]
+            draft.notes.append(
+                f"{split}: {counted(len(images), 'image')} with no annotation, written without"
+            )
+    unlisted = []
+    for image in sorted(by_image.keys() - set().union(*members.values())):
+        own = split_of_folder(folder_of(image)) or ""
+        if own and names.family(own) not in map(names.family, members):
+            listed += [replace(entry, split=own) for entry in by_image[image]]
+        else:
+            unlisted.append(image)
+    if unlisted:
+        draft.notes.append(
+            f"Left out {counted(len(unlisted), 'image')} that no split names: {some(unlisted)}"
+        )
+    draft.accounted.update(unlisted)
+    draft.entries = listed
+
+
+def _images_at(draft: Draft, config: Config, stated: str) -> list[str]:
+    """Data files keep the paths of the machine that made them, so try ever shorter ends of the path."""
+    finder = draft.finder
+    near = folder_of(finder.relative(config.file))
+    parts = posixpath.normpath(posixpath.join(config.base.replace("\\", "/"), stated)).split("/")
+    for tail in ("/".join(parts[start:]) for start in range(len(parts))):
+        for path in dict.fromkeys(map(posixpath.normpath, (near + tail, tail or "."))):
+            if path == "." or path + "/" in finder.listing.folders:
+                return [
+                    image for image in finder.listing.images if path == "." or image.startswith(path + "/")
+                ]
+            if ending(path) == "txt" and path in finder.listing.others:
+                try:
+                    lines = [line.strip() for line in lines_of(read_text(finder.path(path)))]
+                except Fault as fault:
+                    raise fault.fatal(finder.path(path)) from None
+                found = [
+                    finder.matches(line, finder.path(folder_of(path) + "list")) for line in lines if line
+                ]
+                if lost := sum(len(paths) != 1 for paths in found):
+                    draft.notes.append(f"{counted(lost, 'line')} of {path} with no image")
+                return [paths[0] for paths in found if len(paths) == 1]
+    return []

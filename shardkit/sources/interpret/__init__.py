@@ -1,0 +1,1 @@
+"""The rules for what a record's keys, objects, boxes and masks mean."""

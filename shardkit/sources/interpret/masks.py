@@ -1,0 +1,266 @@
+"""Class-id masks: image files, and nested lists."""
+
+import os
+import re
+import zlib
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from shardkit.errors import DamageError, ShardkitError
+from shardkit.images.pillow import MAX_PIXELS, open_image
+from shardkit.phrases import counted, some
+from shardkit.sources.collected import Draft, Entry
+from shardkit.sources.files import naming as names
+from shardkit.sources.files.listing import Listing, ending, find_images, image_sizes, opened
+from shardkit.sources.files.matcher import Finder
+from shardkit.sources.files.naming import folder_of, name_of, stem_of
+from shardkit.sources.files.text import Fault, read_text
+
+Colour = tuple[int, int, int]
+_SUFFIX = re.compile(r"(?i)[_. -](?:masks?|seg|segmentation|labels?|labelids|gt|l)$")
+_LOSSY = ("jpg", "jpeg")
+_MOST_PIXELS_TO_SCAN = 1 << 28
+_FILES_TO_SCAN = 16
+
+
+@dataclass(frozen=True, slots=True)
+class MaskFile:
+    path: str
+    version: tuple[int, int] = (0, 0)  # size and time, so that a changed file is a changed source
+    colours: tuple[Colour, ...] = ()  # by id, where masks are in colour
+
+    def __call__(self, height: int, width: int) -> NDArray[Any]:
+        try:
+            image = open_image(Path(self.path).read_bytes(), max_pixels=max(MAX_PIXELS, height * width))
+            if image.size == (width, height):
+                image.load()
+        except (DamageError, OSError, ValueError, SyntaxError) as error:
+            raise Fault(f"the mask {self.path} cannot be read ({error}). Replace it.") from None
+        if image.size != (width, height):
+            raise Fault(_wrong_size(f"the mask {self.path}", image.size[::-1], (height, width)))
+        return self._ids(image)
+
+    def _ids(self, image: Image.Image) -> NDArray[Any]:
+        if image.mode in ("RGB", "RGBA") and self.colours:
+            packed = np.asarray(image.convert("RGB"), np.int32) @ np.array((1 << 16, 1 << 8, 1), np.int32)
+            known = np.array([r << 16 | g << 8 | b for r, g, b in self.colours])
+            order = np.argsort(known)
+            return order.astype(np.uint8)[np.searchsorted(known[order], packed).clip(max=len(known) - 1)]
+        pixels = np.asarray(image)
+        return narrowed(pixels[..., 0] if pixels.ndim == 3 else pixels, f"the mask {self.path}")
+
+
+@dataclass(frozen=True, slots=True)
+class PackedMask:
+    """A mask that was read from an annotation. Thousands of full-size ones must fit in memory."""
+
+    size: tuple[int, int]
+    dtype: str
+    pixels: bytes
+
+    @classmethod
+    def of(cls, pixels: NDArray[Any]) -> "PackedMask":
+        ids = narrowed(pixels, "the mask")
+        return cls((ids.shape[0], ids.shape[1]), ids.dtype.str, zlib.compress(ids.tobytes(), 1))
+
+    def __call__(self, height: int, width: int) -> NDArray[Any]:
+        if self.size != (height, width):
+            raise ShardkitError(_wrong_size("the mask", self.size, (height, width)))
+        return np.frombuffer(zlib.decompress(self.pixels), self.dtype).reshape(self.size).copy()
+
+
+def narrowed(pixels: NDArray[Any], what: str) -> NDArray[Any]:
+    if pixels.dtype.kind == "b":
+        return (pixels.view(np.uint8) != 0).view(np.uint8)  # Pillow stores True as 255
+    if pixels.dtype.kind == "u" and pixels.itemsize <= 2:
+        return np.ascontiguousarray(pixels, f"=u{pixels.itemsize}")
+    if not (pixels.min() >= 0 and pixels.max() < 1 << 16) or (
+        pixels.dtype.kind == "f" and (pixels % 1).any()
+    ):
+        raise Fault(f"{what} holds values that are not whole numbers from 0 to 65535. Save it as class ids.")
+    return pixels.astype(np.uint8 if pixels.max() < 256 else np.uint16)
+
+
+def _wrong_size(what: str, size: tuple[int, ...], image: tuple[int, int]) -> str:
+    return (
+        f"{what} is {size[0]}x{size[1]} and its image is {image[0]}x{image[1]} (height x width). "
+        "Save it at the image's size."
+    )
+
+
+def match_size(draft: Draft, entry: Entry, size: tuple[int, int], what: str) -> None:
+    """Check a mask's size against its image's header. It also tells which way up the annotations are."""
+    try:
+        sizes = image_sizes(draft.finder.path(entry.image))
+    except Fault:
+        return  # the writer reports it
+    if entry.size in sizes:
+        sizes = [entry.size]
+    if size not in sizes:
+        raise Fault(_wrong_size(what, size, sizes[0]))
+    entry.size = entry.size or size
+
+
+def separate_masks(listing: Listing, given: Path | None) -> list[str]:
+    """Take the masks out of a listing, and return their paths. With no folder given, only clear cases."""
+    if given is None:
+        masks = {path for path in listing.images if names.in_mask_folder(folder_of(path))}
+        others = {folder_of(path) for path in listing.images if path not in masks}
+        plain = all(
+            not f or names.is_image_folder(name_of(f[:-1])) or names.split_of_folder(f) for f in others
+        )
+        stems = {stem_of(path) for path in listing.images if path not in masks}
+        paired = sum(not stems.isdisjoint(_image_stems(path)) for path in masks)
+        if not plain or 2 * paired <= len(masks):
+            return []
+        listing.images = [path for path in listing.images if path not in masks]
+        return [os.path.join(listing.root, path) for path in sorted(masks)]
+    if not given.is_dir():
+        raise ShardkitError(f"--masks {given} is not a folder. Give the folder that holds the mask images.")
+    found, root, folder = find_images(given), listing.root.resolve(), given.resolve()
+    if root.is_relative_to(folder):  # the masks lie among the images
+        photos = {stem_of(path) for path in found if ending(path) in _LOSSY}
+        found = [
+            p for p in found if _SUFFIX.search(stem_of(p)) or (ending(p) == "png" and stem_of(p) in photos)
+        ]
+    if not found:
+        raise ShardkitError(f"--masks {given} holds no masks. Each is named as its image, or NAME_mask.png.")
+    inside = next((f for f in listing.folders if (listing.root / f).resolve() == folder), None)
+    if inside is None:
+        return [os.path.join(given, path) for path in found]
+    masks = {inside + path for path in found}
+    listing.images = [path for path in listing.images if path not in masks]
+    return [os.path.join(listing.root, path) for path in sorted(masks)]
+
+
+def _image_stems(mask: str) -> list[str]:
+    """What the image of this mask may be called, without its extension."""
+    stem = stem_of(mask)
+    others = [re.sub("(?i)mask", word, stem) for word in ("image", "img", "sat")]
+    cityscapes = stem.replace("_gtFine_labelIds", "_leftImg8bit")
+    return list(dict.fromkeys((stem, _SUFFIX.sub("", stem), *others, cityscapes)))
+
+
+def pair_masks(finder: Finder, masks: list[str]) -> tuple[dict[str, list[str]], list[str]]:
+    """The masks of each image, and those that have no image."""
+    paired: dict[str, list[str]] = {}
+    alone = []
+    for mask in masks:
+        found = next(filter(None, (finder.beside(mask, s) for s in _image_stems(finder.relative(mask)))), [])
+        for image in found:
+            paired.setdefault(image, []).append(mask)
+        if not found:
+            alone.append(mask)
+    return paired, alone
+
+
+def attach_masks(draft: Draft, masks: list[str]) -> None:
+    paired, alone = pair_masks(draft.finder, masks)
+    if not paired:
+        raise ShardkitError(
+            f"no mask, such as {masks[0]}, is named after an image under {draft.finder.top}. "
+            "Name each as its image, or NAME_mask.png."
+        )
+    owner: dict[str, str] = {}
+    for entry in draft.entries:
+        found = paired.get(entry.image, [])
+        if len(found) > 1:
+            draft.reject(entry, f"it has the masks {' and '.join(found[:2])}. Pass --masks with one folder.")
+        elif found and owner.setdefault(found[0], entry.image) != entry.image:
+            draft.reject(entry, f"the mask {found[0]} could also be that of {owner[found[0]]}. Rename one.")
+        elif found:
+            entry.mask = MaskFile(found[0])
+    if alone:
+        draft.notes.append(
+            f"Left out {counted(len(alone), 'mask')} with no image: {some(map(name_of, alone))}"
+        )
+
+
+def check_mask_files(draft: Draft) -> None:
+    """Check each file's size and kind, and give the colours of RGB masks their ids."""
+    colours: dict[str, set[Colour]] = {}  # by file
+    by_mode: dict[str, Entry] = {}
+    files = [(entry, entry.mask) for entry in draft.good() if isinstance(entry.mask, MaskFile)]
+    for entry, mask in files:
+        try:
+            with opened(mask.path) as image:
+                if image.format in ("JPEG", "MPO"):
+                    raise Fault(f"the mask {mask.path} is a JPEG, which blurs ids. Save the masks as PNG.")
+                match_size(draft, entry, image.size[::-1], f"the mask {mask.path}")
+                by_mode.setdefault(image.mode, entry)
+                if image.mode in ("RGB", "RGBA"):
+                    colours[mask.path] = _colours_in(image, mask.path)
+                elif image.mode not in ("1", "L", "LA", "P", "PA", "F") and not image.mode.startswith("I"):
+                    raise Fault(f"the mask {mask.path} is {image.mode}. Save it as a grey or palette PNG.")
+        except Fault as fault:
+            draft.reject(entry, fault)
+    files = [(entry, mask) for entry, mask in files if not entry.rejected]
+    palette = _palette(draft, colours, [mask.path for _, mask in files])
+    for entry, mask in files:
+        status = os.stat(mask.path)
+        entry.mask = replace(mask, version=(status.st_size, status.st_mtime_ns), colours=palette)
+    if not palette:
+        spread = [entry for entry, _ in files[:: len(files) // _FILES_TO_SCAN + 1]]
+        _note_two_values(draft, [*spread, *(entry for entry in by_mode.values() if not entry.rejected)])
+
+
+def _colours_in(image: Image.Image, path: str) -> set[Colour]:
+    if image.width * image.height > _MOST_PIXELS_TO_SCAN:
+        raise Fault(f"the mask {path} is too large to read in colour. Save it as a grey or palette PNG.")
+    found: Any = image.convert("RGB").getcolors(256)
+    if found is None:
+        raise Fault(
+            f"the mask {path} has over 256 colours, so they are not classes. Save it without smoothing."
+        )
+    if len(found) == 1 and image.mode == "RGBA" and len(set(image.getchannel("A").getextrema())) > 1:
+        raise Fault(f"the mask {path} is drawn only in its alpha channel. Save it as a grey or palette PNG.")
+    return {colour for _, colour in found}
+
+
+def _palette(draft: Draft, colours: dict[str, set[Colour]], paths: list[str]) -> tuple[Colour, ...]:
+    """The colours by id, or none where the masks are grey."""
+    used = set().union(*colours.values())
+    for path in draft.class_files() if used else ():
+        listed = [(int(r), int(g), int(b)) for r, g, b in re.findall(r":(\d+),(\d+),(\d+):", read_text(path))]
+        if used <= set(listed) and len(listed) < 256:  # CVAT's labelmap.txt
+            return tuple(listed)
+    if all(r == g == b for r, g, b in used):
+        return ()
+    if plain := next((path for path in paths if path not in colours), None):
+        raise ShardkitError(f"{min(colours)} is an RGB mask and {plain} holds ids. Save all masks one way.")
+    palette = tuple(sorted(used | {(0, 0, 0)}))
+    if len(palette) > 255:
+        raise ShardkitError(
+            f"the masks, such as {min(colours)}, have {len(palette):,} colours between them, so these are "
+            "not classes. Save them as grey or palette PNGs."
+        )
+    ids = (f"{number} = #{r:02x}{g:02x}{b:02x}" for number, (r, g, b) in enumerate(palette))
+    draft.notes.append(f"The masks are RGB, so their colours were numbered: {', '.join(ids)}")
+    return palette
+
+
+def _note_two_values(draft: Draft, entries: list[Entry]) -> None:
+    examples: dict[frozenset[int], str] = {}  # by the ids other than 0
+    for entry in entries:
+        mask, size = entry.mask, entry.size
+        if isinstance(mask, MaskFile) and size and size[0] * size[1] <= _MOST_PIXELS_TO_SCAN >> 3:
+            try:
+                ids = frozenset(np.flatnonzero(np.bincount(mask(*size).ravel())).tolist()) - {0}
+            except ShardkitError:
+                continue  # the writer reports it
+            if not ids <= {1, 255}:
+                return
+            examples.setdefault(ids, name_of(mask.path))
+    white, one = examples.get(frozenset({255})), examples.get(frozenset({1}))
+    if white and one:
+        draft.notes.append(
+            f"Some masks hold 0 and 1 ({one}) and others 0 and 255 ({white}). Ids are kept, and 255 also "
+            'means "no mask": if both are the object, save all masks one way'
+        )
+    elif white and frozenset({1, 255}) not in examples:
+        draft.notes.append("The masks seem to hold only 0 and 255. Ids are kept: `mask == 255` is the object")

@@ -1,0 +1,1 @@
+"""Converts raw values into columns, classes, shapes and arrays."""

@@ -1,0 +1,113 @@
+"""Class lists: from labels, from the files that lie beside a dataset, and from what the user gives."""
+
+import os
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+from shardkit.errors import MissingFileError, OptionError
+from shardkit.shards.format.manifest import MANIFEST_NAME, parse_manifest
+from shardkit.sources.files.listing import ending
+from shardkit.sources.files.naming import name_of
+from shardkit.sources.files.text import Fault, lines_of, parse_json, parse_yaml, read_text, shown
+from shardkit.sources.values.columns import clean
+from shardkit.storage.folder import is_url, open_folder
+
+_NUMBER = re.compile(r"0|-?[1-9][0-9]{0,17}")
+_WHOLE_FLOAT = re.compile(r"(0|-?[1-9][0-9]*)[.,]0+")
+_LIST_FILES = ("class_names.txt", "classes.txt", "labels.txt", "labelmap.txt", "_darknet.labels")
+_CVAT_LINE = re.compile(r"([^:]+):\d+,\d+,\d+:.*")
+
+
+def class_name(value: Any) -> str:
+    """A label as text. Spreadsheets and pandas save the label 3 as 3.0."""
+    text = unicodedata.normalize("NFC", " ".join(clean(str(value)).replace("\0", "").split()))
+    return whole[1] if (whole := _WHOLE_FLOAT.fullmatch(text)) else text
+
+
+def look_alikes(names: list[str]) -> list[str]:
+    """Those that differ from another only in case, spacing or a full stop: typing mistakes, most likely."""
+    plain = [re.sub(r"[\s_]|\.$", "", unicodedata.normalize("NFKC", name).casefold()) for name in names]
+    counts = Counter(plain)
+    return [name for name, key in zip(names, plain) if counts[key] > 1]
+
+
+def are_numbers(names: Iterable[str]) -> bool:
+    return all(map(_NUMBER.fullmatch, names))
+
+
+def order_classes(names: Collection[str]) -> list[str]:
+    """Names in ImageFolder's order. Labels that are small numbers keep their values, so gaps are filled."""
+    if not names or not are_numbers(names):
+        return sorted(names)
+    numbers = sorted(map(int, names))
+    keep = numbers[0] >= 0 and numbers[-1] < max(1000, 2 * len(numbers))
+    return [str(number) for number in (range(numbers[-1] + 1) if keep else numbers)]
+
+
+def is_class_file(path: str) -> bool:
+    return name_of(path).lower() in _LIST_FILES or ending(path) == "names"
+
+
+def read_class_file(path: str) -> list[str]:
+    """One name a line; or the `names` of a YAML file, or a JSON list."""
+    try:
+        text = read_text(path)
+        if ending(path) in ("yaml", "yml", "json"):
+            document = parse_json(text) if ending(path) == "json" else parse_yaml(text)
+            if isinstance(document, dict):
+                document = document.get("names", document.get("classes"))
+            return list(numbered_names(document).values())
+    except Fault as fault:
+        raise fault.fatal(path) from None
+    lines = [line.strip() for line in lines_of(text) if line.strip() and not line.startswith("# ")]
+    # LabelMe gives `__ignore__` the id -1.
+    return [class_name(m[1] if (m := _CVAT_LINE.fullmatch(n)) else n) for n in lines if n != "__ignore__"]
+
+
+def numbered_names(names: Any) -> dict[int, str]:
+    """A list of names, or a mapping from ids to names, in the order of the ids."""
+    try:
+        pairs = enumerate(names) if isinstance(names, list) else [(int(k), v) for k, v in names.items()]
+        found = dict(sorted(pairs, key=lambda pair: pair[0]))
+    except (AttributeError, ValueError):
+        found = {}
+    if not found or not all(isinstance(name, str | int) for name in found.values()):
+        raise Fault("its class names are neither a list nor a mapping from ids to names. Fix them.")
+    return {number: class_name(name) or str(number) for number, name in found.items()}
+
+
+def given_classes(classes: Any, storage_options: Mapping[str, Any] | None) -> list[str]:
+    """The names behind `--classes`."""
+    if isinstance(classes, str | os.PathLike):
+        location = os.fspath(classes)
+        is_file = not is_url(location) and os.path.isfile(location)
+        names = read_class_file(location) if is_file else _of_dataset(location, storage_options)
+    else:
+        listed = getattr(classes, "classes", classes)
+        if isinstance(listed, Mapping | set | frozenset | bytes) or not isinstance(listed, Iterable):
+            raise OptionError(
+                f"classes must be a list of names, a text file or a dataset, not {type(classes).__name__}."
+            )
+        names = [clean(str(name)) for name in listed]
+    if not names:
+        raise OptionError(f"--classes {shown(classes)} names no class. Give a file with one name a line.")
+    name, count = Counter(names).most_common(1)[0]
+    if count > 1:
+        raise OptionError(f"--classes names {shown(name)} {count} times. Give each class once.")
+    return names
+
+
+def _of_dataset(location: str, storage_options: Mapping[str, Any] | None) -> list[str]:
+    folder = open_folder(location, storage_options)
+    for place in (folder, *map(folder.child, ("train", "val", "valid", "test"))):  # splits share one list
+        try:
+            return parse_manifest(place.read(MANIFEST_NAME), place.describe(MANIFEST_NAME)).classes
+        except MissingFileError:
+            continue
+    raise OptionError(
+        f"--classes {folder.describe()} is neither a text file nor a dataset with a {MANIFEST_NAME}. "
+        "Give a file with one name a line, or a folder that shardkit wrote."
+    )

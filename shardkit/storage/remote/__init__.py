@@ -1,0 +1,1 @@
+"""Object stores and HTTP servers, through obstore."""

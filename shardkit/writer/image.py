@@ -1,0 +1,187 @@
+"""A source image, as the bytes that are stored: upright, at its final size, and proved whole."""
+
+import math
+import re
+import sys
+from dataclasses import dataclass
+
+import numpy as np
+import simplejpeg
+from PIL import Image
+
+from shardkit.errors import DamageError
+from shardkit.images.codecs import NPY_MAGIC, Pixels, decode
+from shardkit.images.encode import encode_jpeg, encode_npy, encode_png
+from shardkit.images.jpeg import build_index
+from shardkit.images.pillow import check_pixels, open_image, orientation, to_array, turn_upright
+from shardkit.images.render import draft_factor, resize_natively
+from shardkit.images.view import View
+from shardkit.native import native
+from shardkit.writer.options import DEFAULT_QUALITY, Recipe
+from shardkit.writer.upright import Frame
+
+_KEPT = {"JPEG": "jpg", "MPO": "jpg", "PNG": "png", "WEBP": "webp"}
+_WANTED = {"jpeg": "jpg", "png": "png", "raw": "npy"}
+_PNG_METADATA = (b"eXIf", b"Xtexif", b"Raw profile type exif", b"XML:com.adobe.xmp")
+_ARITHMETIC = re.compile(b"\xff[\xc9\xca]")
+_LOST_DATA = re.compile("premature end|bad Huffman|bad arithmetic|instead of RST", re.IGNORECASE)
+
+
+@dataclass
+class Picture:
+    extension: str
+    data: bytes
+    seek: bytes
+    frame: Frame
+    size: tuple[int, int]  # as stored
+    sixteen_bit: bool
+    events: list[str]  # what happened to it, for the summary
+
+
+def read_frame(data: bytes, recipe: Recipe) -> Frame:
+    return _open(data, recipe)[0]
+
+
+def store_picture(data: bytes, recipe: Recipe) -> Picture:
+    """Raises `DamageError` with the cause alone."""
+    frame, found, image = _open(data, recipe)
+    size = recipe.size_for(*frame.upright)
+    events = [] if image is None else _losses(image)
+    if frame.orientation != 1:
+        events.append("rotated")
+    if size != frame.upright:
+        events.append("resized")
+    extension = _WANTED.get(recipe.encoding) or found or "png"
+    as_it_is = frame.orientation == 1 and size == frame.upright
+    requantised = recipe.encoding == "jpeg" and recipe.quality is not None
+    if extension == found and as_it_is and not requantised:
+        seek = build_index(data) if found == "jpg" else b""
+        deep = not seek and _pixels(data, found, image).dtype != np.uint8
+        return Picture(extension, data, seek, frame, size, deep, events)
+
+    drafts = recipe.draft and found == "jpg"
+    scale = draft_factor(View.whole(*frame.upright).resized(*size, False)) if drafts else 1
+    if scale == 1 or (pixels := _drafted(data, frame, size, scale)) is None:
+        pixels = _resized(turn_upright(_pixels(data, found, image), frame.orientation), frame.upright, size)
+    if extension == "jpg":
+        data = encode_jpeg(pixels, recipe.quality or DEFAULT_QUALITY)
+    elif extension == "npy":
+        data = encode_npy(pixels)
+    else:  # WebP too: a second lossy encoding of it would be a surprise.
+        extension, data = "png", encode_png(pixels)
+    seek = build_index(data) if extension == "jpg" else b""
+    return Picture(extension, data, seek, frame, size, pixels.dtype != np.uint8, [*events, "encoded"])
+
+
+def _open(data: bytes, recipe: Recipe) -> tuple[Frame, str | None, Image.Image | None]:
+    """The frame, the extension under which the bytes could be kept, and Pillow's image if it was needed."""
+    image, found, turn = None, None, 1
+    if data.startswith(NPY_MAGIC):
+        height, width = decode(data, None).shape[:2]
+    elif size := plain_jpeg_size(data):
+        (height, width), found = size, "jpg"
+    else:
+        image = open_image(data, page=recipe.page, max_pixels=sys.maxsize)
+        height, width, found = image.height, image.width, _KEPT.get(image.format or "")
+    try:
+        check_pixels(height, width, recipe.max_pixels)
+    except DamageError as error:
+        raise DamageError(f"{error}. If it is a real image, raise --max-pixels") from None
+    # Huffman coding spends at least a bit on each block. Decoding would fill the memory before it noticed.
+    if found == "jpg" and height * width > 8 * 64 * len(data) and not _ARITHMETIC.search(data):
+        raise DamageError(f"it is truncated: {len(data):,} bytes cannot hold a {height}x{width} JPEG")
+    if image is not None and found != "png":
+        turn = orientation(image)
+    elif image is not None and any(sign in data for sign in _PNG_METADATA):
+        # Pillow loads a PNG to find its EXIF, and a load that failed there would seem to succeed next time.
+        turn = orientation(open_image(data, max_pixels=sys.maxsize))
+    return Frame(height, width, turn), found, image
+
+
+def plain_jpeg_size(data: bytes) -> tuple[int, int] | None:
+    """The size of a JPEG that has no metadata to rotate it. Pillow's parser would hold the GIL for long."""
+    if not data.startswith(b"\xff\xd8"):
+        return None
+    at, size = 2, None
+    while at + 9 <= len(data) and data[at] == 0xFF:
+        marker, end = data[at + 1], at + 2 + int.from_bytes(data[at + 2 : at + 4])
+        if marker == 0xDA:
+            return size if size and all(size) else None
+        if marker in (0xC0, 0xC1, 0xC2) and size is None and data[at + 4] == 8:
+            size = int.from_bytes(data[at + 5 : at + 7]), int.from_bytes(data[at + 7 : at + 9])
+        elif marker == 0xE1:
+            tags = (b"\x01\x12", b"\x12\x01", b"Orientation")  # EXIF's in either byte order, and XMP's
+            if any(data.find(tag, at, end) >= 0 for tag in tags):
+                return None
+        elif marker not in (0xC4, 0xDB, 0xDD, 0xFE) and not 0xE0 <= marker <= 0xEF:
+            return None
+        at = end
+    return None
+
+
+def _losses(image: Image.Image) -> list[str]:
+    """What Pillow will leave out. The tiles that tell are gone once the image is loaded."""
+    events = []
+    if image.format == "TIFF":
+        bits = image.tag_v2.get(258, ())  # type: ignore[attr-defined]
+        deep = 16 in (bits if isinstance(bits, tuple) else (bits,))
+    else:
+        deep = any(";16" in str(tile[3]) for tile in getattr(image, "tile", ()))
+    if deep and not image.mode.startswith(("I", "F")):
+        events.append("reduced")
+    if image.format == "TIFF" and getattr(image, "is_animated", False):
+        events.append("multi_page")
+    return events
+
+
+def _pixels(data: bytes, found: str | None, image: Image.Image | None) -> Pixels:
+    """A full, strict decode."""
+    if found == "jpg":
+        return _jpeg_pixels(data)
+    return decode(data, None) if image is None else to_array(image, None)
+
+
+def _jpeg_pixels(data: bytes) -> Pixels:
+    try:
+        space = simplejpeg.decode_jpeg_header(data)[2]
+        pixels = simplejpeg.decode_jpeg(data, "GRAY" if space == "Gray" else "RGB")
+        if space not in ("CMYK", "YCCK"):  # For those, Pillow's rounding is the one that the loader gives.
+            return pixels
+    except (ValueError, KeyError) as error:
+        # Pillow reads odd headers that simplejpeg will not, but it would also paint lost data grey.
+        if _LOST_DATA.search(str(error)):
+            raise DamageError(f"it is truncated or corrupt ({error})") from None
+    return decode(data, None)
+
+
+def _resized(pixels: Pixels, full: tuple[int, int], size: tuple[int, int], scale: int = 1) -> Pixels:
+    """Bilinear and antialiased. `pixels` hold an image of the size `full` at 1/`scale`.
+
+    The last row and column of a scaled decode reach past the image, so its true extent is a fraction.
+    """
+    if full == size:
+        return pixels
+    deep = pixels.dtype != np.uint8
+    if native is not None and not deep:
+        out = np.empty((*size, pixels.shape[2]), np.uint8)
+        resize_natively(pixels, View.whole(*full).resized(*size, False), out, 0, 0, scale)
+        return out
+    plane = np.ascontiguousarray(pixels[:, :, 0] if pixels.shape[2] == 1 else pixels)
+    image = Image.fromarray(plane.astype(np.float32) if deep else plane)
+    box = (0, 0, full[1] / scale, full[0] / scale)
+    resized = np.asarray(image.resize(size[::-1], Image.Resampling.BILINEAR, box))
+    return (np.rint(resized).astype(np.uint16) if deep else resized).reshape(*size, -1)
+
+
+def _drafted(data: bytes, frame: Frame, size: tuple[int, int], scale: int) -> Pixels | None:
+    """The upright image at `size`, or None for a JPEG that needs the full decode's care."""
+    height, width = math.ceil(frame.height / scale), math.ceil(frame.width / scale)
+    try:
+        space = "GRAY" if simplejpeg.decode_jpeg_header(data)[2] == "Gray" else "RGB"
+        small = simplejpeg.decode_jpeg(data, space, min_height=height, min_width=width)
+    except (ValueError, KeyError):
+        return None
+    if small.shape[:2] != (height, width):
+        return None
+    held = (size[1], size[0]) if frame.orientation > 4 else size
+    return turn_upright(_resized(small, (frame.height, frame.width), held, scale), frame.orientation)

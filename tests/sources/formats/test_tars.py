@@ -1,0 +1,111 @@
+import io
+import os
+
+import numpy as np
+import pytest
+import torch
+import webdataset
+
+import shardkit as sk
+from shardkit.sources.formats.tars import is_tars
+from tests.shards.tars import flip, labelled, pack, picture, write
+
+
+def by_name(data):
+    return {sample["filename"]: sample for sample in sk.Dataset(data)}
+
+
+def assert_same(ours, theirs):
+    assert ours.keys() == theirs.keys()
+    for name, sample in ours.items():
+        assert sample.keys() == theirs[name].keys()
+        for field, value in sample.items():
+            other = theirs[name][field]
+            assert torch.equal(value, other) if torch.is_tensor(value) else value == other
+
+
+def test_tars_are_told_from_other_sources(tmp_path):
+    pack(tmp_path / "tars/a.tar", labelled([0]))
+    pack(tmp_path / "photos/download.tar", labelled([0]))
+    for n in range(5):
+        (tmp_path / f"photos/{n}.jpg").write_bytes(picture(n))
+    write(tmp_path / "own", range(2))
+    assert not is_tars(tmp_path)
+    assert all(
+        is_tars(tmp_path / name) for name in ("tars", "tars/a.tar", "tars/*.tar", "t-{0..3}.tar", "own")
+    )
+    assert not any(map(is_tars, (tmp_path / "photos", tmp_path / "absent", [{"image": b""}], [], None)))
+
+
+def test_a_real_gzipped_tar_is_repacked(shared, tmp_path):
+    source = shared / "foreign-shards/webdataset/sample.tgz"
+    sk.write(source, tmp_path)
+    ours, classes = by_name(tmp_path), sk.Dataset(tmp_path).classes
+    theirs = list(webdataset.WebDataset(str(source), shardshuffle=False).decode("rgb8"))
+    assert len(ours) == len(theirs) == 90
+    for expected in theirs:
+        sample = ours[expected["__key__"] + ".png"]
+        assert np.array_equal(sample["image"].permute(1, 2, 0), expected["png"])
+        assert classes[sample["label"]] == str(expected["cls"]) == str(sample["label"])
+
+
+def test_repacking_keeps_the_samples_and_adds_seek_indexes(tmp_path, s3_server, bucket):
+    np.save(array := io.BytesIO(), np.arange(3))
+    jpeg = picture(0, size=(200, 300))
+    for n, mode in enumerate(("w", "w:gz", "w:bz2", "w:xz")):
+        members = [
+            (f"{n}.jpg", jpeg),
+            (f"{n}.txt", b"hi"),
+            (f"{n}.json", b"[1]"),
+            (f"{n}.npy", array.getvalue()),
+        ]
+        pack(tmp_path / f"plain/{n}.tar", members)
+        pack(tmp_path / f"packed/{n}.tar", members, mode=mode)
+    for n, source in enumerate((tmp_path / "packed", s3_server.upload(tmp_path / "packed", bucket))):
+        sk.write(source, tmp_path / f"out{n}")
+        assert_same(by_name(tmp_path / f"out{n}"), by_name(tmp_path / "plain"))
+    stored = next(iter(webdataset.WebDataset(str(tmp_path / "out0/shard-000000.tar"), shardshuffle=False)))
+    assert stored["jpg"] == jpeg
+    assert stored["seek"]
+
+
+@pytest.mark.parametrize("encoding", ["keep", "raw"])
+def test_our_own_datasets_are_repacked_without_loss(tmp_path, s3_server, bucket, encoding):
+    masks = np.random.default_rng(0).integers(0, 2, (1, 24, 32), np.uint8)
+    common = {
+        "boxes": [[1.25, 2, 10, 12]],
+        "labels": [1],
+        "masks": masks,
+        "mask": masks[0].astype(np.uint16) * 300,
+    }
+    samples = [
+        {"image": picture(n), "filename": f"{n}.jpg", "v": np.arange(n + 1), "x": n / 7, **common}
+        for n in range(8)
+    ]
+    options = {"classes": ["a", "b"], "box_format": "xyxy", "split": {"val": 0.25}, "encoding": encoding}
+    sk.write(samples, tmp_path / "own", **options)
+    for n, source in enumerate((tmp_path / "own", s3_server.upload(tmp_path / "own", bucket))):
+        sk.write(source, tmp_path / f"out{n}", encoding=encoding)
+        for split in ("train", "val"):
+            assert_same(by_name(tmp_path / f"out{n}" / split), by_name(tmp_path / "own" / split))
+            assert sk.Dataset(tmp_path / f"out{n}" / split).classes == ["a", "b"]
+
+
+def test_damage_is_not_given_a_fresh_checksum(tmp_path):
+    flip(write(tmp_path / "own") / "shard-000000.tar", 1200)
+    with pytest.raises(sk.ShardkitError, match=r"key 000000000.*checksum"):
+        sk.write(tmp_path / "own", tmp_path / "out")
+    with pytest.warns(match="Skipped 1"):
+        sk.write(tmp_path / "own", tmp_path / "out", on_error="skip")
+    assert len(sk.Dataset(tmp_path / "out")) == 39
+
+
+def test_a_truncated_gzip_is_refused(tmp_path):
+    os.truncate(pack(tmp_path / "a.tgz", labelled(range(9)), mode="w:gz"), 2000)
+    with pytest.raises(sk.ShardkitError, match=r"Cannot unpack .*a\.tgz"):
+        sk.write(tmp_path / "a.tgz", tmp_path / "out")
+
+
+def test_a_tar_of_class_folders_is_not_left_unlabelled_without_a_word(tmp_path):
+    pack(tmp_path / "a.tar", [("cat/0.jpg", picture(0)), ("dog/0.jpg", picture(1))])
+    assert "unpack it first" in str(sk.write(tmp_path / "a.tar", tmp_path / "out"))

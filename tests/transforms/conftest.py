@@ -1,0 +1,1 @@
+from tests.loader.conftest import folder, shards  # noqa: F401
