@@ -21,7 +21,7 @@ MAIN_JOB = """
 import hashlib, json, sys, warnings
 from torchvision.transforms import v2
 import shardkit as sk
-from shardkit.native import native
+from shardkit import native
 
 transform = v2.Compose([v2.RandomResizedCrop(64), v2.RandomHorizontalFlip()])
 with warnings.catch_warnings(record=True) as caught:
@@ -35,7 +35,7 @@ with warnings.catch_warnings(record=True) as caught:
     stats = sk.compute_stats("shards")
 print(json.dumps({
     "package": sk.__file__,
-    "native": native and native.__file__,
+    "native": native.BUILT and native._native.__file__,
     "warnings": [str(warning.message) for warning in caught if "C extension" in str(warning.message)],
     "pixels": sorted(pixels),
     "mean": [float(value) for value in stats.mean],
@@ -94,7 +94,7 @@ def install_and_run(requirement, photos, folder, workers=0, **environment):
     result = json.loads(job.stdout)
     originals = np.concatenate([np.array(Image.open(path)).reshape(-1, 3) for path in photos.glob("*/*")])
     assert Path(result["package"]).is_relative_to(site)
-    assert result["native"] is None or Path(result["native"]).is_relative_to(site)
+    assert not result["native"] or Path(result["native"]).is_relative_to(site)
     assert len(result["pixels"]) == 12
     assert result["mean"] == pytest.approx(originals.mean(axis=0) / 255, abs=1e-6)
     assert "C extension" not in job.stderr  # The workers do not repeat the warning.
@@ -111,7 +111,7 @@ def test_a_built_wheel(repository, photos, tmp_path):
     (wheel,) = tmp_path.glob("shardkit-*-cp311-abi3-*.whl")
     with zipfile.ZipFile(wheel) as archive:
         names = archive.namelist()
-    assert "shardkit/py.typed" in names
+    assert {"shardkit/py.typed", "shardkit/native/_native.pyi"} <= set(names)
     assert all(name.startswith("shardkit") for name in names)
     assert_compiled(install_and_run(wheel, photos, tmp_path, workers=1))
 
@@ -126,6 +126,6 @@ def test_the_sdist_gives_the_same_pixels_with_and_without_a_compiler(sdist, phot
 
     folder = tmp_path_factory.mktemp("plain")
     plain = install_and_run(sdist, photos, folder, workers=1, CC=str(folder / "no-compiler"))
-    assert plain["native"] is None
+    assert plain["native"] is False
     assert (plain["write_warnings"], len(plain["warnings"])) == (1, 1)
     assert plain["pixels"] == compiled["pixels"]

@@ -11,13 +11,13 @@ import simplejpeg
 from fuzz_mutate import integer, mutate
 from PIL import Image
 
-from shardkit.native import native
+from shardkit import native
 
 _LARGEST_SEED = 300_000
 
 
 def targets(images):
-    if native is None:
+    if not native.BUILT:
         print("The C extension is not built, so its targets are left out.")
         return {}
     jpegs = list(_generated())

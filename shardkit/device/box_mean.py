@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 
+from shardkit import native
 from shardkit.device import host, kernels
 from shardkit.device.recipe import FLOATS, FULL_SCALE
 from shardkit.errors import OptionError
-from shardkit.native import native
 
 
 class Window(NamedTuple):
@@ -71,7 +71,7 @@ def box_mean(
             batch.detach().permute(0, 2, 3, 1) if channels_last else batch.detach().flatten(0, 1)[..., None]
         )
         out = kernels.attempt("windows", x.device, planes.contiguous(), rows, columns)
-        if out is None and x.is_cpu and native is not None:
+        if out is None and x.is_cpu and native.BUILT:
             out = _in_c(planes, rows, columns)
     if out is None:
         # The CPU's cumsum adds in float64 anyway, and MPS has none.

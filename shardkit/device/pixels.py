@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from shardkit import native
 from shardkit.device import host, kernels
 from shardkit.device import recipe as r
 from shardkit.device.transfer import upload
 from shardkit.errors import OptionError
-from shardkit.native import native
 
 Images = torch.Tensor | list[torch.Tensor]
 
@@ -70,7 +70,7 @@ def _apply(
     fits = channels in (1, 3) and images.dtype != torch.float64 and not tracked
     if fits and kernels.attempt("pixels", images.device, images, recipe, draws, out) is not None:
         return out
-    if images.is_cpu and images.dtype == torch.uint8 and channels == 3 and native is not None:
+    if images.is_cpu and images.dtype == torch.uint8 and channels == 3 and native.BUILT:
         _in_c(images, recipe, np.zeros((count, r.COLUMNS), np.float32) if draws is None else draws, out)
         return out
     step = max(1, _CACHED_VALUES // out[0].numel()) if images.is_cpu and not tracked else count

@@ -10,9 +10,9 @@ import numpy as np
 import simplejpeg
 from numpy.typing import NDArray
 
+from shardkit import native
 from shardkit.errors import DamageError
 from shardkit.images import pillow
-from shardkit.native import native
 
 Buffer = bytes | memoryview
 Pixels = NDArray[Any]  # (H, W, C), uint8 or uint16
@@ -55,7 +55,7 @@ def plain_jpeg(data: Buffer, upright: bool) -> tuple[int, int, str, str] | None:
 
 def plain_size(data: Buffer, seek: Buffer, upright: bool) -> tuple[int, int] | None:
     """The height and width that `plain_jpeg` gives. A seek index vouches for the rest of the header."""
-    if native is not None and len(seek):
+    if native.BUILT and len(seek):
         try:
             size: tuple[int, int] = native.jpeg_size(data)
         except ValueError as error:
@@ -70,7 +70,7 @@ def splice(
 ) -> tuple[Buffer, int, int, int, int]:
     """A JPEG that covers a (top, left, bottom, right) region, and the region that it holds."""
     top, left, bottom, right = region
-    if native is None or not len(seek) or (bottom - top + 8) * (right - left + 8) > 0.95 * height * width:
+    if not native.BUILT or not len(seek) or (bottom - top + 8) * (right - left + 8) > 0.95 * height * width:
         return jpeg, 0, 0, height, width
     try:
         spliced: tuple[bytes, int, int, int, int] = native.splice(jpeg, seek, top, left, bottom, right)

@@ -2,7 +2,7 @@
 
 import simplejpeg
 
-from shardkit.native import native
+from shardkit import native
 
 
 def build_index(jpeg: bytes) -> bytes:
@@ -10,7 +10,7 @@ def build_index(jpeg: bytes) -> bytes:
 
     An index also proves that the entropy-coded data is complete and that simplejpeg takes the header.
     """
-    if native is None:
+    if not native.BUILT:
         return b""
     try:
         index: bytes = native.build_index(jpeg)

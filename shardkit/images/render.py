@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 import simplejpeg
 
+from shardkit import native
 from shardkit.images import pillow
 from shardkit.images.codecs import Buffer, Pixels, decode, splice
 from shardkit.images.view import View
-from shardkit.native import native
 
 # For each scale, the decoded pixels that a draft keeps for each output pixel along both axes. With fewer, the
 # decoder's own coarse filter shows through the resize, and the sharpest photos fall under 35 dB.
@@ -38,8 +38,8 @@ class Renderer:
 
     def __init__(self, mode: str, *, draft: bool, native_resize: bool, seconds: dict[str, float]) -> None:
         self._mode = mode
-        self._draft = draft and native is not None and mode != "I;16"
-        self._native_resize = native_resize and native is not None and mode != "I;16"
+        self._draft = draft and native.BUILT and mode != "I;16"
+        self._native_resize = native_resize and native.BUILT and mode != "I;16"
         self._seconds = seconds  # gains the time of each phase
         self._scratch = np.empty(0, np.uint8)
 
@@ -83,7 +83,7 @@ class Renderer:
         """`pixels` hold the image from (top, left) on, at 1/shrink of its size."""
         start = perf_counter()
         y, x = view.top - top, view.left - left
-        if self._native_resize or (native and out.itemsize == 1 and (shrink > 1 or not view.resizes)):
+        if self._native_resize or (native.BUILT and out.itemsize == 1 and (shrink > 1 or not view.resizes)):
             resize_natively(pixels, view, out, y, x, shrink)
         else:
             out[:] = resize_with_torch(pixels[y : y + view.height, x : x + view.width], view)
@@ -136,7 +136,7 @@ def resize_with_torch(rectangle: Pixels, view: View) -> Pixels:
 @functools.cache
 def native_resize_is_exact() -> bool:
     """Whether the C resize is fast here and gives this torchvision's bytes, which depend on the processor."""
-    if native is None or not native.has_avx2():
+    if not native.BUILT or not native.has_avx2():
         return False
     pixels = np.random.default_rng(0).integers(0, 256, (47, 61, 3), np.uint8)
     for height, width, bicubic in ((20, 70, False), (53, 17, False), (20, 70, True)):

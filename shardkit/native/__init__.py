@@ -1,19 +1,21 @@
-"""The C extension, where it was built."""
+"""The C extension's functions, which _native.pyi lists.
 
-import importlib
-from typing import Any
+An install with no compiler has none of them. So import this package, not its names, and test `native.BUILT`
+before a call: `from shardkit import native`.
+"""
 
 from shardkit.errors import warn_once
 
-native: Any
 try:
-    native = importlib.import_module("shardkit.native._native")
+    from shardkit.native._native import *  # noqa: F403
+
+    BUILT = True
 except ImportError:
-    native = None
+    BUILT = False
 
 
 def warn_if_missing() -> None:
-    if native is None:
+    if not BUILT:
         warn_once(
             "shardkit's C extension is not built, so JPEGs get no seek index and are decoded whole, at about "
             "half the speed. Install a C compiler, then install shardkit again."

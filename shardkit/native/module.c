@@ -1,11 +1,20 @@
-/* The Python face of the extension: stateless functions that release the GIL and raise ValueError. */
+/* The extension's Python functions, which _native.pyi documents. Each checks its buffers, then calls the C. */
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 #include <stdlib.h>
 
-#include "pixels/batch.h"
+#include "jpeg/seek.h"
+#include "pixels/pixels.h"
 
 const char NO_MEMORY[] = "out of memory";
+static const char WRONG_SIZE[] = "a buffer's size does not match its shape";
+
+#define WITHOUT_GIL(statement) do { Py_BEGIN_ALLOW_THREADS statement; Py_END_ALLOW_THREADS } while (0)
+#define RELEASE(...) release((Py_buffer *[]){__VA_ARGS__, NULL})
+
+static void release(Py_buffer **buffers) {
+    for (; *buffers; buffers++) PyBuffer_Release(*buffers);
+}
 
 static Span span(const Py_buffer *buffer) { return (Span){buffer->buf, (size_t)buffer->len}; }
 
@@ -14,12 +23,15 @@ static PyObject *fail(Error error) {
     return NULL;
 }
 
+static PyObject *to_none(Error error) { return error ? fail(error) : Py_NewRef(Py_None); }
+
 static PyObject *to_bytes(Error error, Bytes bytes) {
     PyObject *result = error ? fail(error) : PyBytes_FromStringAndSize((char *)bytes.data, (Py_ssize_t)bytes.size);
     free(bytes.data);
     return result;
 }
 
+/* Whether a buffer is aligned for, and has exactly, that many values of `item` bytes each. */
 static int holds(const Py_buffer *buffer, int height, int width, int channels, size_t item) {
     if (height <= 0 || width <= 0 || channels <= 0 || (uintptr_t)buffer->buf % item) return 0;
     uint64_t pixel = (uint64_t)channels * item, size = (uint64_t)buffer->len;
@@ -32,10 +44,8 @@ static PyObject *py_build_index(PyObject *module, PyObject *args) {
     if (!PyArg_ParseTuple(args, "y*|i", &jpeg, &tile)) return NULL;
     Bytes out = {0};
     Error error;
-    Py_BEGIN_ALLOW_THREADS
-    error = build_index(span(&jpeg), tile, &out);
-    Py_END_ALLOW_THREADS
-    PyBuffer_Release(&jpeg);
+    WITHOUT_GIL(error = build_index(span(&jpeg), tile, &out));
+    RELEASE(&jpeg);
     return to_bytes(error, out);
 }
 
@@ -44,7 +54,7 @@ static PyObject *py_jpeg_size(PyObject *module, PyObject *data) {
     int height, width;
     if (PyObject_GetBuffer(data, &jpeg, PyBUF_SIMPLE)) return NULL;
     Error error = jpeg_size(span(&jpeg), &height, &width); /* Too quick to be worth releasing the GIL. */
-    PyBuffer_Release(&jpeg);
+    RELEASE(&jpeg);
     return error ? fail(error) : Py_BuildValue("ii", height, width);
 }
 
@@ -54,11 +64,8 @@ static PyObject *py_splice(PyObject *module, PyObject *args) {
     if (!PyArg_ParseTuple(args, "y*y*iiii", &jpeg, &index, &r.top, &r.left, &r.bottom, &r.right)) return NULL;
     Bytes out = {0};
     Error error;
-    Py_BEGIN_ALLOW_THREADS
-    error = splice_jpeg(span(&jpeg), span(&index), &r, &out);
-    Py_END_ALLOW_THREADS
-    PyBuffer_Release(&jpeg);
-    PyBuffer_Release(&index);
+    WITHOUT_GIL(error = splice_jpeg(span(&jpeg), span(&index), &r, &out));
+    RELEASE(&jpeg, &index);
     PyObject *bytes = to_bytes(error, out);
     return bytes ? Py_BuildValue("Niiii", bytes, r.top, r.left, r.bottom, r.right) : NULL;
 }
@@ -73,17 +80,12 @@ static PyObject *py_resize(PyObject *module, PyObject *args) {
                           &x.resized, &x.first, &x.count, &x.mirror_before, &x.mirror_after, &bicubic, &out))
         return NULL;
     source.data = pixels.buf;
-    Error error = "a buffer's size does not match its shape";
+    Error error = WRONG_SIZE;
     if (source.channels <= 4 && holds(&pixels, source.height, source.width, source.channels, 1) &&
-        holds(&out, y.count, x.count, source.channels, 1)) {
-        Py_BEGIN_ALLOW_THREADS
-        error = resize_image(source, y, x, bicubic, out.buf);
-        Py_END_ALLOW_THREADS
-    }
-    PyBuffer_Release(&pixels);
-    PyBuffer_Release(&out);
-    if (error) return fail(error);
-    Py_RETURN_NONE;
+        holds(&out, y.count, x.count, source.channels, 1))
+        WITHOUT_GIL(error = resize_image(source, y, x, bicubic, out.buf));
+    RELEASE(&pixels, &out);
+    return to_none(error);
 }
 
 static PyObject *py_channel_sums(PyObject *module, PyObject *args) {
@@ -92,12 +94,9 @@ static PyObject *py_channel_sums(PyObject *module, PyObject *args) {
     if (!PyArg_ParseTuple(args, "y*i", &pixels, &channels)) return NULL;
     Sums sums[4];
     int valid = channels >= 1 && channels <= 4 && pixels.len % channels == 0;
-    if (valid) {
-        Py_BEGIN_ALLOW_THREADS
-        channel_sums(span(&pixels), channels, sums);
-        Py_END_ALLOW_THREADS
-    }
-    PyBuffer_Release(&pixels);
+    if (valid)
+        WITHOUT_GIL(channel_sums(span(&pixels), channels, sums));
+    RELEASE(&pixels);
     if (!valid) return fail("the buffer does not hold whole pixels of 1 to 4 channels");
     PyObject *result = PyList_New(channels);
     for (int c = 0; result && c < channels; c++) {
@@ -112,69 +111,50 @@ static PyObject *py_has_avx2(PyObject *module, PyObject *unused) { return PyBool
 
 static PyObject *py_augment(PyObject *module, PyObject *args) {
     Py_buffer pixels, draw, out;
-    Recipe r;
+    FusedOps r;
     if (!PyArg_ParseTuple(args, "y*y*w*(iip)(iip)if(fff)(fff)", &pixels, &draw, &out, &r.in.height, &r.in.width,
                           &r.in.planar, &r.out.height, &r.out.width, &r.out.planar, &r.jitters, &r.scale, &r.gain[0],
                           &r.gain[1], &r.gain[2], &r.bias[0], &r.bias[1], &r.bias[2]))
         return NULL;
-    Error error = "a buffer's size does not match its shape";
+    Error error = WRONG_SIZE;
     if (holds(&pixels, r.in.height, r.in.width, 3, 1) && holds(&draw, 1, 1, COLUMNS, sizeof(float)) &&
-        holds(&out, r.out.height, r.out.width, 3, sizeof(float))) {
-        Py_BEGIN_ALLOW_THREADS
-        error = augment(pixels.buf, &r, draw.buf, out.buf);
-        Py_END_ALLOW_THREADS
-    }
-    PyBuffer_Release(&pixels);
-    PyBuffer_Release(&draw);
-    PyBuffer_Release(&out);
-    if (error) return fail(error);
-    Py_RETURN_NONE;
+        holds(&out, r.out.height, r.out.width, 3, sizeof(float)))
+        WITHOUT_GIL(error = augment(pixels.buf, &r, draw.buf, out.buf));
+    RELEASE(&pixels, &draw, &out);
+    return to_none(error);
 }
 
-static int is_window(Window w) {
+static int is_box_axis(BoxAxis w) {
     return w.kernel > 0 && w.stride > 0 && w.padding >= 0 && w.padding <= w.kernel / 2 && w.length > 0 &&
            w.length < 1 << 30 && w.kernel < 1 << 30 && w.kernel <= w.length + 2 * w.padding;
 }
 
 static PyObject *py_box_mean(PyObject *module, PyObject *args) {
     Py_buffer pixels, out;
-    Window y, x;
+    BoxAxis y, x;
     int is_float, channels, first, last;
     if (!PyArg_ParseTuple(args, "y*w*pi(iiiip)(iiiip)ii", &pixels, &out, &is_float, &channels, &y.length, &y.kernel,
                           &y.stride, &y.padding, &y.count_padding, &x.length, &x.kernel, &x.stride, &x.padding,
                           &x.count_padding, &first, &last))
         return NULL;
     Error error = "the windows, or a buffer's size, do not match the shape";
-    if (is_window(y) && is_window(x) &&
+    if (is_box_axis(y) && is_box_axis(x) &&
         holds(&pixels, y.length, x.length, channels, is_float ? sizeof(float) : 1) &&
-        holds(&out, window_count(y), window_count(x), channels, sizeof(float))) {
-        Py_BEGIN_ALLOW_THREADS
-        error = box_mean(pixels.buf, is_float, channels, y, x, first, last, out.buf);
-        Py_END_ALLOW_THREADS
-    }
-    PyBuffer_Release(&pixels);
-    PyBuffer_Release(&out);
-    if (error) return fail(error);
-    Py_RETURN_NONE;
+        holds(&out, window_count(y), window_count(x), channels, sizeof(float)))
+        WITHOUT_GIL(error = box_mean(pixels.buf, is_float, channels, y, x, first, last, out.buf));
+    RELEASE(&pixels, &out);
+    return to_none(error);
 }
 
 static PyMethodDef methods[] = {
-    {"build_index", py_build_index, METH_VARARGS,
-     "build_index(jpeg, tile=0) -> index. `tile` is the MCUs between entries; 0 picks the least that fits the budget."},
-    {"jpeg_size", py_jpeg_size, METH_O, "jpeg_size(jpeg) -> (height, width), of a baseline JPEG."},
-    {"splice", py_splice, METH_VARARGS,
-     "splice(jpeg, index, top, left, bottom, right) -> (jpeg, top, left, bottom, right), which covers the region."},
-    {"resize", py_resize, METH_VARARGS,
-     "resize(pixels, (height, width, channels), (start, extent, resized, first, count),\n"
-     "       (start, extent, resized, first, count, mirror_before, mirror_after), bicubic, out)"},
-    {"channel_sums", py_channel_sums, METH_VARARGS,
-     "channel_sums(pixels, channels) -> [(sum, sum of squares, min, max), ...]"},
-    {"augment", py_augment, METH_VARARGS,
-     "augment(pixels, draw, out, (height, width, planar), the same of out, jitters, scale, gains, biases)"},
-    {"box_mean", py_box_mean, METH_VARARGS,
-     "box_mean(pixels, out, is_float, channels, (length, kernel, stride, padding, count_padding) for rows,\n"
-     "         the same for columns, first block, last block)"},
-    {"has_avx2", py_has_avx2, METH_NOARGS, "Whether `resize` is vectorised here."},
+    {"build_index", py_build_index, METH_VARARGS, NULL},
+    {"jpeg_size", py_jpeg_size, METH_O, NULL},
+    {"splice", py_splice, METH_VARARGS, NULL},
+    {"resize", py_resize, METH_VARARGS, NULL},
+    {"channel_sums", py_channel_sums, METH_VARARGS, NULL},
+    {"augment", py_augment, METH_VARARGS, NULL},
+    {"box_mean", py_box_mean, METH_VARARGS, NULL},
+    {"has_avx2", py_has_avx2, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 

@@ -9,6 +9,7 @@ import numpy as np
 import simplejpeg
 from PIL import Image
 
+from shardkit import native
 from shardkit.errors import DamageError
 from shardkit.images.codecs import NPY_MAGIC, Pixels, decode
 from shardkit.images.encode import encode_jpeg, encode_npy, encode_png
@@ -16,7 +17,6 @@ from shardkit.images.jpeg import build_index
 from shardkit.images.pillow import check_pixels, open_image, orientation, to_array, turn_upright
 from shardkit.images.render import draft_factor, resize_natively
 from shardkit.images.view import View
-from shardkit.native import native
 from shardkit.writer.options import DEFAULT_QUALITY, Recipe
 from shardkit.writer.upright import Frame
 
@@ -162,7 +162,7 @@ def _resized(pixels: Pixels, full: tuple[int, int], size: tuple[int, int], scale
     if full == size:
         return pixels
     deep = pixels.dtype != np.uint8
-    if native is not None and not deep:
+    if native.BUILT and not deep:
         out = np.empty((*size, pixels.shape[2]), np.uint8)
         resize_natively(pixels, View.whole(*full).resized(*size, False), out, 0, 0, scale)
         return out

@@ -10,7 +10,7 @@ import PIL
 import simplejpeg
 
 import shardkit
-from shardkit import native as extension
+from shardkit import native
 from shardkit.errors import DamageError, ShardkitError
 from shardkit.fields.kinds import Kind
 from shardkit.shards.format.record import to_members
@@ -39,7 +39,7 @@ class Item(NamedTuple):
 
 def encoders() -> str:
     """What the bytes depend on, besides the source and the options."""
-    built = "with" if extension.native else "without"
+    built = "with" if native.BUILT else "without"
     return (
         f"shardkit {shardkit.__version__} {built} its C extension, Pillow {PIL.__version__}, "
         f"simplejpeg {simplejpeg.__version__}"

@@ -7,8 +7,9 @@ import warnings
 import pytest
 import torch
 
-from shardkit.device import box_mean, kernels, pixels
+from shardkit.device import kernels
 from shardkit.errors import ShardkitWarning
+from tests import extension
 
 # Triton reads this when it is imported, so test_kernels.py runs the interpreter in a process of its own.
 INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
@@ -22,8 +23,7 @@ def device(request, monkeypatch):
     if request.param == "cuda-torch":
         monkeypatch.setattr(kernels, "serves", lambda device: False)
     if request.param == "torch":
-        monkeypatch.setattr(pixels, "native", None)
-        monkeypatch.setattr(box_mean, "native", None)
+        extension.switch_off(monkeypatch)
     monkeypatch.setattr(kernels, "_failed", set())
     with warnings.catch_warnings():
         warnings.simplefilter("error", ShardkitWarning)

@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
+from shardkit import native
 from shardkit.device import recipe as r
-from shardkit.native import native
 
-pytestmark = pytest.mark.skipif(native is None, reason="the C extension is not built")
+pytestmark = pytest.mark.skipif(not native.BUILT, reason="the C extension is not built")
 
 
 def augment(top=0, pixels=(8, 8, 3), out=(4, 4, 3), jitters=0):

@@ -8,8 +8,8 @@ import pytest
 import simplejpeg
 from PIL import Image
 
+from shardkit import native
 from shardkit.images.jpeg import build_index
-from shardkit.native import native
 
 
 def picture(rng, height, width):

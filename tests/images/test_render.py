@@ -10,16 +10,17 @@ from PIL import Image, ImageOps
 from torchvision.transforms import InterpolationMode
 from torchvision.transforms.v2 import functional as F
 
+from shardkit import native
 from shardkit.errors import DamageError
 from shardkit.images.codecs import decode
 from shardkit.images.jpeg import build_index
 from shardkit.images.render import Renderer, draft_factor, native_resize_is_exact
 from shardkit.images.sums import image_sums
 from shardkit.images.view import View
-from shardkit.native import native
 
 needs_avx2 = pytest.mark.skipif(
-    not (native and native.has_avx2()) or torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"),
+    not (native.BUILT and native.has_avx2())
+    or torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"),
     reason="the C resize is used only with AVX2",
 )
 

@@ -8,13 +8,16 @@ import shardkit as sk
 from shardkit.errors import ShardkitWarning
 from shardkit.writer.image import store_picture
 from shardkit.writer.options import make_recipe
+from tests.extension import switch_off
 from tests.writer.samples import by_name, encoded, manifest, opened, picture, pixels, psnr, stored
 
 
-@pytest.fixture(params=["C", "Pillow"])
+@pytest.fixture(
+    params=["C", pytest.param("Pillow", marks=pytest.mark.filterwarnings("ignore:.*C extension"))]
+)
 def with_or_without_c(request, monkeypatch):
     if request.param == "Pillow":
-        monkeypatch.setattr("shardkit.writer.image.native", None)
+        switch_off(monkeypatch)
 
 
 def one(dest, image, **options):

@@ -47,6 +47,10 @@ typedef struct {
 } Cursor;
 
 Error parse_jpeg(Span file, Jpeg *jpeg);
+Error jpeg_size(Span file, int *height, int *width); /* Quick: it trusts a JPEG that was given a seek index. */
+
+/* Fills in a table's lookup arrays. Returns 0 if its codes are invalid. */
+int prepare_table(Table *table);
 /* Returns the bytes before the first 0xFF. It may write all `size` bytes of `out`. */
 size_t copy_until_ff(const uint8_t *from, size_t size, uint8_t *out);
 /* Copies scan bytes from *at, without their stuffing, until `stop` or a marker. Returns the bytes written.

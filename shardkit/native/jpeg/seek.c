@@ -1,3 +1,4 @@
+/* Builds and reads the seek index: the decoder's state at regular points of a JPEG's scan. */
 #include "seek.h"
 
 #include <stdlib.h>

@@ -12,6 +12,11 @@ typedef struct {
     int widths[4], entry_bits, least[3];
 } Index;
 
+/* `tile` is the MCUs between entries; 0 picks the least that keeps the index within its budget. */
+Error build_index(Span jpeg, int tile, Bytes *out);
+/* Grows `region` to the pixels that the resulting JPEG holds. */
+Error splice_jpeg(Span jpeg, Span index, Rect *region, Bytes *out);
+
 Error open_index(Span data, size_t file_size, const Jpeg *jpeg, Index *index);
 /* `tile` may be tiles_across: that is the next row's first entry, or the end of the scan. */
 Entry index_entry(const Index *index, int row, int tile);

@@ -1,5 +1,5 @@
 /* Crop, flip, colour jitter and normalisation of one RGB image, a cache-sized run of pixels at a time. */
-#include "batch.h"
+#include "pixels.h"
 
 #define RUN 256
 
@@ -12,18 +12,18 @@ INLINE float unit(float x) {
     return x < 1 ? x : 1;
 }
 
-INLINE void read_run(const uint8_t *image, const Recipe *recipe, size_t pixel, int count, Run *p) {
+INLINE void read_run(const uint8_t *image, const FusedOps *ops, size_t pixel, int count, Run *p) {
     uint8_t split[3][RUN];
     const uint8_t *r = split[0], *g = split[1], *b = split[2];
-    if (recipe->in.planar) {
-        size_t plane = (size_t)recipe->in.height * (size_t)recipe->in.width;
+    if (ops->in.planar) {
+        size_t plane = (size_t)ops->in.height * (size_t)ops->in.width;
         r = image + pixel, g = r + plane, b = g + plane;
     } else {
         const uint8_t *in = image + 3 * pixel;
         for (int i = 0; i < count; i++)
             split[0][i] = in[3 * i], split[1][i] = in[3 * i + 1], split[2][i] = in[3 * i + 2];
     }
-    float scale = recipe->scale;
+    float scale = ops->scale;
     for (int i = 0; i < count; i++) p->r[i] = r[i] * scale, p->g[i] = g[i] * scale, p->b[i] = b[i] * scale;
 }
 
@@ -41,22 +41,22 @@ INLINE void jitter(Run *p, int count, const float *draw, int jitters, float mean
     }
 }
 
-INLINE float mean_luma(const uint8_t *image, const Recipe *recipe, size_t corner, const float *draw, int jitters) {
+INLINE float mean_luma(const uint8_t *image, const FusedOps *ops, size_t corner, const float *draw, int jitters) {
     Run run;
     double sums[RUN] = {0}, total = 0;
-    for (int y = 0; y < recipe->out.height; y++)
-        for (int x = 0; x < recipe->out.width; x += RUN) {
-            int count = MIN(RUN, recipe->out.width - x);
-            read_run(image, recipe, corner + (size_t)y * (size_t)recipe->in.width + (size_t)x, count, &run);
+    for (int y = 0; y < ops->out.height; y++)
+        for (int x = 0; x < ops->out.width; x += RUN) {
+            int count = MIN(RUN, ops->out.width - x);
+            read_run(image, ops, corner + (size_t)y * (size_t)ops->in.width + (size_t)x, count, &run);
             jitter(&run, count, draw, jitters, 0);
             for (int i = 0; i < count; i++) sums[i] += luma(&run, i);
         }
     for (int i = 0; i < RUN; i++) total += sums[i];
-    return (float)(total / recipe->out.height / recipe->out.width);
+    return (float)(total / ops->out.height / ops->out.width);
 }
 
-INLINE void write_run(const Run *p, const Recipe *recipe, size_t pixel, int count, float *out) {
-    const Recipe k = *recipe; /* a copy, which the stores below cannot alias */
+INLINE void write_run(const Run *p, const FusedOps *ops, size_t pixel, int count, float *out) {
+    const FusedOps k = *ops; /* a copy, which the stores below cannot alias */
     if (k.out.planar) {
         size_t plane = (size_t)k.out.height * (size_t)k.out.width;
         const float *in[3] = {p->r, p->g, p->b};
@@ -72,45 +72,35 @@ INLINE void write_run(const Run *p, const Recipe *recipe, size_t pixel, int coun
     }
 }
 
-INLINE void convert(const uint8_t *image, const Recipe *recipe, const float *draw, float *out) {
-    int width = recipe->out.width, flip = draw[FLIP] > 0;
-    size_t corner = (size_t)draw[TOP] * (size_t)recipe->in.width + (size_t)draw[LEFT];
+INLINE void convert(const uint8_t *image, const FusedOps *ops, const float *draw, float *out) {
+    int width = ops->out.width, flip = draw[FLIP] > 0;
+    size_t corner = (size_t)draw[TOP] * (size_t)ops->in.width + (size_t)draw[LEFT];
     float mean = 0;
-    for (int j = 0; j < recipe->jitters; j++)
-        if (draw[ORDER + j] == CONTRAST) mean = mean_luma(image, recipe, corner, draw, j);
+    for (int j = 0; j < ops->jitters; j++)
+        if (draw[ORDER + j] == CONTRAST) mean = mean_luma(image, ops, corner, draw, j);
     Run run, mirrored;
-    for (int y = 0; y < recipe->out.height; y++)
+    for (int y = 0; y < ops->out.height; y++)
         for (int x = 0; x < width; x += RUN) {
             int count = MIN(RUN, width - x), from = flip ? width - x - count : x;
-            read_run(image, recipe, corner + (size_t)y * (size_t)recipe->in.width + (size_t)from, count, &run);
-            jitter(&run, count, draw, recipe->jitters, mean);
+            read_run(image, ops, corner + (size_t)y * (size_t)ops->in.width + (size_t)from, count, &run);
+            jitter(&run, count, draw, ops->jitters, mean);
             if (draw[GRAY] > 0)
                 for (int i = 0; i < count; i++) run.r[i] = run.g[i] = run.b[i] = luma(&run, i);
             if (flip)
                 for (int i = 0, j = count - 1; i < count; i++, j--)
                     mirrored.r[i] = run.r[j], mirrored.g[i] = run.g[j], mirrored.b[i] = run.b[j];
-            write_run(flip ? &mirrored : &run, recipe, (size_t)y * (size_t)width + (size_t)x, count, out);
+            write_run(flip ? &mirrored : &run, ops, (size_t)y * (size_t)width + (size_t)x, count, out);
         }
 }
 
-#if HAVE_AVX2
-AVX2 static void convert_avx2(const uint8_t *image, const Recipe *recipe, const float *draw, float *out) {
-    convert(image, recipe, draw, out);
-}
-#endif
+AVX2_COPY(convert, (const uint8_t *image, const FusedOps *ops, const float *draw, float *out), (image, ops, draw, out))
 
-Error augment(const uint8_t *image, const Recipe *recipe, const float *draw, float *out) {
-    if (recipe->jitters < 0 || recipe->jitters > 3) return "there are at most three jitters";
+Error augment(const uint8_t *image, const FusedOps *ops, const float *draw, float *out) {
+    if (ops->jitters < 0 || ops->jitters > 3) return "there are at most three jitters";
     /* Written so that a NaN fails. */
-    if (!(draw[TOP] >= 0 && (double)draw[TOP] <= recipe->in.height - recipe->out.height && draw[LEFT] >= 0 &&
-          (double)draw[LEFT] <= recipe->in.width - recipe->out.width))
+    if (!(draw[TOP] >= 0 && (double)draw[TOP] <= ops->in.height - ops->out.height && draw[LEFT] >= 0 &&
+          (double)draw[LEFT] <= ops->in.width - ops->out.width))
         return "the crop lies outside the image";
-#if HAVE_AVX2
-    if (cpu_has_avx2()) {
-        convert_avx2(image, recipe, draw, out);
-        return NULL;
-    }
-#endif
-    convert(image, recipe, draw, out);
+    DISPATCHED(convert, image, ops, draw, out);
     return NULL;
 }

@@ -2,43 +2,43 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "batch.h"
+#include "pixels.h"
 
 typedef struct {
     const void *image;
     int is_float, channels, first, last;
-    Window rows, columns;
+    BoxAxis rows, columns;
     double *running;      /* a sum down each column */
     float *tails;         /* a row of those for each window that starts in this block */
     double *line;         /* one window's column sums, between zeros */
     double *ends, *heads; /* along that line, sums to the end of each block and from the start of the next */
     double *weights;      /* one over each window's width */
     float *out;
-} Job;
+} BoxSums;
 
-static double weight(Window w, int64_t start /* counted from the start of the padding */) {
+static double weight(BoxAxis w, int64_t start /* counted from the start of the padding */) {
     start -= w.padding;
     return 1.0 / (double)(w.count_padding ? w.kernel : MIN(start + w.kernel, w.length) - MAX(start, 0));
 }
 
-INLINE void add_row(const Job *job, int64_t row, size_t size) {
-    row -= job->rows.padding;
-    if (row < 0 || row >= job->rows.length) return;
-    double *running = job->running;
-    if (job->is_float) {
-        const float *in = (const float *)job->image + (size_t)row * size;
+INLINE void add_row(const BoxSums *sums, int64_t row, size_t size) {
+    row -= sums->rows.padding;
+    if (row < 0 || row >= sums->rows.length) return;
+    double *running = sums->running;
+    if (sums->is_float) {
+        const float *in = (const float *)sums->image + (size_t)row * size;
         for (size_t i = 0; i < size; i++) running[i] += in[i];
     } else {
-        const uint8_t *in = (const uint8_t *)job->image + (size_t)row * size;
+        const uint8_t *in = (const uint8_t *)sums->image + (size_t)row * size;
         for (size_t i = 0; i < size; i++) running[i] += in[i];
     }
 }
 
-INLINE void across(const Job *job, size_t channels, float *out) {
-    size_t kernel = (size_t)job->columns.kernel, stride = (size_t)job->columns.stride;
-    size_t count = (size_t)window_count(job->columns), block = kernel * channels;
-    double *ends = job->ends, *heads = job->heads;
-    const double *line = job->line, *weights = job->weights;
+INLINE void across(const BoxSums *sums, size_t channels, float *out) {
+    size_t kernel = (size_t)sums->columns.kernel, stride = (size_t)sums->columns.stride;
+    size_t count = (size_t)window_count(sums->columns), block = kernel * channels;
+    double *ends = sums->ends, *heads = sums->heads;
+    const double *line = sums->line, *weights = sums->weights;
     for (size_t start = 0; start <= (count - 1) * stride * channels; start += block)
         for (size_t c = start; c < start + channels; c++) {
             /* Two chains of additions in one loop, so that each hides the other's latency. */
@@ -58,40 +58,36 @@ INLINE void across(const Job *job, size_t channels, float *out) {
             out[x * channels + c] = (float)((ends[i] + heads[i]) * weights[x * channels + c]);
 }
 
-INLINE void run(const Job *job) {
-    size_t channels = (size_t)job->channels, size = (size_t)job->columns.length * channels;
-    size_t out_size = (size_t)window_count(job->columns) * channels;
-    int64_t kernel = job->rows.kernel, stride = job->rows.stride, count = window_count(job->rows);
-    double *running = job->running, *line = job->line + (size_t)job->columns.padding * channels;
-    for (int64_t start = job->first * kernel; start < job->last * kernel; start += kernel) {
+INLINE void run(const BoxSums *sums) {
+    size_t channels = (size_t)sums->channels, size = (size_t)sums->columns.length * channels;
+    size_t out_size = (size_t)window_count(sums->columns) * channels;
+    int64_t kernel = sums->rows.kernel, stride = sums->rows.stride, count = window_count(sums->rows);
+    double *running = sums->running, *line = sums->line + (size_t)sums->columns.padding * channels;
+    for (int64_t start = sums->first * kernel; start < sums->last * kernel; start += kernel) {
         int64_t low = (start + stride - 1) / stride, high = MIN((start + kernel - 1) / stride, count - 1);
         memset(running, 0, size * sizeof(double));
         for (int64_t y = high, row = start + kernel; y >= low; y--) {
-            while (row > y * stride) add_row(job, --row, size);
-            float *tail = job->tails + (size_t)(y - low) * size;
-            double share = weight(job->rows, y * stride); /* applied now, so that a float cannot overflow */
+            while (row > y * stride) add_row(sums, --row, size);
+            float *tail = sums->tails + (size_t)(y - low) * size;
+            double share = weight(sums->rows, y * stride); /* applied now, so that a float cannot overflow */
             for (size_t i = 0; i < size; i++) tail[i] = (float)(running[i] * share);
         }
         memset(running, 0, size * sizeof(double));
         for (int64_t y = low, row = start + kernel; y <= high; y++) {
-            while (row < y * stride + kernel) add_row(job, row++, size);
-            const float *tail = job->tails + (size_t)(y - low) * size;
-            double share = weight(job->rows, y * stride);
+            while (row < y * stride + kernel) add_row(sums, row++, size);
+            const float *tail = sums->tails + (size_t)(y - low) * size;
+            double share = weight(sums->rows, y * stride);
             for (size_t i = 0; i < size; i++) line[i] = tail[i] + running[i] * share;
-            float *out = job->out + (size_t)y * out_size;
-            if (channels == 1) across(job, 1, out);
-            else across(job, channels, out);
+            float *out = sums->out + (size_t)y * out_size;
+            if (channels == 1) across(sums, 1, out);
+            else across(sums, channels, out);
         }
     }
 }
 
-#if HAVE_AVX2
-AVX2 static void run_avx2(const Job *job) { run(job); }
-#else
-#define run_avx2 run
-#endif
+AVX2_COPY(run, (const BoxSums *sums), (sums))
 
-Error box_mean(const void *image, int is_float, int channels, Window rows, Window columns, int first, int last,
+Error box_mean(const void *image, int is_float, int channels, BoxAxis rows, BoxAxis columns, int first, int last,
                float *out) {
     if (first < 0) return "the first block is negative";
     size_t size = (size_t)columns.length * (size_t)channels, count = (size_t)window_count(columns);
@@ -100,13 +96,12 @@ Error box_mean(const void *image, int is_float, int channels, Window rows, Windo
     double *memory = calloc(5 * line, sizeof(double));
     float *kept = malloc(tails * size * sizeof(float));
     if (memory && kept) {
-        Job job = {.image = image, .is_float = is_float, .channels = channels, .first = first, .last = last,
+        BoxSums sums = {.image = image, .is_float = is_float, .channels = channels, .first = first, .last = last,
                    .rows = rows, .columns = columns, .tails = kept, .running = memory, .line = memory + line,
                    .ends = memory + 2 * line, .heads = memory + 3 * line, .weights = memory + 4 * line, .out = out};
         for (size_t i = 0; i < count * (size_t)channels; i++)
-            job.weights[i] = weight(columns, (int64_t)(i / (size_t)channels) * columns.stride);
-        if (cpu_has_avx2()) run_avx2(&job);
-        else run(&job);
+            sums.weights[i] = weight(columns, (int64_t)(i / (size_t)channels) * columns.stride);
+        DISPATCHED(run, &sums);
     }
     Error error = memory && kept ? NULL : NO_MEMORY;
     free(memory);

@@ -6,11 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "../native.h"
-
-#if HAVE_AVX2
-#include <immintrin.h>
-#endif
+#include "pixels.h"
 
 #define MAX_SIDE (1 << 24)
 #define GROUP 4 /* The horizontal pass takes this many rows, and this many pixels of each, at a time. */
@@ -106,7 +102,12 @@ static void filter_row(const uint8_t *row, const Filter *filter, int count, int 
         }
 }
 
-/* The last rows that the horizontal pass made. So few stay in the first cache. */
+static void filter_rows(const uint8_t *const *rows, const Filter *filter, int count, int channels,
+                        uint8_t *const *outs) {
+    for (int k = 0; k < GROUP; k++) filter_row(rows[k], filter, count, channels, outs[k]);
+}
+
+/* The last rows that the horizontal pass made. They are few enough to stay in the L1 cache. */
 typedef struct { uint8_t *data; size_t stride, mask; } Ring;
 
 static inline uint8_t *ring_row(Ring ring, int row) { return ring.data + ((size_t)row & ring.mask) * ring.stride; }
@@ -189,7 +190,12 @@ AVX2 INLINE void filter_rgb_taps(const uint8_t *const *rows, const Filter *filte
 }
 
 /* Reads up to 16 bytes past the last tap, and writes up to 16 past the last pixel. */
-AVX2 static void filter_rgb_rows(const uint8_t *const *rows, const Filter *filter, int count, uint8_t *const *outs) {
+AVX2 static void filter_rows_avx2(const uint8_t *const *rows, const Filter *filter, int count, int channels,
+                                  uint8_t *const *outs) {
+    if (channels != 3) {
+        filter_rows(rows, filter, count, channels, outs);
+        return;
+    }
     switch (filter->taps) { /* The usual sizes, as constants for the compiler to unroll. */
     case 2: filter_rgb_taps(rows, filter, count, 2, outs); break;
     case 4: filter_rgb_taps(rows, filter, count, 4, outs); break;
@@ -221,9 +227,12 @@ AVX2 INLINE void blend_taps(Ring ring, int first, const int16_t *restrict weight
     }
 }
 
-/* `size` is at least 32. */
 AVX2 static void blend_rows_avx2(Ring ring, int first, const int16_t *weights, int taps, int precision, size_t size,
                                  uint8_t *out) {
+    if (size < 32) {
+        blend_rows(ring, first, weights, taps, precision, size, out);
+        return;
+    }
     while (taps > 2 && !weights[taps - 1] && !weights[taps - 2]) taps -= 2;
     switch (taps) {
     case 2: blend_taps(ring, first, weights, 2, precision, size, out); break;
@@ -233,17 +242,13 @@ AVX2 static void blend_rows_avx2(Ring ring, int first, const int16_t *weights, i
     }
 }
 
-AVX2 static void mirror_rgb_row(const uint8_t *row, int count, uint8_t *out) {
+AVX2 static void mirror_row_avx2(const uint8_t *row, int count, int channels, uint8_t *out) {
     const __m128i reverse = _mm_setr_epi8(13, 14, 15, 10, 11, 12, 7, 8, 9, 4, 5, 6, 1, 2, 3, -1);
-    for (; count > 5; count -= 5, out += 15) /* Five pixels a step; the sixth absorbs the spare byte. */
+    for (; channels == 3 && count > 5; count -= 5, out += 15) /* Five pixels a step; the sixth absorbs the spare byte. */
         _mm_storeu_si128((__m128i *)out,
                          _mm_shuffle_epi8(_mm_loadu_si128((const __m128i *)(row + 3 * count - 16)), reverse));
-    mirror_row(row, count, 3, out);
+    mirror_row(row, count, channels, out);
 }
-#else
-#define filter_rgb_rows(...) abort()
-#define blend_rows_avx2(...) abort()
-#define mirror_rgb_row(...) abort()
 #endif
 
 static int is_copy(Axis axis) { return axis.extent == axis.resized && axis.start == floor(axis.start); }
@@ -259,15 +264,14 @@ static Error copy(Image source, Axis rows, Axis columns, uint8_t *out) {
     for (int y = top; y < top + rows.count; y++, out += size) {
         const uint8_t *row = source.data + ((size_t)y * (size_t)source.width + (size_t)left) * (size_t)channels;
         if (columns.mirror_before == columns.mirror_after) memcpy(out, row, size);
-        else if (channels == 3 && cpu_has_avx2()) mirror_rgb_row(row, columns.count, out);
-        else mirror_row(row, columns.count, channels, out);
+        else DISPATCHED(mirror_row, row, columns.count, channels, out);
     }
     return NULL;
 }
 
 static Error apply_filters(Image source, const Filter *down, int height, const Filter *across, int width,
                            uint8_t *out) {
-    int avx2 = cpu_has_avx2(), channels = source.channels;
+    int channels = source.channels;
     size_t size = (size_t)width * (size_t)channels, held = 2 * GROUP;
     size_t row_size = (size_t)source.width * (size_t)channels, source_size = row_size * (size_t)source.height;
     size_t reach = row_size + (size_t)across->taps * (size_t)channels + 16;
@@ -285,16 +289,14 @@ static Error apply_filters(Image source, const Filter *down, int height, const F
             for (int k = 0; k < GROUP; k++) {
                 size_t offset = (size_t)MIN(made + k, down->stop - 1) * row_size;
                 rows[k] = source.data + offset;
-                /* Weightless taps overrun. */
+                /* Taps of zero weight read past a row's end, so the image's last rows are copied to padding. */
                 if (offset + reach > source_size) rows[k] = memcpy(padded + (size_t)k * reach, rows[k], row_size);
                 outs[k] = ring_row(ring, made + k);
             }
-            if (avx2 && channels == 3) filter_rgb_rows(rows, across, width, outs);
-            else for (int k = 0; k < GROUP; k++) filter_row(rows[k], across, width, channels, outs[k]);
+            DISPATCHED(filter_rows, rows, across, width, channels, outs);
         }
         const int16_t *weights = down->weights + (size_t)y * (size_t)down->taps;
-        if (avx2 && size >= 32) blend_rows_avx2(ring, down->firsts[y], weights, down->taps, down->precision, size, out);
-        else blend_rows(ring, down->firsts[y], weights, down->taps, down->precision, size, out);
+        DISPATCHED(blend_rows, ring, down->firsts[y], weights, down->taps, down->precision, size, out);
     }
     free(memory);
     return NULL;

@@ -1,15 +1,12 @@
 /* Exact per-channel sums of interleaved uint8 pixels. */
 #include <string.h>
 
-#include "../native.h"
+#include "pixels.h"
 
 #define LANES 96    /* a multiple of every channel count, so that a lane stays with one channel */
 #define STEPS 65536 /* as many squares as fit in 32 bits */
 
-#if HAVE_AVX2
-__attribute__((always_inline))
-#endif
-static inline void add_lanes(const uint8_t *data, size_t steps, int channels, Sums *out) {
+INLINE void add_lanes(const uint8_t *data, size_t steps, int channels, Sums *out) {
     uint32_t sum[LANES] = {0}, squares[LANES] = {0};
     uint8_t least[LANES], greatest[LANES] = {0};
     memset(least, 255, LANES);
@@ -30,20 +27,13 @@ static inline void add_lanes(const uint8_t *data, size_t steps, int channels, Su
     }
 }
 
-#if HAVE_AVX2
-AVX2
-#endif
-static void add_lanes_avx2(const uint8_t *data, size_t steps, int channels, Sums *out) {
-    add_lanes(data, steps, channels, out);
-}
+AVX2_COPY(add_lanes, (const uint8_t *data, size_t steps, int channels, Sums *out), (data, steps, channels, out))
 
 void channel_sums(Span pixels, int channels, Sums *out) {
     for (int c = 0; c < channels; c++) out[c] = (Sums){0, 0, 255, 0};
     size_t at = 0;
-    for (size_t steps; (steps = MIN((pixels.size - at) / LANES, STEPS)); at += steps * LANES) {
-        if (cpu_has_avx2()) add_lanes_avx2(pixels.data + at, steps, channels, out);
-        else add_lanes(pixels.data + at, steps, channels, out);
-    }
+    for (size_t steps; (steps = MIN((pixels.size - at) / LANES, STEPS)); at += steps * LANES)
+        DISPATCHED(add_lanes, pixels.data + at, steps, channels, out);
     for (; at < pixels.size; at++) {
         Sums *sums = &out[at % (size_t)channels];
         uint8_t value = pixels.data[at];

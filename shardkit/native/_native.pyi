@@ -1,0 +1,65 @@
+"""The functions of module.c. They keep no state, and raise ValueError for input that they cannot take.
+
+Arrays are C-contiguous. Every function that takes long releases the GIL.
+"""
+
+from typing import Any, TypeAlias
+
+from numpy.typing import NDArray
+
+_Buffer: TypeAlias = bytes | memoryview | NDArray[Any]
+# Start, extent, resized, first, count: `extent` pixels from `start` are resized to `resized`, of which
+# `count` from `first` are wanted. Columns add whether to mirror before the resize, and after it.
+_Rows: TypeAlias = tuple[float, float, int, int, int]
+_Columns: TypeAlias = tuple[float, float, int, int, int, bool, bool]
+_Frame: TypeAlias = tuple[int, ...]  # height, width, and whether the channels are planar
+_BoxAxis: TypeAlias = tuple[int, int, int, int, bool]  # length, kernel, stride, padding, count_padding
+
+def build_index(jpeg: _Buffer, tile: int = 0, /) -> bytes:
+    """The seek index. `tile` is the MCUs between entries; 0 picks the least that fits the size budget."""
+
+def jpeg_size(jpeg: _Buffer, /) -> tuple[int, int]:
+    """The height and width of a baseline JPEG."""
+
+def splice(
+    jpeg: _Buffer, index: _Buffer, top: int, left: int, bottom: int, right: int, /
+) -> tuple[bytes, int, int, int, int]:
+    """A smaller JPEG that covers the region, and the top, left, bottom and right that it holds."""
+
+def resize(
+    pixels: _Buffer, shape: tuple[int, ...], rows: _Rows, columns: _Columns, bicubic: bool, out: _Buffer, /
+) -> None:
+    """Crop, resize and mirror uint8 pixels of `shape` (H, W, C) into `out`, with torch's rounding."""
+
+def channel_sums(pixels: _Buffer, channels: int, /) -> list[tuple[int, int, int, int]]:
+    """For each channel of interleaved uint8 pixels: the sum, the sum of squares, the min and the max."""
+
+def augment(
+    pixels: _Buffer,
+    draw: _Buffer,
+    out: _Buffer,
+    frame: _Frame,
+    out_frame: _Frame,
+    jitters: int,
+    scale: float,
+    gains: tuple[float, ...] | list[float],
+    biases: tuple[float, ...] | list[float],
+    /,
+) -> None:
+    """Crop, flip, jitter and normalise one uint8 RGB image into float32, by one row of random draws."""
+
+def box_mean(
+    pixels: _Buffer,
+    out: _Buffer,
+    is_float: bool,
+    channels: int,
+    rows: _BoxAxis,
+    columns: _BoxAxis,
+    first: int,
+    last: int,
+    /,
+) -> None:
+    """Write the means whose windows start in the blocks from `first` to `last`, of `kernel` rows each."""
+
+def has_avx2() -> bool:
+    """Whether the AVX2 and FMA code runs on this processor."""
