@@ -1,7 +1,8 @@
-"""What shardkit raises and warns, and how it shows users' text."""
+"""The errors and warnings that shardkit raises, and the phrases that their messages share."""
 
 import functools
 import warnings
+from collections.abc import Iterable
 
 
 class ShardkitError(Exception):
@@ -36,3 +37,15 @@ def warn_once(message: str) -> None:
 def printable(text: object) -> str:
     """Text with its control characters escaped, so that a file name cannot drive a terminal."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))
+
+
+def counted(count: int, noun: str) -> str:
+    plural = noun + ("es" if noun.endswith(("s", "x")) else "s")
+    return f"{count:,} {noun if count == 1 else plural}"
+
+
+def some(names: Iterable[str], limit: int = 3) -> str:
+    """The first few of these."""
+    names = list(names)
+    more = f" and {len(names) - limit:,} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + more

@@ -22,10 +22,9 @@ from shardkit.errors import DamageError, ShardkitError
 from shardkit.shards.catalog import check_sample, open_catalog, read_block
 from shardkit.shards.foreign import index as foreign_index
 from shardkit.shards.foreign.part import ForeignPart
-from shardkit.shards.foreign.tar import walk
+from shardkit.shards.foreign.tar import Tar, walk
 from shardkit.shards.format.index import BLOCK_ROW, checksum
 from shardkit.shards.format.manifest import fingerprint, parse_manifest
-from shardkit.shards.locate import Tar
 from shardkit.storage.local import LocalFolder
 
 _ODD_VALUES = (None, -1, 0, 1, 2**62, 2**63, 1.5, "", "../x.tar", "/x.tar", [], {}, [[]], True, "image")

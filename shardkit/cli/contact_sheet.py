@@ -11,10 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont, PngImagePlugin
 
-from shardkit.errors import ShardkitError, printable
+from shardkit.errors import ShardkitError, counted, printable
 from shardkit.fields.kinds import NO_CLASS, RESERVED
 from shardkit.images.ids import resize_ids
-from shardkit.phrases import counted
 from shardkit.storage.local import LocalFolder
 
 SIDE = 320

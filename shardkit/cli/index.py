@@ -3,8 +3,7 @@
 import argparse
 
 from shardkit.cli.options import add_data, print_json, storage_options
-from shardkit.errors import DamageError, ShardkitError, printable
-from shardkit.phrases import some
+from shardkit.errors import DamageError, ShardkitError, printable, some
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -13,7 +12,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from shardkit.shards.foreign.index import SUFFIX, save_index
-    from shardkit.shards.locate import Tar, concurrency_of, find
+    from shardkit.shards.foreign.tar import Tar, concurrency_of
+    from shardkit.shards.locate import find
     from shardkit.storage.parallel import in_parallel
 
     def attempt(tar: Tar) -> int | str:

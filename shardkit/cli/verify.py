@@ -3,8 +3,7 @@
 import argparse
 
 from shardkit.cli.options import add_data, human_bytes, print_json, storage_options
-from shardkit.errors import ShardkitError, printable
-from shardkit.phrases import counted
+from shardkit.errors import ShardkitError, counted, printable
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -14,8 +14,7 @@ from shardkit.device import kernels
 from shardkit.device.transfer import upload
 from shardkit.errors import DamageError, printable, warn_once
 from shardkit.images.codecs import decode
-from shardkit.images.encoded import Encoded
-from shardkit.images.view import View
+from shardkit.images.view import Encoded, View
 
 Decoder = Callable[[list[torch.Tensor]], list[torch.Tensor]]
 

@@ -21,7 +21,7 @@ from shardkit.device.transfer import checked_device, upload_all
 from shardkit.draws import hashes, uniforms
 from shardkit.errors import OptionError
 from shardkit.fields.kinds import Kind
-from shardkit.images.encoded import Encoded
+from shardkit.images.view import Encoded
 
 
 @dataclass

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import simplejpeg
 from numpy.typing import NDArray
+from PIL import Image
 
 from shardkit import native
 from shardkit.errors import DamageError
@@ -17,6 +18,7 @@ from shardkit.images import pillow
 Buffer = bytes | memoryview
 Pixels = NDArray[Any]  # (H, W, C), uint8 or uint16
 NPY_MAGIC = b"\x93NUMPY"
+_JPEG_SIDE = 65_500
 MODES = {"RGB": (3, np.uint8), "L": (1, np.uint8), "I;16": (1, np.uint16)}
 
 
@@ -110,3 +112,35 @@ def _npy_header(header: bytes) -> tuple[tuple[int, ...], np.dtype[Any]]:
     if not dtype.isnative:
         raise ValueError("big-endian")
     return shape, dtype
+
+
+def encode_jpeg(pixels: Pixels, quality: int) -> bytes:
+    height, width, channels = pixels.shape
+    if pixels.dtype != np.uint8:
+        raise DamageError("it is a 16-bit image, and JPEG holds 8 bits. Use --encoding keep, png or raw")
+    if max(height, width) > _JPEG_SIDE:
+        raise DamageError(
+            f"it is {height}x{width}, and a JPEG's side is at most {_JPEG_SIDE:,}. Use --encoding png"
+        )
+    # At high quality, halved chroma would cost more than the quantisation does.
+    space, sampling = ("GRAY", "Gray") if channels == 1 else ("RGB", "444" if quality >= 90 else "420")
+    return simplejpeg.encode_jpeg(np.ascontiguousarray(pixels), quality, space, sampling, fastdct=False)
+
+
+def encode_png(pixels: Pixels) -> bytes:
+    out = io.BytesIO()
+    Image.fromarray(_plain(pixels)).save(out, "PNG", compress_level=3)
+    return out.getvalue()
+
+
+def encode_npy(pixels: Pixels) -> bytes:
+    out = io.BytesIO()
+    np.save(out, _plain(pixels), allow_pickle=False)
+    return out.getvalue()
+
+
+def _plain(pixels: Pixels) -> Pixels:
+    """Row-major and little-endian, and grey without its channel axis, as other readers expect."""
+    return np.ascontiguousarray(
+        pixels[:, :, 0] if pixels.shape[2] == 1 else pixels, pixels.dtype.newbyteorder("<")
+    )

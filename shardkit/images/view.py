@@ -2,6 +2,9 @@
 
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 _new = tuple.__new__  # Each sample makes several views, and the class's own constructor takes twice as long.
 
 
@@ -68,3 +71,8 @@ class View(NamedTuple):
         support = max(scale, 1) * (2 if self.bicubic else 1)
         low, high = scale * (first + 0.5) - support + 0.5, scale * (first + count - 0.5) + support + 0.5
         return max(int(low), 0), min(int(high), size)
+
+
+class Encoded(NamedTuple):
+    data: NDArray[np.uint8]  # a JPEG's bytes, or (H, W, C) pixels where only the worker can decode the file
+    view: View  # relative to `data`

@@ -13,13 +13,12 @@ from pathlib import Path
 import numpy as np
 
 from shardkit.errors import DamageError, OptionError, ShardkitError, warn_once
+from shardkit.options import parse_bytes
 from shardkit.shards.format.index import BLOCK_BYTES, SAMPLE_ROW, Rows, checksum
 from shardkit.shards.format.part import Allocate, Members, Part, Recorder, read_rows
-from shardkit.sizes import parse_bytes
-from shardkit.storage.folder import local_path
 from shardkit.storage.local import LocalFolder
 from shardkit.storage.lock import locked
-from shardkit.storage.urls import redact
+from shardkit.storage.urls import local_path, redact
 
 _SPARE_SHARE, _SPARE_BYTES = 0.1, 10 << 30  # With no limit given, the lesser of these stays free.
 _SEAL = 8

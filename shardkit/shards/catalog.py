@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from shardkit.errors import DamageError, OptionError, ShardkitError, warn
-from shardkit.phrases import some
+from shardkit.errors import DamageError, OptionError, ShardkitError, some, warn
 from shardkit.shards.cache import Cache, CachedPart
 from shardkit.shards.foreign.part import open_tars
 from shardkit.shards.format.index import checksum

@@ -6,22 +6,23 @@ import itertools
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 from urllib.parse import unquote
 
-from shardkit.errors import MissingFileError, OptionError, ShardkitError
-from shardkit.phrases import some
+from shardkit.errors import MissingFileError, OptionError, ShardkitError, some
+from shardkit.shards.foreign.tar import Tar
 from shardkit.shards.format.index import BLOCKS_NAME
 from shardkit.shards.format.manifest import MANIFEST_NAME
-from shardkit.storage.folder import Entry, Folder, local_path, open_folder
+from shardkit.shards.format.names import JOB_NAME
+from shardkit.storage import open_folder
+from shardkit.storage.folder import Folder
 from shardkit.storage.local import LocalFolder
 from shardkit.storage.parallel import in_parallel
-from shardkit.storage.urls import is_web, redact, split_query
+from shardkit.storage.urls import is_web, local_path, redact, split_query
 
 Location = str | os.PathLike[str]
 Data = Location | Sequence[Location]
 
-JOB_NAME = "shardkit.job"  # there from the start of a write to its end
 TAR_SUFFIXES = (".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz", ".tar.zst")
 _PICTURES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm", ".avif")
 _FEW_PICTURES = 3  # as a dataset's card has; more make it a folder of images, whatever tars lie in it
@@ -38,15 +39,6 @@ class SplitsError(ShardkitError):
     """A place holds several datasets, each in a folder of its own."""
 
     splits: Sequence[str] = ()
-
-
-class Tar(NamedTuple):
-    folder: Folder
-    name: str
-    entry: Entry | None = None  # where a listing gave it
-
-    def describe(self) -> str:
-        return self.folder.describe(self.name)
 
 
 def find(data: Data, storage_options: Mapping[str, Any] | None) -> tuple[list[Folder], list[Tar]]:
@@ -70,11 +62,6 @@ def find(data: Data, storage_options: Mapping[str, Any] | None) -> tuple[list[Fo
             )
         seen.add(real)
     return [x for x in found if not isinstance(x, Tar)], [x for x in found if isinstance(x, Tar)]
-
-
-def concurrency_of(tars: Sequence[Tar]) -> int:
-    """Tars in several folders may lie on several disks."""
-    return min(32, sum({tar.folder.describe(): tar.folder.concurrency for tar in tars}.values()))
 
 
 def is_tar_name(name: str) -> bool:

@@ -13,10 +13,12 @@ from shardkit.images.codecs import decode
 from shardkit.shards.catalog import Catalog, check_sample, read_block
 from shardkit.shards.foreign.index import TarIndex, open_index
 from shardkit.shards.foreign.part import ForeignPart
+from shardkit.shards.foreign.tar import Tar, concurrency_of
 from shardkit.shards.format.index import SAMPLE_ROW, index_name
 from shardkit.shards.format.part import NativePart
-from shardkit.shards.locate import Data, SplitsError, Tar, concurrency_of, find
-from shardkit.storage.folder import Folder, TruncatedError, open_folder
+from shardkit.shards.locate import Data, SplitsError, find
+from shardkit.storage import open_folder
+from shardkit.storage.folder import Folder, TruncatedError
 from shardkit.storage.parallel import in_parallel
 
 _LONGEST_END = 1 << 20  # of the zeros after a shard's last sample

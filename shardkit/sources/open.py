@@ -13,7 +13,8 @@ from shardkit.sources.formats.python import read_python
 from shardkit.sources.formats.tars import is_tars, read_tars
 from shardkit.sources.sample import Source
 from shardkit.sources.values.classes import given_classes
-from shardkit.storage.folder import Folder, is_url
+from shardkit.storage.folder import Folder
+from shardkit.storage.urls import is_url
 
 _ARRANGING = ("classes", "split", "split_by", "seed")
 _PYTHON = ("classes", "box_format", "image_column", "label_column", "field_types")

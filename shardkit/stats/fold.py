@@ -26,8 +26,7 @@ from shardkit.shards.catalog import Catalog, open_catalog
 from shardkit.shards.locate import Data, NoShardsError
 from shardkit.stats.accumulator import Stats
 from shardkit.stats.image_folder import ImageFolderPart, ImageFolders
-from shardkit.storage.folder import is_url
-from shardkit.storage.urls import without_secrets
+from shardkit.storage.urls import is_url, without_secrets
 from shardkit.transforms.split import flatten
 
 _BATCH = 64

@@ -1,15 +1,10 @@
 """The one interface to a place that holds files."""
 
-import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
-from typing import Any, BinaryIO, NamedTuple, Protocol
-from urllib.parse import unquote
+from typing import BinaryIO, NamedTuple, Protocol
 
-from shardkit.errors import DamageError, OptionError, ShardkitError
-from shardkit.storage.urls import redact
-
-_REMOTE = ("s3", "s3a", "gs", "az", "abfs", "abfss", "http", "https")
+from shardkit.errors import DamageError, ShardkitError
 
 
 class TruncatedError(DamageError):
@@ -70,43 +65,3 @@ class Folder(Protocol):
 
     def remove(self, name: str) -> None:
         """Delete a file, if it exists."""
-
-
-def is_url(location: object) -> bool:
-    return isinstance(location, str) and "://" in location
-
-
-def open_folder(location: str | os.PathLike[str], storage_options: Mapping[str, Any] | None = None) -> Folder:
-    """Nothing is read or checked yet, but a remote folder looks up its credentials."""
-    from shardkit.storage.local import LocalFolder
-
-    if storage_options is not None and not isinstance(storage_options, Mapping):
-        raise OptionError(f"storage_options must be a dict, not {type(storage_options).__name__}.")
-    if (path := local_path(location)) is not None:
-        return LocalFolder(path)
-    url = str(location)
-    if url.partition("://")[0].lower() not in _REMOTE:
-        raise OptionError(
-            f"Cannot open {redact(url)}: a URL starts with s3://, gs://, az://, https:// or file://."
-        )
-    try:
-        from shardkit.storage.remote.folder import RemoteFolder
-
-        return RemoteFolder(url, storage_options or {})
-    except ModuleNotFoundError as error:
-        if error.name not in ("obstore", "boto3", "botocore"):
-            raise
-        raise ShardkitError(f'{redact(url)} needs {error.name}. Run: pip install "shardkit[s3]"') from None
-
-
-def local_path(location: str | os.PathLike[str]) -> str | None:
-    """The path of a location on this machine, file:// too. None for a remote one."""
-    text = os.fspath(location)
-    if text.lower().startswith("file://"):
-        path = unquote(text[7:])
-        path = path.removeprefix("localhost") if path.startswith("localhost/") else path
-        return path[1:] if os.name == "nt" and path[2:3] == ":" else path
-    scheme, found, rest = text.partition(":/")
-    if found and scheme in _REMOTE and not rest.startswith("/"):
-        raise OptionError(f"A URL needs two slashes, as in {scheme}://. Pass it as a string: Path drops one.")
-    return None if is_url(text) else text

@@ -4,7 +4,11 @@ import os
 import re
 from collections.abc import Mapping
 from typing import Any
+from urllib.parse import unquote
 
+from shardkit.errors import OptionError
+
+REMOTE_SCHEMES = ("s3", "s3a", "gs", "az", "abfs", "abfss", "http", "https")
 _SECRET_OPTION = re.compile("secret|token|key|password|sas", re.IGNORECASE)
 _SECRET_VARIABLE = re.compile(r"(AWS|AZURE|GOOGLE)_\w*(SECRET|TOKEN|KEY|KEY_ID|KEY_BASE64)")
 
@@ -33,3 +37,20 @@ def without_secrets(options: Mapping[str, Any] | None) -> dict[str, Any]:
 def environment_without_secrets() -> dict[str, str]:
     """This process's variables, less the object stores' keys, for a child that reads no storage."""
     return {name: value for name, value in os.environ.items() if not _SECRET_VARIABLE.fullmatch(name)}
+
+
+def local_path(location: str | os.PathLike[str]) -> str | None:
+    """The path of a location on this machine, file:// too. None for a remote one."""
+    text = os.fspath(location)
+    if text.lower().startswith("file://"):
+        path = unquote(text[7:])
+        path = path.removeprefix("localhost") if path.startswith("localhost/") else path
+        return path[1:] if os.name == "nt" and path[2:3] == ":" else path
+    scheme, found, rest = text.partition(":/")
+    if found and scheme in REMOTE_SCHEMES and not rest.startswith("/"):
+        raise OptionError(f"A URL needs two slashes, as in {scheme}://. Pass it as a string: Path drops one.")
+    return None if is_url(text) else text
+
+
+def is_url(location: object) -> bool:
+    return isinstance(location, str) and "://" in location

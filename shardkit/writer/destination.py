@@ -12,9 +12,15 @@ from typing import Any
 from shardkit.errors import DamageError, MissingFileError, ShardkitError
 from shardkit.shards.format.index import index_name
 from shardkit.shards.format.manifest import MANIFEST_NAME, parse_manifest
-from shardkit.shards.format.names import FIXED_NAMES, HUGGING_FACE_NAME, TIMM_NAME, is_output, is_partial
+from shardkit.shards.format.names import (
+    FIXED_NAMES,
+    HUGGING_FACE_NAME,
+    JOB_NAME,
+    TIMM_NAME,
+    is_output,
+    is_partial,
+)
 from shardkit.shards.format.side_files import splits_written
-from shardkit.shards.locate import JOB_NAME
 from shardkit.storage.folder import Folder
 from shardkit.storage.local import LocalFolder
 from shardkit.writer.job import Job

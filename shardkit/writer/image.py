@@ -11,8 +11,7 @@ from PIL import Image
 
 from shardkit import native
 from shardkit.errors import DamageError
-from shardkit.images.codecs import NPY_MAGIC, Pixels, decode
-from shardkit.images.encode import encode_jpeg, encode_npy, encode_png
+from shardkit.images.codecs import NPY_MAGIC, Pixels, decode, encode_jpeg, encode_npy, encode_png
 from shardkit.images.jpeg import build_index
 from shardkit.images.pillow import check_pixels, open_image, orientation, to_array, turn_upright
 from shardkit.images.render import draft_factor, resize_natively

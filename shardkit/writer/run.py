@@ -5,8 +5,7 @@ import functools
 from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
 
-from shardkit.errors import ShardkitError
-from shardkit.phrases import counted, some
+from shardkit.errors import ShardkitError, counted, some
 from shardkit.shards.format.manifest import MANIFEST_NAME
 from shardkit.shards.format.side_files import side_files
 from shardkit.sources.files.naming import family

@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from shardkit.errors import ShardkitError, printable
-from shardkit.phrases import counted
+from shardkit.errors import ShardkitError, counted, printable
 from shardkit.sources.sample import Problem
 
 _SHOWN = 20

@@ -7,14 +7,12 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from shardkit.errors import OptionError, warn
+from shardkit.errors import OptionError, counted, warn
 from shardkit.images.pillow import MAX_PIXELS
 from shardkit.native import warn_if_missing
-from shardkit.options import one_of, whole_number
-from shardkit.phrases import counted
-from shardkit.sizes import parse_bytes
+from shardkit.options import one_of, parse_bytes, whole_number
 from shardkit.sources.open import read_source
-from shardkit.storage.folder import open_folder
+from shardkit.storage import open_folder
 from shardkit.writer.destination import Destination
 from shardkit.writer.job import survey
 from shardkit.writer.options import make_recipe

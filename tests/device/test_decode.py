@@ -10,8 +10,7 @@ from torchvision.transforms.v2 import functional as F
 import shardkit as sk
 from shardkit.device import decode
 from shardkit.device.decode import decode_batch
-from shardkit.images.encoded import Encoded
-from shardkit.images.view import View
+from shardkit.images.view import Encoded, View
 from tests.device.backends import INTERPRETING, noise
 
 VIEWS = [

@@ -13,8 +13,7 @@ import shardkit as sk
 from shardkit import errors
 from shardkit.device import kernels
 from shardkit.device.decode import decode_batch
-from shardkit.images.encoded import Encoded
-from shardkit.images.view import View
+from shardkit.images.view import Encoded, View
 from tests.device.backends import noise
 
 ROOT = Path(__file__).parents[2]

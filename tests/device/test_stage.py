@@ -12,8 +12,7 @@ import shardkit as sk
 from shardkit.device.stage import DeviceStage
 from shardkit.draws import hashes
 from shardkit.fields.kinds import RESERVED, Kind
-from shardkit.images.encoded import Encoded
-from shardkit.images.view import View
+from shardkit.images.view import Encoded, View
 from tests.device.backends import no_waiting, noise
 
 FLOAT = v2.ToDtype(torch.float32, scale=True)

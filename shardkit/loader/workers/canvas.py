@@ -7,7 +7,7 @@ import numpy as np
 from shardkit.errors import OptionError
 from shardkit.fields.kinds import Kind
 from shardkit.images.codecs import MODES, Pixels
-from shardkit.images.encoded import Encoded
+from shardkit.images.view import Encoded
 from shardkit.loader.workers.collate import MixedSizesError, collate, place
 from shardkit.loader.workers.messages import Placed, Slot
 from shardkit.loader.workers.recipe import Recipe

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from shardkit.errors import OptionError
 from shardkit.fields.kinds import Kind
-from shardkit.images.encoded import Encoded
+from shardkit.images.view import Encoded
 from shardkit.loader.workers.messages import Placed, Slot
 
 _NUMBERS = {Kind.CLASS: np.int64, Kind.INT: np.int64, Kind.FLOAT: np.float32, Kind.BOOL: np.bool_}

@@ -11,10 +11,9 @@ from shardkit.draws import hashes, uniforms
 from shardkit.errors import DamageError, OptionError
 from shardkit.fields.objects import settle_objects
 from shardkit.images.codecs import MODES, Pixels, decode, plain_jpeg, plain_size
-from shardkit.images.encoded import Encoded
 from shardkit.images.render import Piece, Renderer
 from shardkit.images.sums import image_sums
-from shardkit.images.view import View
+from shardkit.images.view import Encoded, View
 from shardkit.loader.workers.canvas import Canvas
 from shardkit.loader.workers.collate import MixedSizesError
 from shardkit.loader.workers.messages import Fault, Result, Slot

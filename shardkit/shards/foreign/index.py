@@ -17,8 +17,8 @@ import xxhash
 from shardkit.errors import DamageError, MissingFileError, ShardkitError, warn, warn_once
 from shardkit.shards.foreign.members import Trait
 from shardkit.shards.foreign.scan import scan
+from shardkit.shards.foreign.tar import Tar
 from shardkit.shards.format.index import BLOCK_ROW, SAMPLE_ROW, Rows, checksum, cut_blocks
-from shardkit.shards.locate import Tar
 from shardkit.storage.folder import Entry, Folder, ReplacedError, RequestError
 from shardkit.storage.local import LocalFolder
 from shardkit.storage.lock import locked

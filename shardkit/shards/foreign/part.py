@@ -5,16 +5,15 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import xxhash
 
-from shardkit.errors import DamageError, MissingFileError, ShardkitError, warn
+from shardkit.errors import DamageError, MissingFileError, ShardkitError, some, warn
 from shardkit.fields.kinds import Kind
-from shardkit.phrases import some
 from shardkit.shards.foreign.index import TarIndex, open_index
 from shardkit.shards.foreign.members import Trait, lay_out
+from shardkit.shards.foreign.tar import Tar, concurrency_of
 from shardkit.shards.format.index import Rows, checksum
 from shardkit.shards.format.manifest import ImageSummary
 from shardkit.shards.format.part import Allocate, Members, Recorder, read_rows
 from shardkit.shards.format.record import Layout
-from shardkit.shards.locate import Tar, concurrency_of
 from shardkit.storage.folder import ReplacedError
 from shardkit.storage.parallel import in_parallel
 

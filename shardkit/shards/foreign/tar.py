@@ -3,10 +3,11 @@
 The standard library's reader takes a tar that is cut at or inside a header for a whole one.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from shardkit.errors import DamageError
+from shardkit.storage.folder import Entry, Folder
 
 Read = Callable[[int, int], memoryview]  # offset and length, which lie inside the file
 
@@ -23,6 +24,20 @@ _OTHER_FORMATS = {
     b"PK\x03\x04": "it is a zip file, not a tar. Unpack it, and give the folder to `shardkit write`",
     b"version https://git-lfs": "it is a Git LFS pointer, not the tar itself. Run `git lfs pull`",
 }
+
+
+class Tar(NamedTuple):
+    folder: Folder
+    name: str
+    entry: Entry | None = None  # where a listing gave it
+
+    def describe(self) -> str:
+        return self.folder.describe(self.name)
+
+
+def concurrency_of(tars: Sequence[Tar]) -> int:
+    """Tars in several folders may lie on several disks."""
+    return min(32, sum({tar.folder.describe(): tar.folder.concurrency for tar in tars}.values()))
 
 
 class Member(NamedTuple):

@@ -5,9 +5,9 @@ import re
 
 from shardkit.shards.format.index import BLOCKS_NAME
 from shardkit.shards.format.manifest import MANIFEST_NAME
-from shardkit.shards.locate import JOB_NAME
 from shardkit.storage.local import PARTIAL
 
+JOB_NAME = "shardkit.job"  # there from the start of a write to its end
 TIMM_NAME = "_info.json"
 OPEN_CLIP_NAME = "sizes.json"
 HUGGING_FACE_NAME = ".huggingface.yaml"

@@ -9,9 +9,8 @@ from typing import Any
 
 import xxhash
 
-from shardkit.errors import OptionError
+from shardkit.errors import OptionError, some
 from shardkit.fields.kinds import Kind
-from shardkit.phrases import some
 from shardkit.sources.files.naming import family
 from shardkit.sources.files.text import shown
 from shardkit.sources.sample import Problem, Sample, Source

@@ -8,9 +8,8 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from shardkit.errors import OptionError
+from shardkit.errors import OptionError, counted, some
 from shardkit.fields.kinds import RESERVED, Kind
-from shardkit.phrases import counted, some
 from shardkit.sources.collected import Draft
 from shardkit.sources.files.listing import IMAGE_ENDINGS, ending
 from shardkit.sources.files.naming import common_folder, folders_of

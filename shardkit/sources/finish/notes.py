@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from shardkit.errors import some
 from shardkit.fields.kinds import Kind
-from shardkit.phrases import some
 from shardkit.sources.files.naming import family, folders_of, split_of_folder
 from shardkit.sources.sample import Source
 

@@ -2,8 +2,7 @@
 
 from collections import defaultdict
 
-from shardkit.errors import ShardkitError
-from shardkit.phrases import counted, some
+from shardkit.errors import ShardkitError, counted, some
 from shardkit.sources.collected import Draft, Entry
 from shardkit.sources.files import naming as names
 from shardkit.sources.files.naming import family, folder_of, split_of_folder

@@ -7,8 +7,7 @@ from collections import defaultdict
 from itertools import chain
 from typing import Any
 
-from shardkit.errors import ShardkitError
-from shardkit.phrases import counted, some
+from shardkit.errors import ShardkitError, counted, some
 from shardkit.sources.collected import Draft, Entry
 from shardkit.sources.files.text import Fault, parse_json, read_text, shown
 from shardkit.sources.interpret.boxes import four_numbers, to_corners

@@ -6,9 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from shardkit.errors import OptionError, ShardkitError
+from shardkit.errors import OptionError, ShardkitError, counted, some
 from shardkit.options import one_of
-from shardkit.phrases import counted, some
 from shardkit.sources.collected import Draft, Options
 from shardkit.sources.files import naming as names
 from shardkit.sources.files.listing import Listing, ending, is_image, list_folder
@@ -28,7 +27,7 @@ from shardkit.sources.interpret.boxes import BOX_FORMATS
 from shardkit.sources.interpret.masks import attach_masks, check_mask_files, separate_masks
 from shardkit.sources.sample import Source
 from shardkit.sources.values.columns import FIELD_TYPES
-from shardkit.storage.folder import is_url
+from shardkit.storage.urls import is_url
 
 FORMATS = ("folders", "flat", "json", "table", "coco", "voc", "yolo", "labelme")
 

@@ -3,8 +3,7 @@
 import bisect
 from collections import defaultdict
 
-from shardkit.errors import ShardkitError
-from shardkit.phrases import counted, some
+from shardkit.errors import ShardkitError, counted, some
 from shardkit.sources.collected import Draft, Entry
 from shardkit.sources.files.naming import folder_of, is_image_folder, name_of, split_named
 from shardkit.sources.values.columns import clean

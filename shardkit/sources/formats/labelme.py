@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from shardkit.phrases import counted
+from shardkit.errors import counted
 from shardkit.sources.collected import Draft, Entry
 from shardkit.sources.files.listing import opened
 from shardkit.sources.files.naming import folder_of, name_of, stem_of

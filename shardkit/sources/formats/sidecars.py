@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from shardkit.phrases import counted, some
+from shardkit.errors import counted, some
 from shardkit.sources.collected import Draft, Entry
 from shardkit.sources.files.listing import ending
 from shardkit.sources.files.naming import common_folder, folder_of, name_of, stem_of

@@ -5,8 +5,7 @@ from collections.abc import Iterable
 from itertools import chain
 from typing import Any, NamedTuple
 
-from shardkit.errors import ShardkitError
-from shardkit.phrases import some
+from shardkit.errors import ShardkitError, some
 from shardkit.sources.collected import Draft, Entry
 from shardkit.sources.files.listing import IMAGE_ENDINGS, ending
 from shardkit.sources.files.naming import in_mask_folder, name_of, stem_of

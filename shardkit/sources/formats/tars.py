@@ -13,32 +13,25 @@ from typing import Any
 
 import numpy as np
 
-from shardkit.errors import DamageError, ShardkitError
+from shardkit.errors import DamageError, ShardkitError, some
 from shardkit.fields.kinds import Kind
-from shardkit.phrases import some
 from shardkit.shards.catalog import Catalog, check_sample, read_block
 from shardkit.shards.foreign.index import TarIndex, build, parse
 from shardkit.shards.foreign.members import decode_mask, members_by_extension
 from shardkit.shards.foreign.part import ForeignPart
-from shardkit.shards.foreign.tar import is_header
+from shardkit.shards.foreign.tar import Tar, concurrency_of, is_header
 from shardkit.shards.format.index import Rows
 from shardkit.shards.format.manifest import MANIFEST_NAME
+from shardkit.shards.format.names import JOB_NAME
 from shardkit.shards.format.part import NativePart
-from shardkit.shards.locate import (
-    JOB_NAME,
-    NoShardsError,
-    SplitsError,
-    Tar,
-    concurrency_of,
-    find,
-    is_pattern,
-    is_tar_name,
-)
+from shardkit.shards.locate import NoShardsError, SplitsError, find, is_pattern, is_tar_name
 from shardkit.sources.files.naming import family, split_of_file
 from shardkit.sources.sample import FileRange, Problem, Sample, Source
-from shardkit.storage.folder import Folder, local_path, open_folder
+from shardkit.storage import open_folder
+from shardkit.storage.folder import Folder
 from shardkit.storage.local import LocalFolder
 from shardkit.storage.parallel import in_parallel
+from shardkit.storage.urls import local_path
 
 _UNPACKERS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
 _COPY_BYTES = 8 << 20

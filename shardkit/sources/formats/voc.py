@@ -7,9 +7,8 @@ from xml.etree.ElementTree import Element
 
 import numpy as np
 
-from shardkit.errors import ShardkitError
+from shardkit.errors import ShardkitError, counted, some
 from shardkit.fields.rle import to_runs
-from shardkit.phrases import counted, some
 from shardkit.sources.collected import Draft, Entry
 from shardkit.sources.files.listing import image_sizes
 from shardkit.sources.files.naming import folder_of, name_of, stem_of

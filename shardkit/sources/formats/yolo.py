@@ -7,8 +7,7 @@ from collections import defaultdict
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from shardkit.errors import ShardkitError
-from shardkit.phrases import counted, some
+from shardkit.errors import ShardkitError, counted, some
 from shardkit.sources.collected import Draft, Entry
 from shardkit.sources.files import naming as names
 from shardkit.sources.files.listing import ending

@@ -8,9 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from shardkit.errors import OptionError, ShardkitError
+from shardkit.errors import OptionError, ShardkitError, counted, some
 from shardkit.fields.rle import to_runs
-from shardkit.phrases import counted, some
 from shardkit.sources.collected import Draft, Entry
 from shardkit.sources.files.listing import IMAGE_ENDINGS, ending
 from shardkit.sources.files.naming import folders_of, name_of, split_of_folder

@@ -11,9 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from shardkit.errors import DamageError, ShardkitError
+from shardkit.errors import DamageError, ShardkitError, counted, some
 from shardkit.images.pillow import MAX_PIXELS, open_image
-from shardkit.phrases import counted, some
 from shardkit.sources.collected import Draft, Entry
 from shardkit.sources.files import naming as names
 from shardkit.sources.files.listing import Listing, ending, find_images, image_sizes, opened

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from shardkit.errors import some
 from shardkit.fields.rle import to_runs
-from shardkit.phrases import some
 from shardkit.sources.collected import Draft, Entry
 from shardkit.sources.files.text import Fault, parse_json, shown
 from shardkit.sources.interpret.boxes import BOX_FORMATS, box_keys, four_numbers

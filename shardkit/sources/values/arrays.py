@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
-from shardkit.images.encode import encode_npy
+from shardkit.images.codecs import encode_npy
 from shardkit.images.pillow import open_image, to_array
 from shardkit.sources.files.text import MAX_DEPTH
 

@@ -13,7 +13,8 @@ from shardkit.sources.files.listing import ending
 from shardkit.sources.files.naming import name_of
 from shardkit.sources.files.text import Fault, lines_of, parse_json, parse_yaml, read_text, shown
 from shardkit.sources.values.columns import clean
-from shardkit.storage.folder import is_url, open_folder
+from shardkit.storage import open_folder
+from shardkit.storage.urls import is_url
 
 _NUMBER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 _WHOLE_FLOAT = re.compile(r"(0|-?[1-9][0-9]*)[.,]0+")

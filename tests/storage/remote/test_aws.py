@@ -7,7 +7,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from shardkit.errors import ShardkitError
-from shardkit.storage.folder import open_folder
+from shardkit.storage import open_folder
 from tools.fault_proxy import FaultProxy
 from tools.s3_server import KEY, SECRET
 

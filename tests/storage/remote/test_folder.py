@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 from shardkit.errors import DamageError, MissingFileError, OptionError, ShardkitError
-from shardkit.storage import cancel
-from shardkit.storage.folder import ReplacedError, open_folder
+from shardkit.storage import cancel, open_folder
+from shardkit.storage.folder import ReplacedError
 from shardkit.storage.remote import connection, upload
 from tools.s3_server import KEY, SECRET, free_port
 
