@@ -52,8 +52,9 @@ class Augment:
         given = {"brightness": brightness, "contrast": contrast, "saturation": saturation}
         spans = [_span(name, value) for name, value in given.items()]
         self._jitters = tuple(kind for kind, span in enumerate(spans) if span != (1, 1))
-        self._lowest = np.array([low for low, _ in spans])
-        self._spread = np.array([high - low for low, high in spans])
+        self._spans = np.array([(k, spans[k][0], spans[k][1] - spans[k][0]) for k in self._jitters]).T.copy()
+        self._last_pixel = np.array(self._crop or (1, 1))[:, None] - 1
+        self._chances = np.array([[self._flip], [self._grayscale]])
         self._normalises = mean is not None or std is not None
         self._mean, self._std = r.normalisation(
             "Augment", 0 if mean is None else mean, 1 if std is None else std
@@ -81,9 +82,9 @@ class Augment:
         uniforms = torch.rand(len(images), r.COLUMNS, dtype=torch.float64, device="cpu").numpy()
         self._check(channels, None)
         batch: Images = images if isinstance(images, torch.Tensor) else list(images)
-        return apply_recipe(
-            batch, self._recipe(dtype, None), self._draw(uniforms, sizes), torch.channels_last
-        )
+        recipe = self._recipe(dtype, None)
+        draws = self._draw(uniforms, sizes) if recipe.is_random else None
+        return apply_recipe(batch, recipe, draws, torch.channels_last)
 
     @property
     def _colours(self) -> bool:
@@ -121,19 +122,19 @@ class Augment:
 
     def _draw(self, uniforms: NDArray[np.float64], sizes: NDArray[np.int64]) -> NDArray[np.float32]:
         """A row of parameters for each row of uniforms. Resumed runs rest on which column feeds what."""
-        draws = np.zeros(uniforms.shape, np.float32)
-        if self._crop and len(draws):
-            slack = sizes - self._crop
-            if slack.min() < 0:
-                self._check(None, sizes[slack.min(1).argmin()].tolist())
-            draws[:, : r.FLIP] = np.floor(uniforms[:, : r.FLIP] * (slack + 1))
-        draws[:, r.FLIP : r.ORDER] = uniforms[:, r.FLIP : r.ORDER] < (self._flip, self._grayscale)
+        # NumPy is slow along rows of two or three values, so this works on the transpose.
+        columns, draws = uniforms.T.copy(), np.zeros(uniforms.shape[::-1], np.float32)
+        if self._crop and len(uniforms):
+            places = sizes.T - self._last_pixel  # how many places the crop can take along each axis
+            if places.min() < 1:
+                self._check(None, sizes[places.min(0).argmin()].tolist())
+            draws[: r.FLIP] = np.floor(columns[: r.FLIP] * places)
+        draws[r.FLIP : r.ORDER] = columns[r.FLIP : r.ORDER] < self._chances
         if count := len(self._jitters):
-            order = np.array(self._jitters)[uniforms[:, r.ORDER : r.ORDER + count].argsort(1)]
-            draws[:, r.ORDER : r.ORDER + count] = order
-            strengths = uniforms[:, r.FACTOR : r.FACTOR + count]
-            draws[:, r.FACTOR : r.FACTOR + count] = self._lowest[order] + self._spread[order] * strengths
-        return draws
+            kinds, lowest, spread = self._spans.take(columns[r.ORDER : r.ORDER + count].argsort(0), 1)
+            draws[r.ORDER : r.ORDER + count] = kinds
+            draws[r.FACTOR : r.FACTOR + count] = lowest + spread * columns[r.FACTOR : r.FACTOR + count]
+        return draws.T.copy()
 
 
 def _size(crop: Any) -> tuple[int, int] | None:

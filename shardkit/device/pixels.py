@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from shardkit import native
 from shardkit.device import host, kernels
 from shardkit.device import recipe as r
-from shardkit.device.transfer import upload
+from shardkit.device.transfer import upload, upload_array
 from shardkit.errors import OptionError
 
 Images = torch.Tensor | list[torch.Tensor]
@@ -68,8 +68,10 @@ def _apply(
         return out
     tracked = images.requires_grad and torch.is_grad_enabled()
     fits = channels in (1, 3) and images.dtype != torch.float64 and not tracked
-    if fits and kernels.attempt("pixels", images.device, images, recipe, draws, out) is not None:
-        return out
+    if fits and kernels.serves(images.device):
+        table = upload_array(draws, images.device) if draws is not None and recipe.is_random else None
+        if kernels.attempt("pixels", images.device, images, recipe, table, out) is not None:
+            return out
     if images.is_cpu and images.dtype == torch.uint8 and channels == 3 and native.BUILT:
         _in_c(images, recipe, np.zeros((count, r.COLUMNS), np.float32) if draws is None else draws, out)
         return out

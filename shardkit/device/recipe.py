@@ -28,6 +28,11 @@ class Recipe(NamedTuple):
     mean: tuple[float, ...] = (0.0,)
     std: tuple[float, ...] = (1.0,)
 
+    @property
+    def is_random(self) -> bool:
+        """Whether any step reads the draws."""
+        return bool(self.crop or self.flips or self.jitters or self.grays)
+
     def affine(self, channels: int) -> tuple[list[float], list[float]]:
         """The normalisation as a gain and a bias for each channel."""
         mean, std = (values * (channels // len(values)) for values in (self.mean, self.std))

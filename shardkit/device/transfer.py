@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from shardkit.errors import OptionError
 
@@ -50,6 +51,12 @@ def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     except (TypeError, RuntimeError):  # NumPy lacks the type.
         pinned.copy_(tensor)
     return pinned.to(device, non_blocking=True)
+
+
+def upload_array(array: NDArray[Any], device: torch.device) -> torch.Tensor:
+    """`upload` for a small table, in fewer calls."""
+    tensor = torch.from_numpy(array)
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 
 def upload_all(value: Any, device: torch.device, blocks: list[torch.Tensor]) -> Any:

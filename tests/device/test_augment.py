@@ -66,6 +66,25 @@ def test_crops_of_word_aligned_rows(device):
     assert_matches(noise(12, 3, 12, 268).to(device), {**EVERYTHING, "crop": (9, 261)})
 
 
+@pytest.mark.parametrize(
+    ("dtype", "step"), [(torch.float32, 1e-4), (torch.float16, 2**-9), (torch.bfloat16, 2**-6)]
+)
+@pytest.mark.parametrize(("size", "crop"), [((40, 45), (33, 36)), ((4, 7), (1, 4)), ((9, 300), (9, 300))])
+def test_widths_that_are_whole_quads(device, dtype, step, size, crop):
+    images = noise(8, 3, *size).to(device)
+    assert_matches(images, {**EVERYTHING, "crop": crop, "dtype": dtype}, step)
+    assert_matches(images[..., : crop[1]], {**NORM, "dtype": dtype}, step)
+    assert_matches(images[..., -crop[1] :], {"flip": 0.5, "dtype": dtype}, step)
+
+
+def test_batches_of_one_shape_at_any_alignment(device):
+    memory = noise(4 * 8 * 12 * 3 + 17).to(device)
+    for offset in 0, 0, 4, 1, 16, 4, 17:
+        images = memory[offset:][: 4 * 8 * 12 * 3].view(4, 8, 12, 3).permute(0, 3, 1, 2)
+        assert_matches(images, {**EVERYTHING, "crop": (5, 8)})
+        assert sk.Stats().update(images).std == sk.Stats().update(images.cpu().contiguous()).std
+
+
 @pytest.mark.parametrize("size", [(1, 1), (1, 600), (300, 1), (31, 290)])
 def test_odd_sizes(device, size):
     assert_matches(noise(3, 3, *size).to(device), {**EVERYTHING, "crop": size})

@@ -59,7 +59,7 @@ def test_the_kernels_compile(capability, monkeypatch):
         flip=0.5, brightness=1, contrast=1, saturation=1, grayscale=0.5, dtype=torch.bfloat16
     )
     # Triton makes a constant of any argument that is 1, which changes its type.
-    for images, kernel in (noise(2, 3, 64, 64), 40), (noise(1, 1, 1, 1), 1):
+    for images, kernel in (noise(2, 3, 64, 64), 40), (noise(1, 3, 1, 4), 1), (noise(1, 1, 1, 1), 1):
         augment(images)
         sk.Stats().update(images)
         sk.box_mean(images, kernel, count_include_pad=False)
@@ -67,7 +67,15 @@ def test_the_kernels_compile(capability, monkeypatch):
     view = View(0, 0, 8, 8, False, 4, 4, 0, 0, 4, 1, False, False)
     decode_batch([Encoded(noise(8, 8, 3).numpy(), view)], torch.device("cpu"))
     assert not kernels._failed
-    assert compiled.keys() == {"convert", "sum_luma", "tally", "means", "resize"}
+    assert compiled.keys() == {
+        "convert",
+        "sum_luma",
+        "convert_quads",
+        "sum_quads",
+        "tally",
+        "means",
+        "resize",
+    }
     assert all(asm["cubin"] and f".target sm_{capability}" in asm["ptx"] for asm in compiled.values())
 
 

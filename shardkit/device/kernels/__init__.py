@@ -20,8 +20,9 @@ def attempt(name: str, device: torch.device, *args: Any) -> Any:
         return None
     try:
         launch = importlib.import_module(f"{__name__}.{name}").launch
-        # Triton launches on the current device, wherever its arguments live.
-        with torch.cuda.device(device if device.type == "cuda" else -1):
+        if device.type != "cuda" or device.index == torch.cuda.current_device():
+            return launch(*args)
+        with torch.cuda.device(device):  # Triton launches on the current device, wherever its arguments live.
             return launch(*args)
     except torch.OutOfMemoryError:
         raise

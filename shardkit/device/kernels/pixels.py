@@ -2,20 +2,30 @@
 
 # mypy: allow-untyped-defs
 
-import numpy as np
+import functools
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
-from numpy.typing import NDArray
 
 from shardkit.device import recipe as r
-from shardkit.device.transfer import upload
-
-TOP, LEFT, FLIP, GRAY, ORDER, FACTOR, COLUMNS = map(
-    tl.constexpr, (r.TOP, r.LEFT, r.FLIP, r.GRAY, r.ORDER, r.FACTOR, r.COLUMNS)
+from shardkit.device.kernels import quads
+from shardkit.device.kernels.launcher import Launcher
+from shardkit.device.kernels.quads import (
+    BLUE,
+    COLUMNS,
+    CONTRAST,
+    FACTOR,
+    FLIP,
+    GRAY,
+    GREEN,
+    LEFT,
+    ORDER,
+    RED,
+    SATURATION,
+    TOP,
 )
-CONTRAST, SATURATION = tl.constexpr(r.CONTRAST), tl.constexpr(r.SATURATION)
-RED, GREEN, BLUE = map(tl.constexpr, r.LUMA)
 
 BLOCK = tl.constexpr(1024)  # pixels that a program holds
 SIDE = tl.constexpr(32)  # the same, as a square
@@ -23,25 +33,50 @@ PIECES = tl.constexpr(7)  # programs that share an image's mean
 
 
 def launch(
-    images: torch.Tensor, recipe: r.Recipe, draws: NDArray[np.float32] | None, out: torch.Tensor
+    images: torch.Tensor, recipe: r.Recipe, draws: torch.Tensor | None, out: torch.Tensor
 ) -> torch.Tensor | None:
-    count, channels, height, width = out.shape
-    steps = images.stride()
-    if max(channels * height * width, *(n * step for n, step in zip(images.shape[1:], steps[1:]))) >= 2**29:
-        return None  # Offsets within an image are 32-bit.
-    table = sums = None
-    if draws is not None and (recipe.crop or recipe.flips or recipe.jitters or recipe.grays):
-        table = upload(torch.from_numpy(draws), images.device)
-    packed = channels == 3 and steps[1] == 1 and steps[3] == 3
-    source = (images, table, height, width, *steps, recipe.scale, channels, packed, len(recipe.jitters))
-    if r.CONTRAST in recipe.jitters:
-        sums = torch.empty(count * PIECES.value, dtype=torch.float32, device=images.device)
-        sum_luma[(count * PIECES.value,)](sums, *source)
-    gain, bias = ((values * 3)[:3] for values in recipe.affine(channels))
-    by_rows = bool(recipe.crop or recipe.flips) or steps[2] != width * steps[3]
-    grid = (count * -(-height * width // BLOCK.value),)
-    convert[grid](out, sums, *gain, *bias, *source, by_rows, recipe.grays, out.is_contiguous())
+    word_aligned = images.dtype == torch.uint8 and images.data_ptr() % 4 == 0
+    plan = _plan(recipe, images.shape, images.stride(), word_aligned, out.is_contiguous())
+    if plan is None:
+        return None
+    sums = None
+    if plan.sum_luma is not None:
+        sums = torch.empty(plan.sums, dtype=torch.float32, device=images.device)
+        plan.sum_luma(sums, images, draws)
+    plan.convert(out, sums, images, draws)
     return out
+
+
+class _Plan(NamedTuple):
+    sums: int  # partial sums of grey, for contrast
+    sum_luma: Launcher | None
+    convert: Launcher
+
+
+@functools.lru_cache(maxsize=256)
+def _plan(
+    recipe: r.Recipe, shape: torch.Size, steps: tuple[int, ...], word_aligned: bool, planar: bool
+) -> _Plan | None:
+    count, channels = shape[:2]
+    height, width = recipe.crop or shape[2:]
+    if max(channels * height * width, *(n * step for n, step in zip(shape[1:], steps[1:]))) >= 2**29:
+        return None  # Offsets within an image are 32-bit.
+    packed = channels == 3 and steps[1] == 1 and steps[3] == 3
+    dense = not (recipe.crop or recipe.flips) and steps[2] == width * steps[3]
+    gain, bias = ((values * 3)[:3] for values in recipe.affine(channels))
+    pixels, jitters = height * width, len(recipe.jitters)
+    source: tuple[float, ...]
+    if packed and word_aligned and not planar and width % 4 == 0 and steps[0] % 4 == 0:
+        source = (pixels // 4, width // 4, steps[0], steps[2], recipe.scale, jitters)
+        sums, programs = count * quads.PIECES.value, count * triton.cdiv(pixels // 4, quads.BLOCK.value)
+        first = Launcher(quads.sum_quads, sums, *source)
+        second = Launcher(quads.convert_quads, programs, *source, *gain, *bias, dense)
+    else:
+        source = (height, width, *steps, recipe.scale, channels, packed, jitters)
+        sums, programs = count * PIECES.value, count * triton.cdiv(pixels, BLOCK.value)
+        first = Launcher(sum_luma, sums, *source)
+        second = Launcher(convert, programs, *source, *gain, *bias, not dense, recipe.grays, planar)
+    return _Plan(sums, first if r.CONTRAST in recipe.jitters else None, second)
 
 
 @triton.jit
@@ -77,9 +112,9 @@ def sum_luma(
 
 @triton.jit
 def convert(
-    out, sums, red_gain, green_gain, blue_gain, red_bias, green_bias, blue_bias,
-    images, draws, height, width, image_step, channel_step, row_step, column_step, scale,
+    out, sums, images, draws, height, width, image_step, channel_step, row_step, column_step, scale,
     CHANNELS: tl.constexpr, PACKED: tl.constexpr, JITTERS: tl.constexpr,
+    red_gain, green_gain, blue_gain, red_bias, green_bias, blue_bias,
     BY_ROWS: tl.constexpr, GRAYS: tl.constexpr, PLANAR: tl.constexpr,
 ):  # fmt: skip
     if PACKED:

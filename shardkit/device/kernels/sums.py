@@ -2,12 +2,16 @@
 
 # mypy: allow-untyped-defs
 
+import functools
+
 import torch
 import triton
 import triton.language as tl
 
-BLOCK = tl.constexpr(2048)  # bytes
-STEPS = 32  # blocks that a program takes at most, which keeps its sum of squares within 32 bits
+from shardkit.device.kernels.launcher import Launcher
+
+THREADS = tl.constexpr(128)
+STEPS = 8  # that a program takes at most. Its sum of squares stays within 32 bits up to 31.
 
 
 def launch(images: torch.Tensor) -> torch.Tensor | None:
@@ -15,37 +19,91 @@ def launch(images: torch.Tensor) -> torch.Tensor | None:
     count, channels, height, width = images.shape
     if channels * height * width >= 2**30:
         return None  # Offsets within an image are 32-bit.
-    interleaved = channels if channels <= 4 and images.is_contiguous(memory_format=torch.channels_last) else 1
-    if interleaved == 1:
-        images = images.contiguous()
-    size = interleaved * height * width
-    pieces = -(-size // (BLOCK.value * STEPS * interleaved)) * interleaved
+    interleaved = 3 if channels == 3 and images.is_contiguous(memory_format=torch.channels_last) else 1
+    pieces, launcher = _plan(count * channels // interleaved, interleaved * height * width, interleaved)
     out = torch.empty((count, channels, pieces, 4), dtype=torch.int64, device=images.device)
-    tally[(count * channels // interleaved * pieces,)](images, out, size, pieces, interleaved)
+    launcher(images if interleaved == 3 else images.contiguous(), out)
     return out
+
+
+@functools.lru_cache(maxsize=256)
+def _plan(count: int, size: int, channels: int) -> tuple[int, Launcher]:
+    pieces = triton.cdiv(size, 16 * channels * THREADS.value * STEPS)
+    return pieces, Launcher(tally, count * pieces, size, pieces, channels, warps=THREADS.value // 32)
 
 
 @triton.jit
 def tally(images, out, size, pieces, CHANNELS: tl.constexpr):
-    """`pieces` is a multiple of CHANNELS, so each lane meets only one channel and the loads stay wide."""
+    """A thread takes 16 pixels a step, so the channel of each of its bytes is known at compile time."""
     index, piece = tl.program_id(0) // pieces, tl.program_id(0) % pieces
     image = images + index.to(tl.int64) * size
-    lane = piece * BLOCK + tl.arange(0, BLOCK)
-    total = tl.zeros([BLOCK], tl.uint32)
-    squares, low, high = total, total + 255, total
-    step = pieces * BLOCK
-    whole = size // step * step
-    for start in tl.range(0, whole, step, loop_unroll_factor=4):
-        x = tl.load(image + start + lane).to(tl.uint32)
-        total, squares, low, high = total + x, squares + x * x, tl.minimum(low, x), tl.maximum(high, x)
-    inside = whole + lane < size
-    x = tl.load(image + whole + lane, inside, 0).to(tl.uint32)
-    total, squares, high = total + x, squares + x * x, tl.maximum(high, x)
-    low = tl.where(inside, tl.minimum(low, x), low)
-    for channel in tl.static_range(CHANNELS):
-        mine = lane % CHANNELS == channel
-        at = out + ((index.to(tl.int64) * CHANNELS + channel) * pieces + piece) * 4
-        tl.store(at, tl.sum(tl.where(mine, total, 0)))
-        tl.store(at + 1, tl.sum(tl.where(mine, squares, 0)))
-        tl.store(at + 2, tl.min(tl.where(mine, low, 255)))
-        tl.store(at + 3, tl.max(tl.where(mine, high, 0)))
+    STEP: tl.constexpr = 16 * CHANNELS * THREADS
+    lane = tl.arange(0, THREADS)[:, None] * 16 * CHANNELS + tl.arange(0, 16)[None, :]
+    zero = tl.zeros([THREADS], tl.uint32)
+    red = (zero, zero, zero + 255, zero)
+    green, blue = red, red
+    whole = size // STEP * STEP
+    for start in range(piece * STEP, whole, pieces * STEP):
+        red, green, blue = _step(image, start + lane, None, red, green, blue, CHANNELS)
+    if piece == pieces - 1:
+        red, green, blue = _step(image, whole + lane, size, red, green, blue, CHANNELS)
+    out += (index.to(tl.int64) * CHANNELS * pieces + piece) * 4
+    _store(out, red)
+    if CHANNELS == 3:
+        _store(out + 4 * pieces, green)
+        _store(out + 8 * pieces, blue)
+
+
+@triton.jit
+def _step(image, at, size, red, green, blue, CHANNELS: tl.constexpr):
+    """Adds the bytes from these offsets on. `size` is None where they all lie inside the image."""
+    a = _load(image, at, size)
+    if CHANNELS == 1:
+        red = _add(red, a)
+    else:
+        b, c = _load(image, at + 16, size), _load(image, at + 32, size)
+        red, green, blue = (
+            _add(red, _pick(a, b, c, 0)),
+            _add(green, _pick(a, b, c, 1)),
+            _add(blue, _pick(a, b, c, 2)),
+        )
+    return red, green, blue
+
+
+@triton.jit
+def _load(image, at, size):
+    """The bytes, and the same again for the minimum. Outside the image they are 0 and 255."""
+    if size is None:
+        x = tl.load(image + at).to(tl.uint32)
+        both = x, x
+    else:
+        x = tl.load(image + at, at < size, 0).to(tl.uint32)
+        both = x, tl.where(at < size, x, 255)
+    return both
+
+
+@triton.jit
+def _pick(a, b, c, CHANNEL: tl.constexpr):
+    """One channel of three runs of 16 bytes. In each column, exactly one of the runs has that channel."""
+    column = tl.arange(0, 16)[None, :]
+    first, second = column % 3 == CHANNEL, (column + 16) % 3 == CHANNEL
+    return tl.where(first, a[0], tl.where(second, b[0], c[0])), tl.where(
+        first, a[1], tl.where(second, b[1], c[1])
+    )
+
+
+@triton.jit
+def _add(totals, values):
+    total, squares, low, high = totals
+    x, for_minimum = values
+    total, squares = total + tl.sum(x, 1), squares + tl.sum(x * x, 1)
+    return total, squares, tl.minimum(low, tl.min(for_minimum, 1)), tl.maximum(high, tl.max(x, 1))
+
+
+@triton.jit
+def _store(out, totals):
+    total, squares, low, high = totals
+    tl.store(out, tl.sum(total))
+    tl.store(out + 1, tl.sum(squares))
+    tl.store(out + 2, tl.min(low))
+    tl.store(out + 3, tl.max(high))
