@@ -116,7 +116,7 @@ def shuffle_quality(_: Path) -> None:
     stored = sorted_labels[permutation(0, 0, "write", samples)]
     runs = order.undealt(np.full(samples // IMAGES_A_BLOCK, IMAGES_A_BLOCK), 0, 0, True, ())
     batches = [
-        batch for batch, _ in order.schedule(runs, 0, 0, order.Geometry(1, size, 128, True), 0, 0).batches
+        batch for batch, _ in order.schedule(runs, 0, 0, order.Batching(1, size, 128, True), 0, 0).batches
     ]
     ideal = np.random.default_rng(0).permutation(samples)[: len(batches) * size].reshape(-1, size)
     for title, labels, which in (
@@ -130,7 +130,7 @@ def shuffle_quality(_: Path) -> None:
 def planning(_: Path) -> None:
     counts, geometry = (
         np.full(100_000_000 // IMAGES_A_BLOCK, IMAGES_A_BLOCK),
-        order.Geometry(1024, 256, 128, False),
+        order.Batching(1024, 256, 128, False),
     )
 
     def plan(progress: order.Progress) -> None:

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from shardkit.device import recipe as r
-from shardkit.device.pixels import Images, apply_recipe, describe_images
+from shardkit.device import ops
+from shardkit.device.fused import Images, apply_fused, describe_images
 from shardkit.errors import OptionError
 
 Jitter = float | Sequence[float] | None
@@ -56,10 +56,10 @@ class Augment:
         self._last_pixel = np.array(self._crop or (1, 1))[:, None] - 1
         self._chances = np.array([[self._flip], [self._grayscale]])
         self._normalises = mean is not None or std is not None
-        self._mean, self._std = r.normalisation(
+        self._mean, self._std = ops.normalisation(
             "Augment", 0 if mean is None else mean, 1 if std is None else std
         )
-        if dtype is not None and dtype not in r.FLOATS:
+        if dtype is not None and dtype not in ops.FLOATS:
             raise OptionError(f"Augment's dtype must be torch.float32, float16 or bfloat16, not {dtype!r}.")
         self._dtype = dtype
         shown = {"crop": self._crop, "flip": self._flip, **given, "grayscale": self._grayscale}
@@ -79,12 +79,12 @@ class Augment:
         if isinstance(images, list | tuple) and not images:
             return []
         dtype, channels, sizes = describe_images("Augment", images)
-        uniforms = torch.rand(len(images), r.COLUMNS, dtype=torch.float64, device="cpu").numpy()
+        uniforms = torch.rand(len(images), ops.COLUMNS, dtype=torch.float64, device="cpu").numpy()
         self._check(channels, None)
         batch: Images = images if isinstance(images, torch.Tensor) else list(images)
-        recipe = self._recipe(dtype, None)
-        draws = self._draw(uniforms, sizes) if recipe.is_random else None
-        return apply_recipe(batch, recipe, draws, torch.channels_last)
+        fused_ops = self._fused(dtype, None)
+        draws = self._draw(uniforms, sizes) if fused_ops.is_random else None
+        return apply_fused(batch, fused_ops, draws, torch.channels_last)
 
     @property
     def _colours(self) -> bool:
@@ -92,7 +92,7 @@ class Augment:
 
     def _check(self, channels: int | None, size: Sequence[int] | None) -> None:
         if channels is not None:
-            r.check_channels("Augment", self._mean, self._std, channels)
+            ops.check_channels("Augment", self._mean, self._std, channels)
             if self._colours and channels not in (1, 3):
                 raise OptionError(
                     f"Augment's colour steps need 1 or 3 channels, and the images have {channels}. "
@@ -104,19 +104,19 @@ class Augment:
                 f"{size[0]}x{size[1]}. Crop less, or resize the images first."
             )
 
-    def _recipe(self, dtype: torch.dtype, before: r.Recipe | None) -> r.Recipe:
+    def _fused(self, dtype: torch.dtype, before: ops.FusedOps | None) -> ops.FusedOps:
         """These steps for images of this type, joined to a conversion that comes before them."""
         if before is None:
-            if not dtype.is_floating_point and dtype not in r.FULL_SCALE:
+            if not dtype.is_floating_point and dtype not in ops.FULL_SCALE:
                 raise OptionError(f"Augment takes uint8, uint16 or float images, not {dtype}.")
-            before = r.Recipe(
-                dtype if dtype.is_floating_point else torch.float32, 1 / r.FULL_SCALE.get(dtype, 1)
+            before = ops.FusedOps(
+                dtype if dtype.is_floating_point else torch.float32, 1 / ops.FULL_SCALE.get(dtype, 1)
             )
-        elif self._colours and dtype in r.FULL_SCALE and before.scale == 1:
+        elif self._colours and dtype in ops.FULL_SCALE and before.scale == 1:
             raise OptionError("Augment's colour steps need values from 0 to 1. Give ToDtype scale=True.")
         mean, std = (self._mean, self._std) if self._normalises else (before.mean, before.std)
         flips, grays = self._flip > 0, self._grayscale > 0
-        return r.Recipe(
+        return ops.FusedOps(
             self._dtype or before.dtype, before.scale, self._crop, flips, self._jitters, grays, mean, std
         )
 
@@ -128,12 +128,14 @@ class Augment:
             places = sizes.T - self._last_pixel  # how many places the crop can take along each axis
             if places.min() < 1:
                 self._check(None, sizes[places.min(0).argmin()].tolist())
-            draws[: r.FLIP] = np.floor(columns[: r.FLIP] * places)
-        draws[r.FLIP : r.ORDER] = columns[r.FLIP : r.ORDER] < self._chances
+            draws[: ops.FLIP] = np.floor(columns[: ops.FLIP] * places)
+        draws[ops.FLIP : ops.ORDER] = columns[ops.FLIP : ops.ORDER] < self._chances
         if count := len(self._jitters):
-            kinds, lowest, spread = self._spans.take(columns[r.ORDER : r.ORDER + count].argsort(0), 1)
-            draws[r.ORDER : r.ORDER + count] = kinds
-            draws[r.FACTOR : r.FACTOR + count] = lowest + spread * columns[r.FACTOR : r.FACTOR + count]
+            kinds, lowest, spread = self._spans.take(columns[ops.ORDER : ops.ORDER + count].argsort(0), 1)
+            draws[ops.ORDER : ops.ORDER + count] = kinds
+            draws[ops.FACTOR : ops.FACTOR + count] = (
+                lowest + spread * columns[ops.FACTOR : ops.FACTOR + count]
+            )
         return draws.T.copy()
 
 

@@ -15,11 +15,11 @@ import torch.nn.functional as F
 
 from shardkit import native
 from shardkit.device import host, kernels
-from shardkit.device.recipe import FLOATS, FULL_SCALE
+from shardkit.device.ops import FLOATS, FULL_SCALE
 from shardkit.errors import OptionError
 
 
-class Window(NamedTuple):
+class BoxAxis(NamedTuple):
     """Along one axis."""
 
     length: int
@@ -59,7 +59,7 @@ def box_mean(
         found = f"{x.dtype} of shape {tuple(x.shape)}" if isinstance(x, torch.Tensor) else type(x).__name__
         raise OptionError(f"box_mean takes a real (N, C, H, W), (C, H, W) or (H, W) tensor, and got {found}.")
     sizes = _pair("kernel_size", kernel_size, 1), _pair("stride", stride, 1), _pair("padding", padding, 0)
-    rows, columns = (_window(*axis, bool(count_include_pad)) for axis in zip(x.shape[-2:], *sizes))
+    rows, columns = (_axis(*axis, bool(count_include_pad)) for axis in zip(x.shape[-2:], *sizes))
     batch = x[(None,) * (4 - x.ndim)]
     channels_last = not batch.is_contiguous() and batch.is_contiguous(memory_format=torch.channels_last)
     dtype = x.dtype if x.is_floating_point() else torch.float32
@@ -92,7 +92,7 @@ def _pair(name: str, value: Any, least: int) -> tuple[int, int]:
     return int(pair[0]), int(pair[-1])
 
 
-def _window(length: int, kernel: int, stride: int, padding: int, count_padding: bool) -> Window:
+def _axis(length: int, kernel: int, stride: int, padding: int, count_padding: bool) -> BoxAxis:
     if padding > kernel // 2:
         raise OptionError(
             f"box_mean's padding of {padding} is more than half its kernel of {kernel}. Pad less."
@@ -102,23 +102,23 @@ def _window(length: int, kernel: int, stride: int, padding: int, count_padding: 
             f"box_mean's kernel of {kernel} is larger than the image's side of {length} with {padding} of "
             "padding at each end. Use a smaller kernel, or more padding."
         )
-    return Window(length, kernel, min(stride, length + 1), padding, count_padding)
+    return BoxAxis(length, kernel, min(stride, length + 1), padding, count_padding)
 
 
-def _along_rows(x: torch.Tensor, window: Window) -> torch.Tensor:
-    length, kernel, stride, padding, count_padding = window
-    blocks = F.pad(x, (padding, (window.blocks + 1) * kernel - length - padding))
-    blocks = blocks.unflatten(-1, (window.blocks + 1, kernel))
+def _along_rows(x: torch.Tensor, axis: BoxAxis) -> torch.Tensor:
+    length, kernel, stride, padding, count_padding = axis
+    blocks = F.pad(x, (padding, (axis.blocks + 1) * kernel - length - padding))
+    blocks = blocks.unflatten(-1, (axis.blocks + 1, kernel))
     ends = blocks[..., :-1, :].flip(-1).cumsum(-1).flip(-1)
     heads = F.pad(blocks[..., 1:, :-1].cumsum(-1), (1, 0))
-    sums = (ends + heads).flatten(-2)[..., : (window.outputs - 1) * stride + 1 : stride]
+    sums = (ends + heads).flatten(-2)[..., : (axis.outputs - 1) * stride + 1 : stride]
     if count_padding:
         return sums / kernel
-    starts = torch.arange(window.outputs, device=x.device) * stride - padding
+    starts = torch.arange(axis.outputs, device=x.device) * stride - padding
     return sums / ((starts + kernel).clamp(max=length) - starts.clamp(min=0))
 
 
-def _in_c(planes: torch.Tensor, rows: Window, columns: Window) -> torch.Tensor:
+def _in_c(planes: torch.Tensor, rows: BoxAxis, columns: BoxAxis) -> torch.Tensor:
     is_float = planes.dtype != torch.uint8
     pixels = (planes.float() if is_float else planes).contiguous().numpy()
     count, channels = len(planes), planes.shape[3]

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from shardkit.device.recipe import FLIP, LEFT, TOP
+from shardkit.device.ops import FLIP, LEFT, TOP
 from shardkit.errors import OptionError, printable
 from shardkit.fields.kinds import Kind
 from shardkit.fields.objects import settle_objects

@@ -11,12 +11,12 @@ import torch
 from numpy.typing import NDArray
 
 from shardkit.device.augment import Augment
+from shardkit.device.convert import Conversion
 from shardkit.device.decode import decode_batch
+from shardkit.device.fused import apply_fused, describe_images
 from shardkit.device.generators import generators_for, restored, seed_all
 from shardkit.device.objects import move_annotations
-from shardkit.device.pixels import apply_recipe, describe_images
-from shardkit.device.recipe import COLUMNS
-from shardkit.device.tail import Tail
+from shardkit.device.ops import COLUMNS
 from shardkit.device.transfer import checked_device, upload_all
 from shardkit.draws import hashes, uniforms
 from shardkit.errors import OptionError
@@ -60,7 +60,7 @@ class DeviceStage:
         if augment is not None and (not callable(augment) or isinstance(augment, type)):
             raise OptionError(f"augment must be sk.Augment(...) or a function of a batch, not {augment!r}.")
         self._memory_format = memory_format
-        self._tail = Tail(tail)
+        self._tail = Conversion(tail)
         fused = isinstance(augment, Augment) and type(augment).__call__ is Augment.__call__
         self._augment = augment if fused and isinstance(augment, Augment) else None
         self._hook = None if fused else augment
@@ -196,14 +196,14 @@ class DeviceStage:
     def _converted(self, images: Any, draws: NDArray[np.float32] | None) -> Any:
         dtype, channels, _ = describe_images("Augment", images)
         self.check(channels, None)
-        unfused, recipe = self._tail.fold(dtype)
+        unfused, fused_ops = self._tail.fold(dtype)
         for step in unfused:
             images, dtype = _each(images, step), getattr(step, "dtype", dtype)
         if self._augment:
-            recipe = self._augment._recipe(dtype, recipe)
-        if recipe is None:
+            fused_ops = self._augment._fused(dtype, fused_ops)
+        if fused_ops is None:
             return self._laid_out(images)
-        return apply_recipe(images, recipe, draws, self._memory_format)
+        return apply_fused(images, fused_ops, draws, self._memory_format)
 
     def _laid_out(self, images: torch.Tensor) -> torch.Tensor:
         applies = images.ndim == 4 or self._memory_format == torch.contiguous_format

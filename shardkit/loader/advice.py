@@ -25,15 +25,15 @@ def remedies(setup: Setup) -> Iterator[Remedy]:
     """Those that could act on these images, and that leave the transform's meaning as it is."""
     if is_foreign(setup):
         return
-    images, recipe = _images(setup), setup.recipe
+    images, spec = _images(setup), setup.spec
     encoding, (height, width) = max(images.encodings, key=images.encodings.__getitem__), _usual_size(images)
-    first = next((step for step in recipe.steps if not isinstance(step, Flip)), None)
+    first = next((step for step in spec.steps if not isinstance(step, Flip)), None)
     resize: dict[str, Any] = {}
     # A plain crop is of pixels at their stored scale, which a smaller image would change.
     if isinstance(first, Resize | RandomResizedCrop) and first.size:
         crops = isinstance(first, RandomResizedCrop)
         size = first.output(height, width) if isinstance(first, Resize) else first.size
-        may_draft = encoding == "jpg" and not recipe.draft and recipe.product == "pixels"
+        may_draft = encoding == "jpg" and not spec.draft and spec.product == "pixels"
         if may_draft and draft_factor(View.whole(height, width).resized(*size, False)) > 1:
             yield Remedy("draft=True (pixels change slightly)", {}, {"draft": True})
         side = max(first.size) * 8 // 7 if crops else max(first.size)

@@ -11,13 +11,13 @@ from shardkit.errors import OptionError, printable, warn
 from shardkit.fields.kinds import Kind
 from shardkit.images.codecs import MODES
 from shardkit.images.render import native_resize_is_exact
-from shardkit.loader.workers.recipe import Recipe
+from shardkit.loader.workers.spec import WorkerSpec
 from shardkit.native import warn_if_missing
 from shardkit.options import one_of
 from shardkit.shards.catalog import Catalog
 from shardkit.transforms.classic import name_of
 from shardkit.transforms.crops import Flip, RandomResizedCrop, Resize
-from shardkit.transforms.per_sample import Hooks
+from shardkit.transforms.per_sample import UserSteps
 from shardkit.transforms.split import split
 
 
@@ -55,8 +55,8 @@ class Setup:
         self.plan = plan = split(transform, annotated=annotated, wide=mode == "I;16")
         if annotated and plan.worker:
             reads["image"] = Kind.IMAGE
-        hooked = "image" in reads and (bool(plan.worker) or sample_transform is not None)
-        if decode == "device" and (hooked or mode != "RGB" or draft):
+        runs_user_steps = "image" in reads and (bool(plan.worker) or sample_transform is not None)
+        if decode == "device" and (runs_user_steps or mode != "RGB" or draft):
             raise OptionError(
                 'With decode="device" workers never see pixels, so it works only in RGB, with no draft, no '
                 "sample_transform and no worker step in transform. Move such steps to augment=."
@@ -68,13 +68,13 @@ class Setup:
         ):
             warn("draft only speeds up a resize at the head of the transform, so here it does nothing.")
         largest = max(part.images.largest for part in catalog.parts)
-        self.recipe = Recipe(
+        self.spec = WorkerSpec(
             seed=seed,
             layouts=[(part.layout, part.checksummed) for part in catalog.parts],
             reads=reads,
             gives=gives,
             steps=plan.decoder,
-            hooks=Hooks(plan.worker, sample_transform, reads) if hooked else None,
+            user_steps=UserSteps(plan.worker, sample_transform, reads) if runs_user_steps else None,
             mode=mode,
             stack=plan.fixes_size or "boxes" not in catalog.fields,
             empty_size=plan.size or (max(largest[0], 1), max(largest[1], 1)),
@@ -86,16 +86,16 @@ class Setup:
         self.stage = DeviceStage(
             device=device, memory_format=memory_format, tail=plan.tail, augment=augment, fields=reads
         )
-        if not hooked:
+        if not runs_user_steps:
             self.stage.check(MODES[mode][0], plan.size)
         warn_if_missing()
 
     def check_sizes(self, batch_size: int) -> None:
         """Refuse mixed sizes at the first batch, and not at whichever one happens to mix them."""
-        recipe, parts = self.recipe, self.catalog.parts
+        spec, parts = self.spec, self.catalog.parts
         sizes = {size for part in parts for size in (part.images.smallest, part.images.largest)} - {(0, 0)}
-        unchanged = recipe.hooks is None and all(isinstance(step, Flip) for step in recipe.steps)
-        stacks = recipe.stack and any(kind in (Kind.IMAGE, Kind.MASK) for kind in recipe.reads.values())
+        unchanged = spec.user_steps is None and all(isinstance(step, Flip) for step in spec.steps)
+        stacks = spec.stack and any(kind in (Kind.IMAGE, Kind.MASK) for kind in spec.reads.values())
         if batch_size > 1 and stacks and unchanged and len(sizes) > 1:
             (low_h, *_, high_h), (low_w, *_, high_w) = (sorted(sides) for sides in zip(*sizes))
             raise OptionError(
@@ -115,9 +115,9 @@ class Setup:
             raise OptionError(f'fields asks for "{missing[0]}", which sample_transform did not return.')
         return tuple(batch[name] for name in self.fields)
 
-    def pickled_recipe(self) -> bytes:
+    def pickled_spec(self) -> bytes:
         try:
-            pickled: bytes = cloudpickle.dumps(self.recipe)
+            pickled: bytes = cloudpickle.dumps(self.spec)
             return pickled
         except Exception as error:
             named = [(f"The transform step {name_of(step)}", step) for step in self.plan.worker]
@@ -132,10 +132,10 @@ class Setup:
             raise
 
     def describe(self) -> list[str]:
-        plan, recipe = self.plan, self.recipe
-        decoder = plan.decoder_names + ["draft"] * recipe.draft
+        plan, spec = self.plan, self.spec
+        decoder = plan.decoder_names + ["draft"] * spec.draft
         worker = [name_of(step) for step in plan.worker] + ["sample_transform"] * bool(self._sample_transform)
-        decodes = "decoder (on the device)" if recipe.product == "encoded" else "decoder"
+        decodes = "decoder (on the device)" if spec.product == "encoded" else "decoder"
         stages = {decodes: decoder, "worker": worker, "batch": self.stage.describe()}
         lines = [f"{where}: {', '.join(steps) or '-'}" for where, steps in stages.items()]
         return lines + plan.explain_blocker()

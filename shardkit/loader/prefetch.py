@@ -10,8 +10,8 @@ from typing import Any
 
 from shardkit.errors import ShardkitError, warn
 from shardkit.loader.order.schedule import Schedule
-from shardkit.loader.reader import Window
-from shardkit.loader.stages import Made, Making, Pipeline
+from shardkit.loader.reader import ReadAhead
+from shardkit.loader.stages import Decoded, Decoding, Stages
 
 STALL_SECONDS = 60.0
 CLOSED = "The loader was closed during this pass. A new pass starts it again."
@@ -28,38 +28,38 @@ class Stream:
     With no workers, the caller's thread does both. An error reaches the caller when its batch is due.
     """
 
-    def __init__(self, pipeline: Pipeline, schedules: Iterator[Schedule], timeout: float | None) -> None:
-        self._pipeline, self._timeout = pipeline, timeout
+    def __init__(self, stages: Stages, schedules: Iterator[Schedule], timeout: float | None) -> None:
+        self._stages, self._timeout = stages, timeout
         self._stop = threading.Event()
         # One for each thread, since waking one that has nothing to do costs more than a batch's bookkeeping.
         lock = threading.RLock()
         self._feeder, self._sender, self._consumer = (threading.Condition(lock) for _ in range(3))
-        self._tickets = Window(pipeline.reader, schedules, self._stop).tickets(self._await_read)
-        self._making: deque[Making | BaseException] = deque()
-        self._made: deque[Made | BaseException] = deque()
+        self._requests = ReadAhead(stages.reader, schedules, self._stop).requests(self._await_read)
+        self._decoding: deque[Decoding | BaseException] = deque()
+        self._decoded: deque[Decoded | BaseException] = deque()
         self._reading = ""
         self._threads = [
             threading.Thread(target=self._relay, args=(step, out), name="shardkit-stream", daemon=True)
-            for step, out in ((self._feed, self._making), (self._send, self._made))
-            if pipeline.workers
+            for step, out in ((self._feed, self._decoding), (self._send, self._decoded))
+            if stages.workers
         ]
         for thread in self._threads:
             thread.start()
 
-    def take(self) -> Made:
-        pipeline = self._pipeline
-        if pipeline.pool is None:
-            if (ticket := next(self._tickets, None)) is None:
+    def take(self) -> Decoded:
+        stages = self._stages
+        if stages.pool is None:
+            if (request := next(self._requests, None)) is None:
                 raise ShardkitError(CLOSED)
-            return pipeline.finish(pipeline.begin(ticket, self._stop))
+            return stages.finish(stages.begin(request, self._stop))
         with self._consumer:
-            self._await_as_consumer(lambda: bool(self._made))
-            made = self._made.popleft()
+            self._await_as_consumer(lambda: bool(self._decoded))
+            decoded = self._decoded.popleft()
             self._sender.notify()
-        pipeline.pool.report_deaths()
-        if isinstance(made, BaseException):
-            raise made
-        return made
+        stages.pool.report_deaths()
+        if isinstance(decoded, BaseException):
+            raise decoded
+        return decoded
 
     def interrupt(self) -> None:
         self._stop.set()
@@ -71,10 +71,10 @@ class Stream:
             if thread is not threading.current_thread():
                 thread.join(10)
         with contextlib.suppress(ValueError):  # It is running, if a finaliser calls this from the feeder.
-            self._tickets.close()
+            self._requests.close()
         with self._consumer:
-            self._making.clear()
-            self._made.clear()
+            self._decoding.clear()
+            self._decoded.clear()
 
     def _relay(self, step: Callable[[], None], out: deque[Any]) -> None:
         try:
@@ -88,33 +88,33 @@ class Stream:
 
     def _feed(self) -> None:
         # One batch a worker in hand and one queued, and two spare to cover a slow batch at the head.
-        self._await(self._feeder, lambda: len(self._making) < 2 * self._pipeline.workers + 2)
-        if (ticket := next(self._tickets, None)) is None:
+        self._await(self._feeder, lambda: len(self._decoding) < 2 * self._stages.workers + 2)
+        if (request := next(self._requests, None)) is None:
             raise _Stopped
-        making = self._pipeline.begin(ticket, self._stop)
-        self._making.append(making)
-        making.future.add_done_callback(lambda _: _wake(self._sender))
+        decoding = self._stages.begin(request, self._stop)
+        self._decoding.append(decoding)
+        decoding.future.add_done_callback(lambda _: _wake(self._sender))
 
     def _send(self) -> None:
         self._await(
             self._sender,
-            lambda: len(self._made) < _ON_DEVICE and bool(self._making) and _done(self._making[0]),
+            lambda: len(self._decoded) < _ON_DEVICE and bool(self._decoding) and _done(self._decoding[0]),
         )
-        if isinstance(making := self._making[0], BaseException):
-            raise making
-        self._made.append(self._pipeline.finish(making))
-        self._making.popleft()
+        if isinstance(decoding := self._decoding[0], BaseException):
+            raise decoding
+        self._decoded.append(self._stages.finish(decoding))
+        self._decoding.popleft()
         _wake(self._consumer, self._feeder)
 
     def _await_read(self, read: Future[Any], what: str) -> None:
         self._reading, start = what, time.perf_counter()
-        if self._pipeline.workers:
+        if self._stages.workers:
             read.add_done_callback(lambda _: _wake(self._feeder))
             self._await(self._feeder, read.done)
         else:
             read.add_done_callback(lambda _: _wake(self._consumer))
             self._await_as_consumer(read.done)
-        self._pipeline.meter.add({"unread": time.perf_counter() - start}, 0)
+        self._stages.meter.add({"unread": time.perf_counter() - start}, 0)
 
     def _await(self, woken: threading.Condition, ready: Callable[[], bool]) -> None:
         with woken:
@@ -141,12 +141,12 @@ class Stream:
             patience *= 2
 
     def _holdup(self) -> str:
-        head = next(iter(self._making.copy()), None)
-        if not isinstance(head, Making) or self._pipeline.pool is None:
+        head = next(iter(self._decoding.copy()), None)
+        if not isinstance(head, Decoding) or self._stages.pool is None:
             return f"storage, to read {self._reading or 'the first block'}"
         if head.future.done():
             return "the transfer to the device"
-        return f"{self._pipeline.pool.whereabouts(head.future)}, to decode and transform a batch"
+        return f"{self._stages.pool.whereabouts(head.future)}, to decode and transform a batch"
 
 
 def _wake(*conditions: threading.Condition) -> None:
@@ -155,5 +155,5 @@ def _wake(*conditions: threading.Condition) -> None:
             condition.notify_all()
 
 
-def _done(making: Making | BaseException) -> bool:
-    return isinstance(making, BaseException) or making.future.done()
+def _done(decoding: Decoding | BaseException) -> bool:
+    return isinstance(decoding, BaseException) or decoding.future.done()

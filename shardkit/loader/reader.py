@@ -32,8 +32,8 @@ class Fetched:
 
 
 @dataclass
-class Ticket:
-    """One batch's samples in memory, which stays theirs for as long as the ticket lives."""
+class BatchRequest:
+    """One batch's samples in memory, which stays theirs for as long as the request lives."""
 
     epoch: int
     samples: list[int]
@@ -128,8 +128,8 @@ class _Epoch:
         self.needed = 0  # the runs before this one have been asked for by a batch
 
 
-class Window:
-    """Turns schedules into tickets, straight through the ends of epochs. For one thread.
+class ReadAhead:
+    """Turns schedules into requests, straight through the ends of epochs. For one thread.
 
     It runs once a batch with cold caches, where plain lists cost less than NumPy's calls.
     """
@@ -138,30 +138,30 @@ class Window:
         self._reader, self._schedules, self._stop = reader, schedules, stop
         self._epochs: deque[_Epoch] = deque()  # this one, and the next once reading has reached it
 
-    def tickets(self, wait: Wait) -> Generator[Ticket, None, None]:
+    def requests(self, wait: Wait) -> Generator[BatchRequest, None, None]:
         while self._epochs or self._open_epoch():
             epoch = self._epochs[0]
             for samples, owners in epoch.schedule.batches:
-                yield self._ticket(epoch, samples.tolist(), owners.tolist(), wait)
+                yield self._request(epoch, samples.tolist(), owners.tolist(), wait)
             self._epochs.popleft()
 
-    def _ticket(self, epoch: _Epoch, samples: list[int], owners: list[int], wait: Wait) -> Ticket:
+    def _request(self, epoch: _Epoch, samples: list[int], owners: list[int], wait: Wait) -> BatchRequest:
         self._read_ahead(max(owners, default=-1) + 1)
-        ticket = Ticket(epoch.schedule.epoch, [], [], [], [])
+        request = BatchRequest(epoch.schedule.epoch, [], [], [], [])
         for sample, run in zip(samples, owners):
             if (source := epoch.fetched.get(run)) is None:
                 if not (read := epoch.reads.pop(run)).done():
                     wait(read, self._reader.catalog.describe(sample))
                 source = epoch.fetched[run] = read.result()
             if isinstance(row := source.rows.pop(sample), bytes):
-                ticket.samples.append(sample)
-                ticket.rows.append(row)
-                ticket.sources.append(source)
+                request.samples.append(sample)
+                request.rows.append(row)
+                request.sources.append(source)
             else:
-                ticket.damage.append((sample, row))
+                request.damage.append((sample, row))
             if not source.rows:
                 del epoch.fetched[run]
-        return ticket
+        return request
 
     def _read_ahead(self, needed: int) -> None:
         current = self._epochs[0]

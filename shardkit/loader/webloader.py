@@ -17,7 +17,7 @@ from shardkit.loader.advice import advice
 from shardkit.loader.config import Setup
 from shardkit.loader.order import schedule as order
 from shardkit.loader.order.ranks import find_rank
-from shardkit.loader.order.schedule import Geometry, Ints, Schedule
+from shardkit.loader.order.schedule import Batching, Ints, Schedule
 from shardkit.loader.order.state import Identity, Position, from_state, to_state
 from shardkit.loader.prefetch import CLOSED
 from shardkit.loader.report import Report
@@ -99,7 +99,7 @@ class WebLoader:
         self._mover: weakref.ref[_Pass] | None = None  # the pass that brought the position there, if one did
         self._peeker: weakref.ref[_Pass] | None = None  # a pass that has handed out just one batch
         if rank is not None and world_size is not None:
-            self._seat()
+            self._rank_and_batching()
 
     @property
     def classes(self) -> list[str]:
@@ -118,9 +118,9 @@ class WebLoader:
 
     def __len__(self) -> int:
         """The batches that this rank makes in a whole epoch."""
-        rank, geometry = self._seat()
-        batches = order.batch_count(self._catalog.samples, geometry)
-        return min(batches, len(order.deal(self._catalog.samples, rank, geometry.ranks)))
+        rank, batching = self._rank_and_batching()
+        batches = order.batch_count(self._catalog.samples, batching)
+        return min(batches, len(order.deal(self._catalog.samples, rank, batching.ranks)))
 
     def __iter__(self) -> Iterator[Any]:
         return _Pass(self)
@@ -176,18 +176,18 @@ class WebLoader:
         }
         return _restore, (cloudpickle.dumps(arguments), to_state(self._next_start(), self._identity))
 
-    def _seat(self) -> tuple[int, Geometry]:
+    def _rank_and_batching(self) -> tuple[int, Batching]:
         rank, ranks = find_rank(self._rank, self._world_size)
-        geometry, samples = (
-            Geometry(ranks, self._batch_size, self._window, self._drop_last),
+        batching, samples = (
+            Batching(ranks, self._batch_size, self._window, self._drop_last),
             self._catalog.samples,
         )
-        if self._identity.shuffle and not order.fills_every_batch(samples, geometry):
+        if self._identity.shuffle and not order.fills_every_batch(samples, batching):
             raise OptionError(
                 f"{samples:,} samples cannot give each of {ranks} ranks the same number of batches of "
                 f"{self._batch_size}, so training would hang. Pass drop_last=True, a larger batch or fewer ranks."
             )
-        return rank, geometry
+        return rank, batching
 
     def _peeking(self) -> "_Pass | None":
         return self._peeker() if self._peeker else None
@@ -225,7 +225,7 @@ class _Pass:
             self._begin()
         if self._closings != loader._closings and self.position.epoch == self._epoch:
             raise ShardkitError(CLOSED)
-        flowing = loader._runner.stands_at((self.position, self._rank, self._geometry))
+        flowing = loader._runner.stands_at((self.position, self._rank, self._batching))
         while self.position.epoch == self._epoch:
             batch, images = self._step()
             if images or self._keeps_empty:
@@ -238,32 +238,32 @@ class _Pass:
 
     def _begin(self) -> None:
         loader, samples = self._loader, self._loader._catalog.samples
-        self._rank, self._geometry = _, geometry = loader._seat()
-        loader._setup.check_sizes(geometry.batch_size)
-        if not order.batch_count(samples, geometry):
+        self._rank, self._batching = _, batching = loader._rank_and_batching()
+        loader._setup.check_sizes(batching.batch_size)
+        if not order.batch_count(samples, batching):
             raise ShardkitError(
-                f"{samples:,} samples do not fill one batch of {geometry.batch_size} on each of {geometry.ranks} "
+                f"{samples:,} samples do not fill one batch of {batching.batch_size} on each of {batching.ranks} "
                 "rank(s), so drop_last=True leaves nothing. Lower batch_size, or pass drop_last=False."
             )
         self.position = position = loader._next_start()
         self._epoch, self._closings = position.epoch, loader._closings
         # Ranks that train must take the same number of steps, so there a batch with no samples still counts.
-        self._keeps_empty = geometry.ranks > 1 and order.fills_every_batch(samples, geometry)
-        if geometry.ranks > 1 and not self._keeps_empty:
+        self._keeps_empty = batching.ranks > 1 and order.fills_every_batch(samples, batching)
+        if batching.ranks > 1 and not self._keeps_empty:
             warn(
-                f"{samples:,} samples give {geometry.ranks} ranks unequal batch counts: sync only after the loop."
+                f"{samples:,} samples give {batching.ranks} ranks unequal batch counts: sync only after the loop."
             )
-        elif not order.fills_every_batch(order.samples_left(samples, position.under(geometry)[0]), geometry):
+        elif not order.fills_every_batch(order.samples_left(samples, position.under(batching)[0]), batching):
             warn(
-                f"The rest of this epoch does not divide over {geometry.ranks} ranks: some end on an empty batch."
+                f"The rest of this epoch does not divide over {batching.ranks} ranks: some end on an empty batch."
             )
-        if not position.batches_left(samples, geometry):
+        if not position.batches_left(samples, batching):
             self.position = Position(position.epoch + 1)
 
     def _step(self) -> tuple[dict[str, Any], int]:
-        loader, here, seat = self._loader, self.position, (self._rank, self._geometry)
+        loader, here, seat = self._loader, self.position, (self._rank, self._batching)
         counts, identity = loader._catalog.counts, loader._identity
-        following = here.after_batch(loader._catalog.samples, self._geometry)
+        following = here.after_batch(loader._catalog.samples, self._batching)
         taken = loader._runner.take(
             (here, *seat), (following, *seat), lambda: _schedules(counts, identity, here, *seat)
         )
@@ -287,12 +287,12 @@ class _Pass:
 
 
 def _schedules(
-    counts: Ints, identity: Identity, start: Position, rank: int, geometry: Geometry
+    counts: Ints, identity: Identity, start: Position, rank: int, batching: Batching
 ) -> Iterator[Schedule]:
-    earlier, done = start.under(geometry)
+    earlier, done = start.under(batching)
     for epoch in itertools.count(start.epoch):
         runs = order.undealt(counts, identity.seed, epoch, identity.shuffle, earlier)
-        yield order.schedule(runs, identity.seed, epoch, geometry, rank, done)
+        yield order.schedule(runs, identity.seed, epoch, batching, rank, done)
         earlier, done = (), 0
 
 

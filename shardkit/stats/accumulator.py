@@ -13,7 +13,7 @@ from shardkit.stats import moments
 from shardkit.stats.moments import ONE, PIXELS, SQUARES, STD, SUM, Moments
 
 if TYPE_CHECKING:
-    from shardkit.device.sums import Summer
+    from shardkit.stats.sums import Summer
 
 _FOLD_AT = 4096  # images; a fold has a fixed cost of about a millisecond
 
@@ -37,7 +37,7 @@ class Stats:
 
         The work is done on the batch's own device, and nothing waits for it until a result is read.
         """
-        from shardkit.device.sums import Summer, as_batches
+        from shardkit.stats.sums import Summer, as_batches
 
         batches = as_batches(batch)
         self._expect(*(images.shape[1] for images in batches))

@@ -78,8 +78,8 @@ class StatsJob:
         # Integer sums are made where the pixels are, in the workers, unless a later step needs the batch.
         self._summed = not (setup.plan.worker or setup.plan.tail) and setup.stage.device.type == "cpu"
         product = "sums" if self._summed else "pixels"
-        setup.recipe = replace(setup.recipe, stack=setup.plan.size is not None, product=product)
-        height, width = setup.recipe.empty_size
+        setup.spec = replace(setup.spec, stack=setup.plan.size is not None, product=product)
+        height, width = setup.spec.empty_size
         self._batch = (
             _BATCH if self._summed else min(max(_BATCH * _FEW_PIXELS // (height * width), 1), _BATCH)
         )
@@ -119,8 +119,8 @@ class StatsJob:
         span = range(marks[0] * self._batch, min(marks[-1] * self._batch, self.samples))
         # Blocks in a random order make a limit a fair sample, and keep several disks busy at once.
         runs = next(order.undealt(self.catalog.counts, 0, 0, True, ()).pieces([span]))
-        schedule = order.schedule(runs, 0, 0, order.Geometry(1, self._batch, 0, False), 0, 0)
-        full_scale = 65535 if self._setup.recipe.mode == "I;16" else 255
+        schedule = order.schedule(runs, 0, 0, order.Batching(1, self._batch, 0, False), 0, 0)
+        full_scale = 65535 if self._setup.spec.mode == "I;16" else 255
         with contextlib.closing(Runner(self._setup, workers, None)) as runner:
             for first, stop in itertools.pairwise(marks):
                 stats = Stats()

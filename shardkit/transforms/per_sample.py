@@ -21,7 +21,7 @@ from shardkit.transforms.classic import children, name_of, with_children
 Sample = dict[str, Any]
 
 
-class Hooks:
+class UserSteps:
     def __init__(
         self,
         steps: Sequence[Any],

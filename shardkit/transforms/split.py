@@ -8,7 +8,7 @@ from torchvision import transforms as classic
 from torchvision.transforms import v2
 
 from shardkit.errors import OptionError
-from shardkit.transforms import crops as geometry
+from shardkit.transforms import crops
 from shardkit.transforms.classic import children, name_of, to_v2
 
 Size = tuple[int, int]
@@ -29,7 +29,7 @@ _POLICIES = tuple(
 
 @dataclass(frozen=True)
 class Plan:
-    decoder: list[geometry.Step]
+    decoder: list[crops.Step]
     worker: list[Any]
     tail: list[Any]
     decoder_names: list[str]
@@ -40,7 +40,7 @@ class Plan:
     def blocker(self) -> tuple[Any, Any] | None:
         """A worker step, and a crop or resize behind it that the decoder could otherwise have taken."""
         blocked = [step for step in self.worker if type(step) in _SIZED and _for_decoder(step)]
-        fast = any(not isinstance(step, geometry.Flip) for step in self.decoder)
+        fast = any(not isinstance(step, crops.Flip) for step in self.decoder)
         return (self.worker[0], blocked[0]) if blocked and not fast else None
 
     @property
@@ -80,7 +80,7 @@ def split(transform: Any, *, annotated: bool, wide: bool) -> Plan:
     while steps and (_for_tail(steps[-1]) or type(steps[-1]) is v2.ToImage):
         if _for_tail(step := steps.pop()):
             tail.insert(0, step)
-    sized = [step for step in decoder if not isinstance(step, geometry.Flip)]
+    sized = [step for step in decoder if not isinstance(step, crops.Flip)]
     size = sized[-1].size if sized and not steps else ()
     return Plan(decoder, steps, tail, names, fixes_size, (size[0], size[1]) if len(size) == 2 else None)
 
@@ -111,28 +111,28 @@ def _for_tail(step: Any) -> bool:
     return type(step) is v2.Normalize or (type(step) is v2.ToDtype and isinstance(step.dtype, torch.dtype))
 
 
-def _for_decoder(step: Any) -> geometry.Step | None:
+def _for_decoder(step: Any) -> crops.Step | None:
     kind = type(step)
     if kind is v2.RandomHorizontalFlip:
-        return geometry.Flip(step.p)
+        return crops.Flip(step.p)
     if kind not in _SIZED:
         return None
     size: Any = tuple(step.size or ())
     if not all(type(side) is int and side > 0 for side in size):
         return None  # torchvision says what is wrong with it.
     if kind is v2.CenterCrop:
-        return geometry.CenterCrop(size)
+        return crops.CenterCrop(size)
     if kind is v2.RandomCrop:
-        return None if step.padding or step.pad_if_needed else geometry.RandomCrop(size)
+        return None if step.padding or step.pad_if_needed else crops.RandomCrop(size)
     how = getattr(step.interpolation, "value", step.interpolation)
     if not step.antialias or how not in ("bilinear", "bicubic", 2, 3):  # 2 and 3 are Pillow's numbers.
         return None
     bicubic = how in ("bicubic", 3)
     if kind is v2.RandomResizedCrop:
-        return geometry.RandomResizedCrop(size, tuple(step.scale), tuple(step.ratio), bicubic)
+        return crops.RandomResizedCrop(size, tuple(step.scale), tuple(step.ratio), bicubic)
     if step.max_size is not None and size and (len(size) == 2 or step.max_size <= size[0]):
         return None
-    return geometry.Resize(size, step.max_size, bicubic)
+    return crops.Resize(size, step.max_size, bicubic)
 
 
 def _fixes_size(steps: list[Any], fixed: bool) -> bool:

@@ -6,24 +6,28 @@ import torch
 from torchvision.transforms.v2 import functional as F
 
 import shardkit as sk
-from shardkit.device import recipe as r
+from shardkit.device import ops
 from tests.device.backends import no_waiting, noise
 
 NORM = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
 JITTER = {"brightness": 0.6, "contrast": 0.6, "saturation": 0.9}
 EVERYTHING = {"crop": (33, 37), "flip": 0.5, "grayscale": 0.3, **JITTER, **NORM}
-ADJUST = {r.BRIGHTNESS: F.adjust_brightness, r.CONTRAST: F.adjust_contrast, r.SATURATION: F.adjust_saturation}
+ADJUST = {
+    ops.BRIGHTNESS: F.adjust_brightness,
+    ops.CONTRAST: F.adjust_contrast,
+    ops.SATURATION: F.adjust_saturation,
+}
 
 
 def by_torchvision(image, draw, options):
     image = F.to_dtype(image.cpu(), torch.float32, scale=True)
     if "crop" in options:
-        image = F.crop(image, int(draw[r.TOP]), int(draw[r.LEFT]), *options["crop"])
-    if draw[r.FLIP]:
+        image = F.crop(image, int(draw[ops.TOP]), int(draw[ops.LEFT]), *options["crop"])
+    if draw[ops.FLIP]:
         image = F.horizontal_flip(image)
     for i in range(len(JITTER.keys() & options.keys())):
-        image = ADJUST[draw[r.ORDER + i]](image, float(draw[r.FACTOR + i]))
-    if draw[r.GRAY]:
+        image = ADJUST[draw[ops.ORDER + i]](image, float(draw[ops.FACTOR + i]))
+    if draw[ops.GRAY]:
         image = F.rgb_to_grayscale(image, len(image))
     return F.normalize(image, options.get("mean", [0]), options.get("std", [1]))
 
@@ -32,7 +36,7 @@ def run(images, options):
     """Augment's result, and torchvision's for the parameters that Augment drew."""
     augment = sk.Augment(**options)
     torch.manual_seed(1)
-    uniforms = torch.rand(len(images), r.COLUMNS, dtype=torch.float64).numpy()
+    uniforms = torch.rand(len(images), ops.COLUMNS, dtype=torch.float64).numpy()
     draws = augment._draw(uniforms, np.array([image.shape[1:] for image in images]))
     torch.manual_seed(1)
     return augment(images), [by_torchvision(image, draw, options) for image, draw in zip(images, draws)]
@@ -147,16 +151,16 @@ def test_draws_follow_torchvisions_distributions():
     augment = sk.Augment(
         crop=(8, 9), flip=0.25, brightness=1.5, contrast=(0.5, 0.6), saturation=0.2, grayscale=0.1
     )
-    draws = augment._draw(np.random.default_rng(0).random((30_000, r.COLUMNS)), np.array([[10, 12]]))
-    assert np.bincount(draws[:, r.TOP].astype(int)) / 30_000 == pytest.approx([1 / 3] * 3, abs=0.01)
-    assert np.bincount(draws[:, r.LEFT].astype(int)) / 30_000 == pytest.approx([1 / 4] * 4, abs=0.01)
-    assert draws[:, [r.FLIP, r.GRAY]].mean(0) == pytest.approx([0.25, 0.1], abs=0.01)
-    orders, factors = draws[:, r.ORDER : r.FACTOR], draws[:, r.FACTOR :]
+    draws = augment._draw(np.random.default_rng(0).random((30_000, ops.COLUMNS)), np.array([[10, 12]]))
+    assert np.bincount(draws[:, ops.TOP].astype(int)) / 30_000 == pytest.approx([1 / 3] * 3, abs=0.01)
+    assert np.bincount(draws[:, ops.LEFT].astype(int)) / 30_000 == pytest.approx([1 / 4] * 4, abs=0.01)
+    assert draws[:, [ops.FLIP, ops.GRAY]].mean(0) == pytest.approx([0.25, 0.1], abs=0.01)
+    orders, factors = draws[:, ops.ORDER : ops.FACTOR], draws[:, ops.FACTOR :]
     assert np.unique(orders, axis=0, return_counts=True)[1] / 30_000 == pytest.approx([1 / 6] * 6, abs=0.01)
     for kind, (low, high) in {
-        r.BRIGHTNESS: (0, 2.5),
-        r.CONTRAST: (0.5, 0.6),
-        r.SATURATION: (0.8, 1.2),
+        ops.BRIGHTNESS: (0, 2.5),
+        ops.CONTRAST: (0.5, 0.6),
+        ops.SATURATION: (0.8, 1.2),
     }.items():
         quartiles = np.quantile(factors[orders == kind], [0, 0.25, 0.5, 0.75, 1])
         assert quartiles == pytest.approx(np.linspace(low, high, 5), abs=(high - low) / 50)

@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 
 from shardkit import native
-from shardkit.device import recipe as r
+from shardkit.device import ops
 
 pytestmark = pytest.mark.skipif(not native.BUILT, reason="the C extension is not built")
 
 
 def augment(top=0, pixels=(8, 8, 3), out=(4, 4, 3), jitters=0):
-    draw, result = np.zeros(r.COLUMNS, np.float32), np.zeros(out, np.float32)
-    draw[r.TOP] = top
+    draw, result = np.zeros(ops.COLUMNS, np.float32), np.zeros(out, np.float32)
+    draw[ops.TOP] = top
     frames = (8, 8, False), (4, 4, False)
     native.augment(np.ones(pixels, np.uint8), draw, result, *frames, jitters, 1, (1, 1, 1), (0, 0, 0))
     return result

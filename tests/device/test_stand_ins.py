@@ -7,8 +7,9 @@ import pytest
 import torch
 
 import shardkit as sk
-from shardkit.device import stage, sums, transfer
+from shardkit.device import stage, transfer
 from shardkit.fields.kinds import RESERVED
+from shardkit.stats import sums
 from tests.device.backends import noise
 
 CPU = torch.device("cpu")

@@ -16,7 +16,7 @@ from torchvision.transforms.v2 import functional as F
 import shardkit as sk
 from shardkit.draws import hashes, uniforms
 from shardkit.images.view import View
-from shardkit.transforms import crops as geometry
+from shardkit.transforms import crops
 from shardkit.transforms.split import split
 from tests.loader.conftest import COUNT, as_tensor, same
 
@@ -170,7 +170,7 @@ def test_crops_follow_torchvisions_distribution(size):
     theirs = np.array([list(step.make_params([torch.empty(3, *size)]).values()) for _ in range(count)])
     steps = split(step, annotated=False, wide=False).decoder
     draws = uniforms(hashes(0, 0, "sample", np.arange(count)), 22).tolist()
-    ours = np.array([geometry.fold(steps, *size, row)[0][:4] for row in draws])
+    ours = np.array([crops.fold(steps, *size, row)[0][:4] for row in draws])
     for a, b in zip(ours.T, theirs.T):  # Kolmogorov-Smirnov, at about one chance in 10,000.
         points = np.union1d(a, b)
         gap = np.abs(np.sort(a).searchsorted(points, "right") - np.sort(b).searchsorted(points, "right"))
@@ -178,9 +178,9 @@ def test_crops_follow_torchvisions_distribution(size):
 
 
 def test_randomcrop_reaches_every_position_and_a_flip_keeps_its_odds():
-    steps = [geometry.RandomCrop((8, 8)), geometry.Flip(0.25)]
+    steps = [crops.RandomCrop((8, 8)), crops.Flip(0.25)]
     draws = uniforms(hashes(0, 0, "sample", np.arange(4000)), 3).tolist()
-    views = [geometry.fold(steps, 10, 11, row)[0] for row in draws]
+    views = [crops.fold(steps, 10, 11, row)[0] for row in draws]
     assert {view[:2] for view in views} == {(top, left) for top in range(3) for left in range(4)}
     assert np.mean([view.mirror_before for view in views]) == pytest.approx(0.25, abs=0.03)
 

@@ -9,13 +9,13 @@ kernels where they apply, and its own give the same values for any other batch.
 import triton
 import triton.language as tl
 
-from shardkit.device import recipe as r
+from shardkit.device import ops
 
 TOP, LEFT, FLIP, GRAY, ORDER, FACTOR, COLUMNS = map(
-    tl.constexpr, (r.TOP, r.LEFT, r.FLIP, r.GRAY, r.ORDER, r.FACTOR, r.COLUMNS)
+    tl.constexpr, (ops.TOP, ops.LEFT, ops.FLIP, ops.GRAY, ops.ORDER, ops.FACTOR, ops.COLUMNS)
 )
-CONTRAST, SATURATION = tl.constexpr(r.CONTRAST), tl.constexpr(r.SATURATION)
-RED, GREEN, BLUE = map(tl.constexpr, r.LUMA)
+CONTRAST, SATURATION = tl.constexpr(ops.CONTRAST), tl.constexpr(ops.SATURATION)
+RED, GREEN, BLUE = map(tl.constexpr, ops.LUMA)
 
 BLOCK = tl.constexpr(256)  # quads that a program holds
 PIECES = tl.constexpr(8)  # programs that share an image's mean

@@ -6,12 +6,12 @@ import torch
 import triton
 import triton.language as tl
 
-from shardkit.device.box_mean import Window
+from shardkit.device.box_mean import BoxAxis
 
 TILE = 1024  # values that a program holds
 
 
-def launch(planes: torch.Tensor, rows: Window, columns: Window) -> torch.Tensor | None:
+def launch(planes: torch.Tensor, rows: BoxAxis, columns: BoxAxis) -> torch.Tensor | None:
     """From contiguous (images, H, W, channels), to float32 in the same layout."""
     count, height, width, channels = planes.shape
     if count * (height + 3 * rows.kernel) * (width + 3 * columns.kernel) * channels >= 2**31 - TILE:
@@ -23,11 +23,11 @@ def launch(planes: torch.Tensor, rows: Window, columns: Window) -> torch.Tensor 
     return _along(down, count * rows.outputs, columns, channels).view(count, rows.outputs, -1, channels)
 
 
-def _along(x: torch.Tensor, outer: int, window: Window, inner: int) -> torch.Tensor:
-    out = torch.empty((outer, window.outputs, inner), dtype=torch.float32, device=x.device)
-    run = min(triton.next_power_of_2(window.kernel), 32)
-    lanes, group = outer * window.blocks * inner, TILE // run
-    means[(-(-lanes // group),)](x, out, lanes, window.blocks, inner, window.outputs, *window, run, group)
+def _along(x: torch.Tensor, outer: int, axis: BoxAxis, inner: int) -> torch.Tensor:
+    out = torch.empty((outer, axis.outputs, inner), dtype=torch.float32, device=x.device)
+    run = min(triton.next_power_of_2(axis.kernel), 32)
+    lanes, group = outer * axis.blocks * inner, TILE // run
+    means[(-(-lanes // group),)](x, out, lanes, axis.blocks, inner, axis.outputs, *axis, run, group)
     return out
 
 
@@ -48,7 +48,7 @@ def means(
         offset = kernel - 1 - i * RUN - tl.arange(0, RUN)[:, None]
         live = (lane < lanes) & (offset >= 0)
         values = _read(x, start + offset - padding, live, length, inner)
-        at, wanted = _place(out, start + offset, live, outputs, stride, inner)
+        at, wanted = _target(out, start + offset, live, outputs, stride, inner)
         tl.store(at, carried + tl.cumsum(values, 0), wanted)
         carried += tl.sum(values, 0, keep_dims=True)
     tl.debug_barrier()  # Other threads of this program read those sums back.
@@ -58,7 +58,7 @@ def means(
         live = (lane < lanes) & (offset < kernel)
         first = start + offset - padding
         values = _read(x, first + kernel - 1, live & (offset > 0), length, inner)
-        at, wanted = _place(out, start + offset, live, outputs, stride, inner)
+        at, wanted = _target(out, start + offset, live, outputs, stride, inner)
         size = (
             kernel
             if COUNT_PADDING
@@ -75,5 +75,5 @@ def _read(x, position, live, length, inner):
 
 
 @triton.jit
-def _place(out, start, live, outputs, stride, inner):
+def _target(out, start, live, outputs, stride, inner):
     return out + start // stride * inner, live & (start % stride == 0) & (start // stride < outputs)

@@ -16,7 +16,7 @@ _KEY_BITS = 24
 _RUNS_A_STEP = 32
 
 
-class Geometry(NamedTuple):
+class Batching(NamedTuple):
     """Everything besides the seed and the epoch that decides which samples a batch holds."""
 
     ranks: int
@@ -32,7 +32,7 @@ class Runs:
     block: Ints
     start: Ints  # the first sample's number, or _SCATTERED plus a place in `scattered`
     count: Ints
-    place: Ints  # where the run stands in its rank's epoch
+    number: Ints  # where the run stands in its rank's epoch
     scattered: Ints  # the numbers of samples that are not neighbours, as a resume leaves them
 
     def __len__(self) -> int:
@@ -40,7 +40,7 @@ class Runs:
 
     def __getitem__(self, which: slice | NDArray[np.intp]) -> "Runs":
         return Runs(
-            self.block[which], self.start[which], self.count[which], self.place[which], self.scattered
+            self.block[which], self.start[which], self.count[which], self.number[which], self.scattered
         )
 
     @property
@@ -70,7 +70,7 @@ class Runs:
             start[0] += before
             count[0] -= before
             count[-1] -= ends[last] - span.stop
-            yield replace(runs, start=start, count=count, place=np.arange(len(runs)))
+            yield replace(runs, start=start, count=count, number=np.arange(len(runs)))
 
 
 def stored_runs(counts: Ints) -> Runs:
@@ -86,24 +86,24 @@ def join(parts: Sequence[Runs]) -> Runs:
             tables.append(part.scattered)
             size += len(part.scattered)
         starts.append(part.start + (part.start >= _SCATTERED) * offsets[id(part.scattered)])
-    block, count, place = (
-        np.concatenate(column) for column in zip(*((p.block, p.count, p.place) for p in parts))
+    block, count, number = (
+        np.concatenate(column) for column in zip(*((p.block, p.count, p.number) for p in parts))
     )
-    return Runs(block, np.concatenate(starts), count, place, np.concatenate(tables))
+    return Runs(block, np.concatenate(starts), count, number, np.concatenate(tables))
 
 
 def deal(samples: int, rank: int, ranks: int) -> range:
     return range(samples * rank // ranks, samples * (rank + 1) // ranks)
 
 
-def batch_count(samples: int, geometry: Geometry) -> int:
-    step = geometry.ranks * geometry.batch_size
-    return samples // step if geometry.drop_last else -(-samples // step)
+def batch_count(samples: int, batching: Batching) -> int:
+    step = batching.ranks * batching.batch_size
+    return samples // step if batching.drop_last else -(-samples // step)
 
 
-def fills_every_batch(samples: int, geometry: Geometry) -> bool:
+def fills_every_batch(samples: int, batching: Batching) -> bool:
     """Whether even the rank with the fewest samples has one for each batch."""
-    return samples // geometry.ranks >= batch_count(samples, geometry)
+    return samples // batching.ranks >= batch_count(samples, batching)
 
 
 def served(own: int, batches: int, batch_size: int, done: int) -> int:
@@ -132,7 +132,9 @@ class Shuffle:
         samples, owners, keys = self._keyed(near)
         left = np.sort(np.lexsort((samples, keys))[consumed - runs[:low].total :])
         counts = np.bincount(owners[left], minlength=len(near))
-        partial = Runs(near.block, _SCATTERED + np.cumsum(counts) - counts, counts, near.place, samples[left])
+        partial = Runs(
+            near.block, _SCATTERED + np.cumsum(counts) - counts, counts, near.number, samples[left]
+        )
         return join([partial[np.flatnonzero(counts)], runs[high:]])
 
     def stream(self, runs: Runs) -> Iterator[tuple[Ints, Ints]]:
@@ -144,14 +146,14 @@ class Shuffle:
             merged = [np.concatenate(pair) for pair in zip(held, (samples, owners + first, keys))]
             order = np.lexsort((merged[0], merged[2]))
             samples, owners, keys = (column[order] for column in merged)
-            final = len(keys) if stop >= len(runs) else keys.searchsorted(runs.place[stop] * self._stride)
+            final = len(keys) if stop >= len(runs) else keys.searchsorted(runs.number[stop] * self._stride)
             yield samples[:final], owners[:final]
             held = [samples[final:], owners[final:], keys[final:]]
 
     def _keyed(self, runs: Runs) -> tuple[Ints, Ints, Ints]:
         samples, owners = runs.samples(), np.repeat(np.arange(len(runs)), runs.count)
         noise = hashes(self._seed, self._epoch, "window", samples) >> np.uint64(64 - _KEY_BITS)
-        return samples, owners, runs.place[owners] * self._stride + noise.astype(np.int64) * self._window
+        return samples, owners, runs.number[owners] * self._stride + noise.astype(np.int64) * self._window
 
 
 class Schedule(NamedTuple):
@@ -162,7 +164,7 @@ class Schedule(NamedTuple):
     batches: Iterator[tuple[Ints, Ints]]  # each batch's samples, and the run of each
 
 
-Progress = Sequence[tuple[Geometry, int]]  # the batches that each rank handed out, geometry by geometry
+Progress = Sequence[tuple[Batching, int]]  # the batches that each rank handed out, batching by batching
 
 
 def undealt(counts: Ints, seed: int, epoch: int, shuffle: bool, progress: Progress) -> Runs:
@@ -170,34 +172,34 @@ def undealt(counts: Ints, seed: int, epoch: int, shuffle: bool, progress: Progre
     runs = stored_runs(counts)
     if shuffle:
         runs = runs[permutation(seed, epoch, "blocks", len(runs))]
-    for geometry, done in progress:
-        total, batches = runs.total, batch_count(runs.total, geometry)
-        spans = [deal(total, rank, geometry.ranks) for rank in range(geometry.ranks)]
+    for batching, done in progress:
+        total, batches = runs.total, batch_count(runs.total, batching)
+        spans = [deal(total, rank, batching.ranks) for rank in range(batching.ranks)]
         left = []
         for span, piece in zip(spans, runs.pieces(spans)):
-            consumed = served(len(span), batches, geometry.batch_size, done)
-            left.append(Shuffle(piece, seed, epoch, geometry.window).remaining(consumed))
+            consumed = served(len(span), batches, batching.batch_size, done)
+            left.append(Shuffle(piece, seed, epoch, batching.window).remaining(consumed))
         runs = join(left)
     return runs
 
 
 def samples_left(samples: int, progress: Progress) -> int:
     """`undealt(...).total`, without the work."""
-    for geometry, done in progress:
-        batches = batch_count(samples, geometry)
-        fewer, with_more = divmod(samples, geometry.ranks)
-        samples -= with_more * served(fewer + 1, batches, geometry.batch_size, done)
-        samples -= (geometry.ranks - with_more) * served(fewer, batches, geometry.batch_size, done)
+    for batching, done in progress:
+        batches = batch_count(samples, batching)
+        fewer, with_more = divmod(samples, batching.ranks)
+        samples -= with_more * served(fewer + 1, batches, batching.batch_size, done)
+        samples -= (batching.ranks - with_more) * served(fewer, batches, batching.batch_size, done)
     return samples
 
 
-def schedule(runs: Runs, seed: int, epoch: int, geometry: Geometry, rank: int, done: int) -> Schedule:
+def schedule(runs: Runs, seed: int, epoch: int, batching: Batching, rank: int, done: int) -> Schedule:
     """A rank's share of `runs`, from its batch `done` on."""
-    span, batches = deal(runs.total, rank, geometry.ranks), batch_count(runs.total, geometry)
-    shuffle = Shuffle(next(runs.pieces([span])), seed, epoch, geometry.window)
+    span, batches = deal(runs.total, rank, batching.ranks), batch_count(runs.total, batching)
+    shuffle = Shuffle(next(runs.pieces([span])), seed, epoch, batching.window)
 
     def mark(batch: int) -> int:
-        return served(len(span), batches, geometry.batch_size, batch)
+        return served(len(span), batches, batching.batch_size, batch)
 
     left = shuffle.remaining(mark(done))
     sizes = (mark(batch + 1) - mark(batch) for batch in range(done, batches))

@@ -4,30 +4,30 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from shardkit.errors import ShardkitError
-from shardkit.loader.order.schedule import ORDER_VERSION, Geometry, batch_count, samples_left
+from shardkit.loader.order.schedule import ORDER_VERSION, Batching, batch_count, samples_left
 
 
 class Position(NamedTuple):
-    """The same on all ranks. Batches under the last geometry count within what the earlier ones left."""
+    """The same on all ranks. Batches under the last batching count within what the earlier ones left."""
 
     epoch: int = 0
-    progress: tuple[tuple[Geometry, int], ...] = ()
+    progress: tuple[tuple[Batching, int], ...] = ()
 
-    def under(self, geometry: Geometry) -> tuple[tuple[tuple[Geometry, int], ...], int]:
-        """The progress under earlier geometries, and the batches that were handed out under this one."""
-        if self.progress and self.progress[-1][0] == geometry:
+    def under(self, batching: Batching) -> tuple[tuple[tuple[Batching, int], ...], int]:
+        """The progress under earlier batchings, and the batches that were handed out under this one."""
+        if self.progress and self.progress[-1][0] == batching:
             return self.progress[:-1], self.progress[-1][1]
         return self.progress, 0
 
-    def batches_left(self, samples: int, geometry: Geometry) -> int:
-        earlier, done = self.under(geometry)
-        return batch_count(samples_left(samples, earlier), geometry) - done
+    def batches_left(self, samples: int, batching: Batching) -> int:
+        earlier, done = self.under(batching)
+        return batch_count(samples_left(samples, earlier), batching) - done
 
-    def after_batch(self, samples: int, geometry: Geometry) -> "Position":
-        if self.batches_left(samples, geometry) <= 1:
+    def after_batch(self, samples: int, batching: Batching) -> "Position":
+        if self.batches_left(samples, batching) <= 1:
             return Position(self.epoch + 1)
-        earlier, done = self.under(geometry)
-        return Position(self.epoch, (*earlier, (geometry, done + 1)))
+        earlier, done = self.under(batching)
+        return Position(self.epoch, (*earlier, (batching, done + 1)))
 
 
 class Identity(NamedTuple):
@@ -43,7 +43,7 @@ def to_state(position: Position, identity: Identity) -> dict[str, Any]:
         "version": ORDER_VERSION,
         **identity._asdict(),
         "epoch": position.epoch,
-        "progress": [{**geometry._asdict(), "batches": done} for geometry, done in position.progress],
+        "progress": [{**batching._asdict(), "batches": done} for batching, done in position.progress],
     }
 
 
@@ -65,13 +65,13 @@ def from_state(state: Mapping[str, Any], identity: Identity, samples: int) -> Po
                     f"The saved state is from {what}{state[name]}, and this loader has {current}. Resume with "
                     "the same data, seed and shuffle, or call set_epoch to start an epoch afresh."
                 )
-        progress: list[tuple[Geometry, int]] = []
+        progress: list[tuple[Batching, int]] = []
         for step in state["progress"]:
             sizes = _number(step["ranks"], 1), _number(step["batch_size"], 1), _number(step["window"], 0)
-            geometry, done = Geometry(*sizes, bool(step["drop_last"])), _number(step["batches"], 1)
-            if done >= batch_count(samples_left(samples, progress), geometry):
+            batching, done = Batching(*sizes, bool(step["drop_last"])), _number(step["batches"], 1)
+            if done >= batch_count(samples_left(samples, progress), batching):
                 raise ValueError(f"{done} batches are past the end of the epoch")
-            progress.append((geometry, done))
+            progress.append((batching, done))
         return Position(_number(state["epoch"], 0), tuple(progress))
     except (KeyError, TypeError, ValueError) as error:
         cause = f"it has no {error}" if isinstance(error, KeyError) else error

@@ -31,7 +31,9 @@ class MixedSizesError(OptionError):
         self.row = row
 
 
-def place(slot: Slot, shape: tuple[int, ...], dtype: Any, channels_last: bool) -> tuple[Placed, NDArray[Any]]:
+def allocate(
+    slot: Slot, shape: tuple[int, ...], dtype: Any, channels_last: bool
+) -> tuple[Placed, NDArray[Any]]:
     """Room for an array in the slot."""
     dtype = np.dtype(dtype)
     where, memory = slot.take(math.prod(shape) * dtype.itemsize)
@@ -101,7 +103,7 @@ def _single(value: Any, slot: Slot, image: bool) -> Any:
     array, dtype = _to_numpy(value, image)
     if array.nbytes < _LARGE and not image and dtype == array.dtype.name:
         return np.array(array, order="C")
-    placed, out = place(slot, array.shape, array.dtype, image and array.ndim >= 3)
+    placed, out = allocate(slot, array.shape, array.dtype, image and array.ndim >= 3)
     out[...] = array
     return placed._replace(dtype=dtype)
 
@@ -118,7 +120,7 @@ def _stacked(name: str, values: list[Any], slot: Slot, image: bool) -> Any:
         raise OptionError(f'"{name}" is {" in one sample and ".join(sorted(set(dtypes)))} in another.')
     if not image and arrays[0].nbytes < _LARGE and dtypes[0] == arrays[0].dtype.name:
         return np.stack(arrays)
-    placed, out = place(slot, (len(arrays), *arrays[0].shape), dtype, image and arrays[0].ndim >= 3)
+    placed, out = allocate(slot, (len(arrays), *arrays[0].shape), dtype, image and arrays[0].ndim >= 3)
     np.stack(arrays, out=out)
     return placed if name == "mask" else placed._replace(dtype=dtypes[0])
 

@@ -16,11 +16,11 @@ from shardkit.images.sums import image_sums
 from shardkit.images.view import Encoded, View
 from shardkit.loader.workers.canvas import Canvas
 from shardkit.loader.workers.collate import MixedSizesError
-from shardkit.loader.workers.messages import Fault, Result, Slot
-from shardkit.loader.workers.recipe import Recipe
+from shardkit.loader.workers.messages import BatchFailure, Result, Slot
+from shardkit.loader.workers.spec import WorkerSpec
 from shardkit.shards.catalog import check_sample
 from shardkit.shards.format.record import Layout, Record, to_arrays
-from shardkit.transforms import crops as geometry
+from shardkit.transforms import crops
 
 _PHASES = ("checksum", "splice", "decode", "resize", "transform", "total")
 _GROUP_BYTES = 8 << 20  # of the samples whose spliced JPEGs are held together
@@ -28,7 +28,7 @@ _DEVICE_SAMPLINGS = ("444", "422", "420", "440", "Gray")
 
 
 @dataclass(slots=True)
-class _Job:
+class _InFlight:
     """One sample on its way through the steps, each of which fills in more."""
 
     data: memoryview
@@ -38,71 +38,81 @@ class _Job:
     seed: int
     record: Record = field(init=False)
     size: tuple[int, int] | None = None  # of a plain JPEG; others tell theirs when they are decoded
-    moves: geometry.Moves = field(init=False)
+    moves: crops.Moves = field(init=False)
     sample: dict[str, Any] = field(init=False)
     piece: Piece | None = None  # what is left to decode of a plain JPEG
     # Not the error itself, whose traceback would hold the batch's slot in a cycle.
     refusal: tuple[type[Exception], str] | None = None
 
 
-class Maker:
-    def __init__(self, recipe: Recipe) -> None:
-        self._recipe = recipe
+class BatchDecoder:
+    def __init__(self, spec: WorkerSpec) -> None:
+        self._spec = spec
         self._seconds = dict.fromkeys(_PHASES, 0.0)
         self._renderer = Renderer(
-            recipe.mode, draft=recipe.draft, native_resize=recipe.native_resize, seconds=self._seconds
+            spec.mode, draft=spec.draft, native_resize=spec.native_resize, seconds=self._seconds
         )
-        self._channels, self._dtype = MODES[recipe.mode]
-        self._draws = sum(step.draws for step in recipe.steps)
-        self._moved = {name: kind for name, kind in recipe.reads.items() if kind.geometric}
-        self._unmoved = {n: kind for n, kind in recipe.reads.items() if n not in ("image", *self._moved)}
-        self._per_object = [name for name, kind in recipe.reads.items() if kind.per_object]
-        self.has_hooks = recipe.hooks is not None  # They can return what only cloudpickle can send.
-        self._decodes = "image" in recipe.reads
+        self._channels, self._dtype = MODES[spec.mode]
+        self._draws = sum(step.draws for step in spec.steps)
+        self._moved = {name: kind for name, kind in spec.reads.items() if kind.geometric}
+        self._unmoved = {n: kind for n, kind in spec.reads.items() if n not in ("image", *self._moved)}
+        self._per_object = [name for name, kind in spec.reads.items() if kind.per_object]
+        self.has_user_steps = spec.user_steps is not None  # They can return what only cloudpickle can send.
+        self._decodes = "image" in spec.reads
         self._needs_size = self._decodes or bool(self._moved)
 
-    def make(self, rows: list[tuple[int, ...]], epoch: int, window: memoryview, slot: Slot) -> Result:
-        start, result, recipe = perf_counter(), Result(), self._recipe
+    def make(self, rows: list[tuple[int, ...]], epoch: int, read_buffer: memoryview, slot: Slot) -> Result:
+        start, result, spec = perf_counter(), Result(), self._spec
         self._seconds.update(dict.fromkeys(_PHASES, 0.0))
-        canvas = Canvas(recipe, slot, len(rows))
+        canvas = Canvas(spec, slot, len(rows))
         samples: list[dict[str, Any]] = []
         kept = []
-        for row, job in enumerate(self._jobs(rows, epoch, window)):
+        for row, item in enumerate(self._in_flight(rows, epoch, read_buffer)):
             try:
-                samples.append(self._finish(job, canvas, len(samples)))
+                samples.append(self._finish(item, canvas, len(samples)))
                 kept.append(row)
             except DamageError as error:
                 result.damage.append((row, str(error)))
-                if not recipe.skip:
+                if not spec.skip:
                     return result
             except OptionError as error:
-                return Result(failure=Fault(row, str(error)))
+                return Result(failure=BatchFailure(row, str(error)))
         try:
             result.batch = canvas.batch(samples)
         except OptionError as error:
             return Result(
-                failure=Fault(kept[error.row] if isinstance(error, MixedSizesError) else None, str(error))
+                failure=BatchFailure(
+                    kept[error.row] if isinstance(error, MixedSizesError) else None, str(error)
+                )
             )
         self._seconds["total"] = perf_counter() - start
         result.slot_size, result.seconds = slot.used, dict(self._seconds)
         return result
 
-    def _jobs(self, rows: list[tuple[int, ...]], epoch: int, window: memoryview) -> Iterator[_Job]:
+    def _in_flight(
+        self, rows: list[tuple[int, ...]], epoch: int, read_buffer: memoryview
+    ) -> Iterator[_InFlight]:
         """Work on an image's bytes drives the interpreter from the caches, so a step takes many samples."""
         group, held = [], 0
-        seeds = hashes(self._recipe.seed, epoch, "sample", [row[3] for row in rows])
+        seeds = hashes(self._spec.seed, epoch, "sample", [row[3] for row in rows])
         draws = uniforms(seeds, self._draws).tolist()
         for (offset, length, checksum, _, part), own, seed in zip(rows, draws, seeds.tolist()):
-            layout, checksummed = self._recipe.layouts[part]
+            layout, checksummed = self._spec.layouts[part]
             group.append(
-                _Job(window[offset : offset + length], layout, checksum if checksummed else None, own, seed)
+                _InFlight(
+                    read_buffer[offset : offset + length],
+                    layout,
+                    checksum if checksummed else None,
+                    own,
+                    seed,
+                )
             )
             if (held := held + length) >= _GROUP_BYTES:
                 yield from self._prepared(group)
                 group, held = [], 0
         yield from self._prepared(group)
 
-    def _prepared(self, group: list[_Job]) -> list[_Job]:
+    def _prepared(self, group: list[_InFlight]) -> list[_InFlight]:
         start = perf_counter()
         _each(group, _check)
         self._seconds["checksum"] += perf_counter() - start
@@ -111,58 +121,59 @@ class Maker:
             _each(group, self._cut)
         return group
 
-    def _open(self, job: _Job) -> None:
-        job.record = image, seek, values = job.layout.parse(job.data, self._recipe.reads)
-        job.sample = to_arrays(self._unmoved, values, 0, 0)
-        if self._needs_size and (size := plain_size(image, seek, job.layout.upright)):
-            job.size, job.moves = size, geometry.fold(self._recipe.steps, size[0], size[1], job.draws)
+    def _open(self, item: _InFlight) -> None:
+        item.record = image, seek, values = item.layout.parse(item.data, self._spec.reads)
+        item.sample = to_arrays(self._unmoved, values, 0, 0)
+        if self._needs_size and (size := plain_size(image, seek, item.layout.upright)):
+            item.size, item.moves = size, crops.fold(self._spec.steps, size[0], size[1], item.draws)
 
-    def _cut(self, job: _Job) -> None:
-        if job.size is None:
+    def _cut(self, item: _InFlight) -> None:
+        if item.size is None:
             return
-        (image, seek, _), view = job.record, cast(View, job.moves[0])
-        encoded = self._recipe.product == "encoded" and len(job.moves) == 1 and _device_decodes(image)
-        piece = self._renderer.cut(image, seek, job.size[0], job.size[1], view, for_others=encoded)
+        (image, seek, _), view = item.record, cast(View, item.moves[0])
+        encoded = self._spec.product == "encoded" and len(item.moves) == 1 and _device_decodes(image)
+        piece = self._renderer.cut(image, seek, item.size[0], item.size[1], view, for_others=encoded)
         if encoded:
             view = view._replace(top=view.top - piece.top, left=view.left - piece.left)
-            job.sample["image"] = Encoded(np.frombuffer(piece.jpeg, np.uint8), view)
+            item.sample["image"] = Encoded(np.frombuffer(piece.jpeg, np.uint8), view)
         else:
-            job.piece = piece
+            item.piece = piece
 
-    def _finish(self, job: _Job, canvas: Canvas, position: int) -> dict[str, Any]:
-        if job.refusal:
-            raise job.refusal[0](job.refusal[1])
-        recipe, sample = self._recipe, job.sample
-        source: Piece | Pixels | None = job.piece
-        job.sample, job.piece = {}, None  # The job lasts as long as its group, and must not keep the image.
+    def _finish(self, item: _InFlight, canvas: Canvas, position: int) -> dict[str, Any]:
+        if item.refusal:
+            raise item.refusal[0](item.refusal[1])
+        spec, sample = self._spec, item.sample
+        source: Piece | Pixels | None = item.piece
+        item.sample, item.piece = (
+            {},
+            None,
+        )  # The item lasts as long as its group, and must not keep the image.
         if not self._needs_size:
             return sample
-        if job.size is None:
+        if item.size is None:
             start = perf_counter()
-            source = decode(job.record.image, recipe.mode, upright=job.layout.upright)
+            source = decode(item.record.image, spec.mode, upright=item.layout.upright)
             self._seconds["decode"] += perf_counter() - start
-            job.size = source.shape[0], source.shape[1]
-            job.moves = geometry.fold(recipe.steps, *job.size, job.draws)
-        last = job.moves[-1]
+            item.size = source.shape[0], source.shape[1]
+            item.moves = crops.fold(spec.steps, *item.size, item.draws)
+        last = item.moves[-1]
         size = last.out_height, last.out_width
         if self._moved:  # Not a step of its own: a group's masks at their full size might not fit in memory.
-            for name, value in to_arrays(self._moved, job.record.values, *job.size).items():
-                sample[name] = (geometry.move_boxes if name == "boxes" else geometry.move_masks)(
-                    value, job.moves
-                )
-            sample = {name: sample[name] for name in recipe.reads if name in sample}  # the fields' order
+            for name, value in to_arrays(self._moved, item.record.values, *item.size).items():
+                sample[name] = (crops.move_boxes if name == "boxes" else crops.move_masks)(value, item.moves)
+            sample = {name: sample[name] for name in spec.reads if name in sample}  # the fields' order
         if source is not None and self._decodes:
             out = canvas.image(position, size)
-            if type(source) is Piece and len(job.moves) == 1:
+            if type(source) is Piece and len(item.moves) == 1:
                 self._renderer.from_piece(source, out)
             else:
-                self._render(source, job.moves, out)
-            sample["image"] = Encoded(out, View.whole(*size)) if recipe.product == "encoded" else out
-        if recipe.hooks is not None:
+                self._render(source, item.moves, out)
+            sample["image"] = Encoded(out, View.whole(*size)) if spec.product == "encoded" else out
+        if spec.user_steps is not None:
             start = perf_counter()
-            sample = recipe.hooks(sample, job.seed)
+            sample = spec.user_steps(sample, item.seed)
             self._seconds["transform"] += perf_counter() - start
-        elif recipe.product == "sums":
+        elif spec.product == "sums":
             start = perf_counter()
             sample["image"] = image_sums(sample["image"])
             self._seconds["transform"] += perf_counter() - start
@@ -170,11 +181,11 @@ class Maker:
             settle_objects(sample, self._per_object, *size)
         return sample
 
-    def _render(self, source: Any, moves: geometry.Moves, out: Pixels) -> None:
+    def _render(self, source: Any, moves: crops.Moves, out: Pixels) -> None:
         """`source` is pixels, or the `Piece` that was cut for the first move."""
         for move in moves:
-            if isinstance(move, geometry.Padding):
-                source = geometry.pad(source, move, 0)
+            if isinstance(move, crops.Padding):
+                source = crops.pad(source, move, 0)
                 continue
             last = move is moves[-1]
             target = out if last else np.empty((move.out_height, move.out_width, self._channels), self._dtype)
@@ -185,9 +196,9 @@ class Maker:
             source = target
 
 
-def _check(job: _Job) -> None:
-    if job.checksum is not None:
-        check_sample(job.data, job.checksum)
+def _check(item: _InFlight) -> None:
+    if item.checksum is not None:
+        check_sample(item.data, item.checksum)
 
 
 def _device_decodes(jpeg: memoryview) -> bool:
@@ -195,10 +206,10 @@ def _device_decodes(jpeg: memoryview) -> bool:
     return header is not None and header[3] in _DEVICE_SAMPLINGS
 
 
-def _each(jobs: list[_Job], step: Callable[[_Job], None]) -> None:
-    for job in jobs:
-        if job.refusal is None:
+def _each(items: list[_InFlight], step: Callable[[_InFlight], None]) -> None:
+    for item in items:
+        if item.refusal is None:
             try:
-                step(job)
+                step(item)
             except (DamageError, OptionError) as error:
-                job.refusal = type(error), str(error)
+                item.refusal = type(error), str(error)

@@ -9,7 +9,9 @@ from numpy.typing import NDArray
 
 # A batch's samples, at the head of its slot. The message that points there stays tiny at any batch size,
 # so that sending it can never block.
-TASK_ROW = struct.Struct("<5Q")  # the offset and length in the window, the checksum, the sample, the part
+TASK_ROW = struct.Struct(
+    "<5Q"
+)  # the offset and length in the read buffer, the checksum, the sample, the part
 
 
 class Task(NamedTuple):
@@ -28,7 +30,7 @@ class Placed(NamedTuple):
     channels_last: bool  # whether the last axis is the channels, which go before the height
 
 
-class Fault(NamedTuple):
+class BatchFailure(NamedTuple):
     row: int | None  # the sample at fault, if it is one
     message: str
 
@@ -37,7 +39,7 @@ class Fault(NamedTuple):
 class Result:
     batch: dict[str, Any] = field(default_factory=dict)  # arrays and `Placed` stand for tensors
     damage: list[tuple[int, str]] = field(default_factory=list)  # rows that are not in the batch, and why
-    failure: Fault | None = None  # why there is no batch
+    failure: BatchFailure | None = None  # why there is no batch
     slot_size: int = 0  # what the slot had to hold
     seconds: dict[str, float] = field(default_factory=dict)
 

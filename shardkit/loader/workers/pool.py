@@ -22,7 +22,7 @@ _EACH = 2  # tasks that a worker holds, so that it never waits for the next
 
 
 @dataclass
-class _Job:
+class _Assignment:
     task: Task
     held: object  # the memory that a worker may touch until it answers
     stop: threading.Event
@@ -34,19 +34,19 @@ class _Job:
 class _Worker:
     process: subprocess.Popen[bytes]
     connection: Any
-    jobs: deque[_Job] = field(default_factory=deque)  # the first is the one that it is on
+    assignments: deque[_Assignment] = field(default_factory=deque)  # the first is the one that it is on
 
 
 class Pool:
     """One thread owns the workers. They start as work arrives, so a small job starts few."""
 
-    def __init__(self, size: int, recipe: bytes, window: Arena, batches: Arena) -> None:
+    def __init__(self, size: int, spec: bytes, read_buffer: Arena, batches: Arena) -> None:
         self._size = size
-        offset, self._recipe = batches.allocate(len(recipe))
-        self._recipe[:] = np.frombuffer(recipe, np.uint8)
-        self._start_with = (window.descriptor, batches.descriptor, (offset, len(recipe)))
+        offset, self._spec = batches.allocate(len(spec))
+        self._spec[:] = np.frombuffer(spec, np.uint8)
+        self._start_with = (read_buffer.descriptor, batches.descriptor, (offset, len(spec)))
         self._workers: list[_Worker] = []
-        self._queue: deque[_Job] = deque()
+        self._queue: deque[_Assignment] = deque()
         self._notices: deque[str] = deque()
         self._closing = self._woken = False
         self._wakeup, self._waker = multiprocessing.connection.Pipe(duplex=False)
@@ -55,17 +55,17 @@ class Pool:
 
     def submit(self, task: Task, held: object, stop: threading.Event) -> Future[Result]:
         """The task is dropped if `stop` is set before a worker takes it."""
-        job = _Job(task, held, stop)
-        self._queue.append(job)
+        assignment = _Assignment(task, held, stop)
+        self._queue.append(assignment)
         # With every worker full, the next result wakes the thread, and it looks at the queue after that.
         workers = list(self._workers)
-        if len(workers) < self._size or any(len(worker.jobs) < _EACH for worker in workers):
+        if len(workers) < self._size or any(len(worker.assignments) < _EACH for worker in workers):
             self._wake()
-        return job.future
+        return assignment.future
 
     def whereabouts(self, future: Future[Result]) -> str:
         for worker in list(self._workers):
-            if any(job.future is future for job in list(worker.jobs)):
+            if any(assignment.future is future for assignment in list(worker.assignments)):
                 return f"worker process {worker.process.pid}"
         return "a free worker"
 
@@ -97,7 +97,7 @@ class Pool:
                     self._abandon(error)
         finally:
             self._abandon(ShardkitError("The loader was closed."))
-            del self._recipe
+            del self._spec
             self._wakeup.close()
             self._waker.close()
 
@@ -120,15 +120,15 @@ class Pool:
             if self._queue[0].stop.is_set():
                 self._queue.popleft()
                 continue
-            worker = min(self._workers, key=lambda worker: len(worker.jobs), default=None)
-            if worker is None or (worker.jobs and len(self._workers) < self._size):
+            worker = min(self._workers, key=lambda worker: len(worker.assignments), default=None)
+            if worker is None or (worker.assignments and len(self._workers) < self._size):
                 worker = _Worker(*start_worker(*self._start_with))
                 self._workers.append(worker)
-            if len(worker.jobs) >= _EACH:
+            if len(worker.assignments) >= _EACH:
                 return
-            worker.jobs.append(job := self._queue.popleft())
+            worker.assignments.append(assignment := self._queue.popleft())
             with contextlib.suppress(OSError):  # It has died, which the next wait shows.
-                worker.connection.send_bytes(pickle.dumps(tuple(job.task)))
+                worker.connection.send_bytes(pickle.dumps(tuple(assignment.task)))
 
     def _collect(self, worker: _Worker) -> None:
         try:
@@ -137,7 +137,7 @@ class Pool:
             self._bury(worker)
         else:
             result = pickle.loads(reply)
-            worker.jobs.popleft().future.set_result(result)
+            worker.assignments.popleft().future.set_result(result)
 
     def _bury(self, worker: _Worker) -> None:
         with contextlib.suppress(subprocess.TimeoutExpired):
@@ -150,10 +150,10 @@ class Pool:
             if code < 0
             else f"exited with {code}"
         )
-        if worker.jobs:
-            worker.jobs[0].deaths += 1
-        if worker.jobs and worker.jobs[0].deaths > 1:
-            worker.jobs.popleft().future.set_exception(
+        if worker.assignments:
+            worker.assignments[0].deaths += 1
+        if worker.assignments and worker.assignments[0].deaths > 1:
+            worker.assignments.popleft().future.set_exception(
                 ShardkitError(
                     f"Two workers died on the same batch; the second {how}. If memory ran out, lower "
                     "num_workers or batch_size. num_workers=0 runs the batch in this process, to debug it."
@@ -163,7 +163,7 @@ class Pool:
             self._notices.append(
                 f"Worker process {worker.process.pid} {how}. Another takes over its batches."
             )
-        self._queue.extendleft(reversed(worker.jobs))
+        self._queue.extendleft(reversed(worker.assignments))
 
     def _abandon(self, cause: Exception) -> None:
         error = (
@@ -171,7 +171,7 @@ class Pool:
         )
         for worker in list(self._workers):
             self._end(worker)
-            self._queue.extend(worker.jobs)
+            self._queue.extend(worker.assignments)
         while self._queue:
             self._queue.popleft().future.set_exception(error)
 

@@ -1,6 +1,6 @@
 """A worker process: starting one, and its whole life.
 
-It is a fresh interpreter that imports only what its recipe needs, never the user's script. So no `__main__`
+It is a fresh interpreter that imports only what its spec needs, never the user's script. So no `__main__`
 guard is needed, CUDA is never forked, and without hooks it starts in a fraction of a second.
 """
 
@@ -18,8 +18,8 @@ from typing import Any
 
 import cloudpickle
 
-from shardkit.loader.workers.decode import Maker
-from shardkit.loader.workers.messages import TASK_ROW, Fault, Result, Slot, Task
+from shardkit.loader.workers.decode import BatchDecoder
+from shardkit.loader.workers.messages import TASK_ROW, BatchFailure, Result, Slot, Task
 from shardkit.loader.workers.shared_memory import Bytes, Mapping
 from shardkit.storage.urls import environment_without_secrets
 
@@ -37,10 +37,12 @@ _ENVIRONMENT = {
 _PR_SET_PDEATHSIG = 1
 
 
-def start_worker(window: int, batches: int, recipe: tuple[int, int]) -> tuple[subprocess.Popen[bytes], Any]:
-    """Takes the arenas' descriptors and the pickled recipe's place. Call it from a thread that outlives it."""
+def start_worker(
+    read_buffer: int, batches: int, spec: tuple[int, int]
+) -> tuple[subprocess.Popen[bytes], Any]:
+    """Takes the arenas' descriptors and the pickled spec's place. Call it from a thread that outlives it."""
     ours, theirs = multiprocessing.connection.Pipe()
-    handles = [theirs.fileno(), window, batches]
+    handles = [theirs.fileno(), read_buffer, batches]
     # In a process group of its own, a worker leaves Ctrl-C to the training process.
     options: dict[str, Any] = {"pass_fds": handles, "process_group": 0}
     if sys.platform == "win32":
@@ -51,44 +53,44 @@ def start_worker(window: int, batches: int, recipe: tuple[int, int]) -> tuple[su
             os.set_handle_inheritable(handle, True)
         inherited = subprocess.STARTUPINFO(lpAttributeList={"handle_list": handles})
         options = {"startupinfo": inherited, "creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
-    arguments = json.dumps([[str(entry) for entry in sys.path], handles, recipe])
+    arguments = json.dumps([[str(entry) for entry in sys.path], handles, spec])
     environment = environment_without_secrets() | _ENVIRONMENT
     with theirs:
         command = [sys.executable, "-u", "-c", _BOOT, arguments]
         return subprocess.Popen(command, stdin=subprocess.DEVNULL, env=environment, **options), ours
 
 
-def serve(handles: list[int], recipe: tuple[int, int]) -> None:
+def serve(handles: list[int], spec: tuple[int, int]) -> None:
     if sys.platform == "linux":  # The end of the connection ends an idle worker; this ends a stuck one too.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if sys.platform == "win32":
         import msvcrt
 
         connection = multiprocessing.connection.PipeConnection(handles[0])
-        window, batches = (Mapping(msvcrt.open_osfhandle(handle, os.O_RDWR)) for handle in handles[1:])
+        read_buffer, batches = (Mapping(msvcrt.open_osfhandle(handle, os.O_RDWR)) for handle in handles[1:])
     else:
         for descriptor in handles:
             os.set_inheritable(descriptor, False)
         connection = multiprocessing.connection.Connection(handles[0])
-        window, batches = Mapping(handles[1]), Mapping(handles[2])
-    maker = None
+        read_buffer, batches = Mapping(handles[1]), Mapping(handles[2])
+    decoder = None
     with contextlib.suppress(EOFError, OSError):
         while True:
             task = Task(*pickle.loads(connection.recv_bytes()))
             try:
-                maker = maker or Maker(pickle.loads(batches.array(*recipe).data))
-                result = run_task(maker, window, batches.array(task.offset, task.size), task)
-                reply = (cloudpickle if maker.has_hooks else pickle).dumps(result)
+                decoder = decoder or BatchDecoder(pickle.loads(batches.array(*spec).data))
+                result = run_task(decoder, read_buffer, batches.array(task.offset, task.size), task)
+                reply = (cloudpickle if decoder.has_user_steps else pickle).dumps(result)
             except Exception:
-                doing = "make or send a batch" if maker else "load transform or sample_transform"
+                doing = "make or send a batch" if decoder else "load transform or sample_transform"
                 message = f"A worker could not {doing}:\n\n{traceback.format_exc().rstrip()}"
-                reply = pickle.dumps(Result(failure=Fault(None, message)))
+                reply = pickle.dumps(Result(failure=BatchFailure(None, message)))
             connection.send_bytes(reply)
 
 
-def run_task(maker: Maker, window: Mapping, slot: Bytes, task: Task) -> Result:
+def run_task(decoder: BatchDecoder, read_buffer: Mapping, slot: Bytes, task: Task) -> Result:
     head = task.samples * TASK_ROW.size
     rows = list(TASK_ROW.iter_unpack(slot.data[:head]))
     reach = max((offset + length for offset, length, *_ in rows), default=0)
-    memory = memoryview(window.covering(reach) if reach else b"")
-    return maker.make(rows, task.epoch, memory, Slot(slot, head))
+    memory = memoryview(read_buffer.covering(reach) if reach else b"")
+    return decoder.make(rows, task.epoch, memory, Slot(slot, head))

@@ -22,7 +22,7 @@ _SPARE = 256 << 20  # free memory that is kept for reuse
 
 
 class Mapping:
-    """One process's window on an arena's file. It follows the file as that grows."""
+    """One process's map of an arena's file. It follows the file as that grows."""
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor

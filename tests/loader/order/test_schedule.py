@@ -1,4 +1,4 @@
-"""Seeded properties of the order, over all sorts of datasets and geometries."""
+"""Seeded properties of the order, over all sorts of datasets and batchings."""
 
 import random
 
@@ -7,12 +7,12 @@ import pytest
 
 from shardkit.draws import hashes, uniforms
 from shardkit.loader.order import schedule as order
-from shardkit.loader.order.schedule import Geometry
+from shardkit.loader.order.schedule import Batching
 
 
-def batches_of(counts, seed, geometry, rank, earlier=(), done=0, epoch=0):
-    runs = order.undealt(counts, seed, epoch, geometry.window > 0, earlier)
-    schedule = order.schedule(runs, seed, epoch, geometry, rank, done)
+def batches_of(counts, seed, batching, rank, earlier=(), done=0, epoch=0):
+    runs = order.undealt(counts, seed, epoch, batching.window > 0, earlier)
+    schedule = order.schedule(runs, seed, epoch, batching, rank, done)
     batches = list(schedule.batches)
     block_of = np.repeat(np.arange(len(counts)), counts)
     for samples, owners in batches:
@@ -26,7 +26,7 @@ def random_case(rng):
 
 
 def random_geometry(rng, shuffle, drop_last=False):
-    return Geometry(
+    return Batching(
         rng.randint(1, 7), rng.choice([1, 2, 3, 8, 32]), shuffle * rng.choice([1, 3, 8, 128]), drop_last
     )
 
@@ -35,31 +35,31 @@ def random_geometry(rng, shuffle, drop_last=False):
 def test_every_sample_comes_once_and_ranks_stay_in_step(seed):
     rng = random.Random(seed)
     counts, shuffle = random_case(rng)
-    geometry, total = random_geometry(rng, shuffle, rng.random() < 0.3), int(counts.sum())
-    ranks, reads = zip(*(batches_of(counts, seed, geometry, rank) for rank in range(geometry.ranks)))
+    batching, total = random_geometry(rng, shuffle, rng.random() < 0.3), int(counts.sum())
+    ranks, reads = zip(*(batches_of(counts, seed, batching, rank) for rank in range(batching.ranks)))
     served = [sample for batches in ranks for batch in batches for sample in batch]
     sizes = [len(batch) for batches in ranks for batch in batches]
-    assert {len(batches) for batches in ranks} == {order.batch_count(total, geometry)}
+    assert {len(batches) for batches in ranks} == {order.batch_count(total, batching)}
     assert sorted(sample for read in reads for sample in read) == list(range(total))  # Nothing is read twice.
-    if geometry.drop_last:
-        assert len(set(served)) == len(served) > total - geometry.ranks * geometry.batch_size
-        assert set(sizes) <= {geometry.batch_size}
+    if batching.drop_last:
+        assert len(set(served)) == len(served) > total - batching.ranks * batching.batch_size
+        assert set(sizes) <= {batching.batch_size}
     else:
         assert (sorted(served) if shuffle else served) == list(range(total))
-        assert max(sizes) <= geometry.batch_size
-        possible = total >= geometry.ranks and (geometry.batch_size > 1 or total % geometry.ranks == 0)
-        assert (min(sizes) > 0) == possible == order.fills_every_batch(total, geometry)
+        assert max(sizes) <= batching.batch_size
+        possible = total >= batching.ranks and (batching.batch_size > 1 or total % batching.ranks == 0)
+        assert (min(sizes) > 0) == possible == order.fills_every_batch(total, batching)
 
 
 @pytest.mark.parametrize("seed", range(60))
 def test_a_resume_gives_the_rest_and_reads_nothing_else(seed):
     rng = random.Random(seed)
     counts, shuffle = random_case(rng)
-    geometry = random_geometry(rng, shuffle)
-    rank = rng.randrange(geometry.ranks)
-    unbroken, _ = batches_of(counts, seed, geometry, rank)
+    batching = random_geometry(rng, shuffle)
+    rank = rng.randrange(batching.ranks)
+    unbroken, _ = batches_of(counts, seed, batching, rank)
     for done in {0, len(unbroken) - 1, *(rng.randrange(len(unbroken)) for _ in range(4))}:
-        batches, read = batches_of(counts, seed, geometry, rank, done=done)
+        batches, read = batches_of(counts, seed, batching, rank, done=done)
         assert batches == unbroken[done:]
         assert sorted(read) == sorted(sample for batch in batches for sample in batch)
 
@@ -70,17 +70,17 @@ def test_changing_geometry_again_and_again_loses_and_repeats_nothing(seed):
     counts, shuffle = random_case(rng)
     progress, served = [], []
     for last in (False, False, False, True):
-        geometry = random_geometry(rng, shuffle)
-        ranks = [batches_of(counts, seed, geometry, rank, progress)[0] for rank in range(geometry.ranks)]
+        batching = random_geometry(rng, shuffle)
+        ranks = [batches_of(counts, seed, batching, rank, progress)[0] for rank in range(batching.ranks)]
         done = len(ranks[0]) if last else rng.randrange(len(ranks[0]))
         served += [sample for batches in ranks for batch in batches[:done] for sample in batch]
-        progress.append((geometry, done))
+        progress.append((batching, done))
         assert order.samples_left(int(counts.sum()), progress) == counts.sum() - len(served)
     assert sorted(served) == list(range(counts.sum()))
 
 
 def test_no_more_than_a_window_of_blocks_is_live():
-    batches, _ = batches_of(np.full(600, 20), 0, Geometry(1, 1, 16, False), 0)
+    batches, _ = batches_of(np.full(600, 20), 0, Batching(1, 1, 16, False), 0)
     blocks = np.array(batches).ravel() // 20
     spans = [np.flatnonzero(blocks == block)[[0, -1]] for block in range(600)]
     live = np.zeros(len(blocks), int)
@@ -90,10 +90,10 @@ def test_no_more_than_a_window_of_blocks_is_live():
 
 
 def test_epochs_and_seeds_differ_and_drop_different_samples():
-    geometry, counts = Geometry(1, 16, 128, True), np.full(10, 10)
+    batching, counts = Batching(1, 16, 128, True), np.full(10, 10)
     kept = [
         frozenset(
-            sample for batch in batches_of(counts, seed, geometry, 0, epoch=epoch)[0] for sample in batch
+            sample for batch in batches_of(counts, seed, batching, 0, epoch=epoch)[0] for sample in batch
         )
         for seed, epoch in ((0, 0), (0, 1), (1, 0))
     ]

@@ -117,7 +117,9 @@ def test_the_next_epoch_is_made_before_this_one_ends(shards):
         for _ in range(len(loader) - 1):
             next(batches)
         stream = loader._runner._stream
-        eventually(lambda: sum(m.future.done() and m.ticket.epoch == 1 for m in stream._making.copy()) >= 2)
+        eventually(
+            lambda: sum(m.future.done() and m.request.epoch == 1 for m in stream._decoding.copy()) >= 2
+        )
         list(batches)
         next(iter(loader))
         assert loader._runner._stream is stream
@@ -156,9 +158,9 @@ def test_close_and_del_leave_nothing(shards):
 @linux_only
 def test_nothing_grows_over_200_epochs_and_1000_abandoned_iterators(shards):
     def usage():
-        pipeline = loader._runner._pipeline
+        stages = loader._runner._stages
         shared = sum(
-            os.fstat(arena.descriptor).st_blocks * 512 for arena in (pipeline._window, pipeline._batches)
+            os.fstat(arena.descriptor).st_blocks * 512 for arena in (stages._read_buffer, stages._batches)
         )
         private = sum(process.memory_full_info().uss for process in (psutil.Process(), *workers_of()))
         return holdings(), shared, private

@@ -1,15 +1,15 @@
-"""A transform's trailing ToDtype and Normalize steps, folded into one recipe."""
+"""A transform's trailing ToDtype and Normalize steps, folded into one fused pass."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from shardkit.device.recipe import FLOATS, FULL_SCALE, Recipe, check_channels, normalisation
+from shardkit.device.ops import FLOATS, FULL_SCALE, FusedOps, check_channels, normalisation
 from shardkit.errors import OptionError
 
 
-class Tail:
+class Conversion:
     def __init__(self, steps: Sequence[Any]) -> None:
         self.steps = list(steps)
         self._norms = {
@@ -23,11 +23,11 @@ class Tail:
         for mean, std in self._norms.values():
             check_channels("Normalize", mean, std, channels)
 
-    def fold(self, dtype: torch.dtype) -> tuple[list[Any], Recipe | None]:
+    def fold(self, dtype: torch.dtype) -> tuple[list[Any], FusedOps | None]:
         """For images of this type: the steps that torchvision must run, and a recipe for those after them."""
         unfused: list[Any] = []
         fused: list[Any] = []
-        recipe = None
+        fused_ops = None
         for i, step in enumerate(self.steps):
             if i in self._norms:
                 if not dtype.is_floating_point:
@@ -38,19 +38,19 @@ class Tail:
                 if dtype not in FLOATS:
                     unfused.append(step)
                     continue
-                if recipe is not None and (recipe.mean, recipe.std) != ((0,), (1,)):
-                    unfused, fused, recipe = unfused + fused, [], None
+                if fused_ops is not None and (fused_ops.mean, fused_ops.std) != ((0,), (1,)):
+                    unfused, fused, fused_ops = unfused + fused, [], None
                 mean, std = self._norms[i]
-                recipe = (recipe or Recipe(dtype))._replace(mean=mean, std=std)
+                fused_ops = (fused_ops or FusedOps(dtype))._replace(mean=mean, std=std)
             elif step.dtype == dtype:
                 continue
             # Rounding to half and widening again loses bits that one pass would keep.
             elif step.dtype in FLOATS and (dtype in FULL_SCALE or dtype == torch.float32):
                 scale = 1 / FULL_SCALE.get(dtype, 1) if step.scale else 1.0
                 dtype = step.dtype
-                recipe = (recipe or Recipe(dtype, scale))._replace(dtype=dtype)
+                fused_ops = (fused_ops or FusedOps(dtype, scale))._replace(dtype=dtype)
             else:
-                unfused, fused, recipe, dtype = [*unfused, *fused, step], [], None, step.dtype
+                unfused, fused, fused_ops, dtype = [*unfused, *fused, step], [], None, step.dtype
                 continue
             fused.append(step)
-        return unfused, recipe
+        return unfused, fused_ops

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from shardkit.device import kernels
-from shardkit.device.recipe import FULL_SCALE
+from shardkit.device.ops import FULL_SCALE
 from shardkit.errors import OptionError
 from shardkit.images.sums import image_sums
 

@@ -16,7 +16,7 @@ FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 FULL_SCALE = {torch.uint8: 255, torch.uint16: 65535}
 
 
-class Recipe(NamedTuple):
+class FusedOps(NamedTuple):
     """Crop, flip, multiply by `scale`, jitter, turn grey, subtract `mean`, divide by `std`, and round."""
 
     dtype: torch.dtype

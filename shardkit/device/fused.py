@@ -7,8 +7,7 @@ import torch
 from numpy.typing import NDArray
 
 from shardkit import native
-from shardkit.device import host, kernels
-from shardkit.device import recipe as r
+from shardkit.device import host, kernels, ops
 from shardkit.device.transfer import upload, upload_array
 from shardkit.errors import OptionError
 
@@ -35,60 +34,65 @@ def describe_images(owner: str, images: Any) -> tuple[torch.dtype, int, NDArray[
     )
 
 
-def apply_recipe(
-    images: Images, recipe: r.Recipe, draws: NDArray[np.float32] | None, memory_format: torch.memory_format
+def apply_fused(
+    images: Images,
+    fused_ops: ops.FusedOps,
+    draws: NDArray[np.float32] | None,
+    memory_format: torch.memory_format,
 ) -> Images:
     """`draws` has a row for each image, and may be None for a recipe that only converts and normalises."""
     if isinstance(images, torch.Tensor):
-        return _apply(images, recipe, draws, memory_format)
-    if recipe.crop is None or draws is None:
+        return _apply(images, fused_ops, draws, memory_format)
+    if fused_ops.crop is None or draws is None:
         rows = [None] * len(images) if draws is None else draws[:, None]
-        return [_apply(image[None], recipe, row, memory_format)[0] for image, row in zip(images, rows)]
-    height, width = recipe.crop
-    corners = draws[:, [r.TOP, r.LEFT]].astype(int).tolist()
+        return [_apply(image[None], fused_ops, row, memory_format)[0] for image, row in zip(images, rows)]
+    height, width = fused_ops.crop
+    corners = draws[:, [ops.TOP, ops.LEFT]].astype(int).tolist()
     crops = [image[:, y : y + height, x : x + width] for image, (y, x) in zip(images, corners)]
     draws = draws.copy()
-    draws[:, [r.TOP, r.LEFT]] = 0
-    return _apply(torch.stack(crops), recipe._replace(crop=None), draws, memory_format)
+    draws[:, [ops.TOP, ops.LEFT]] = 0
+    return _apply(torch.stack(crops), fused_ops._replace(crop=None), draws, memory_format)
 
 
 def _apply(
     images: torch.Tensor,
-    recipe: r.Recipe,
+    fused_ops: ops.FusedOps,
     draws: NDArray[np.float32] | None,
     memory_format: torch.memory_format,
 ) -> torch.Tensor:
     count, channels = images.shape[:2]
-    shape = (count, channels, *(recipe.crop or images.shape[2:]))
+    shape = (count, channels, *(fused_ops.crop or images.shape[2:]))
     if images.is_cpu and 0 not in shape:
-        out = host.empty(shape, recipe.dtype, channels_last=memory_format == torch.channels_last)
+        out = host.empty(shape, fused_ops.dtype, channels_last=memory_format == torch.channels_last)
     else:
-        out = torch.empty(shape, dtype=recipe.dtype, device=images.device, memory_format=memory_format)
+        out = torch.empty(shape, dtype=fused_ops.dtype, device=images.device, memory_format=memory_format)
     if not out.numel():
         return out
     tracked = images.requires_grad and torch.is_grad_enabled()
     fits = channels in (1, 3) and images.dtype != torch.float64 and not tracked
     if fits and kernels.serves(images.device):
-        table = upload_array(draws, images.device) if draws is not None and recipe.is_random else None
-        if kernels.attempt("pixels", images.device, images, recipe, table, out) is not None:
+        table = upload_array(draws, images.device) if draws is not None and fused_ops.is_random else None
+        if kernels.attempt("fused", images.device, images, fused_ops, table, out) is not None:
             return out
     if images.is_cpu and images.dtype == torch.uint8 and channels == 3 and native.BUILT:
-        _in_c(images, recipe, np.zeros((count, r.COLUMNS), np.float32) if draws is None else draws, out)
+        _in_c(images, fused_ops, np.zeros((count, ops.COLUMNS), np.float32) if draws is None else draws, out)
         return out
     step = max(1, _CACHED_VALUES // out[0].numel()) if images.is_cpu and not tracked else count
     for i in range(0, count, step):
         _in_torch(
-            images[i : i + step], recipe, None if draws is None else draws[i : i + step], out[i : i + step]
+            images[i : i + step], fused_ops, None if draws is None else draws[i : i + step], out[i : i + step]
         )
     return out
 
 
-def _in_c(images: torch.Tensor, recipe: r.Recipe, draws: NDArray[np.float32], out: torch.Tensor) -> None:
+def _in_c(
+    images: torch.Tensor, fused_ops: ops.FusedOps, draws: NDArray[np.float32], out: torch.Tensor
+) -> None:
     planar_in, planar_out = images.stride(1) != 1, out.is_contiguous()
     pixels = (images if planar_in else images.permute(0, 2, 3, 1)).numpy()
     target = out if planar_out else out.permute(0, 2, 3, 1)
     frames = (*images.shape[2:], planar_in), (*out.shape[2:], planar_out)
-    options = (*frames, len(recipe.jitters), recipe.scale, *recipe.affine(3))
+    options = (*frames, len(fused_ops.jitters), fused_ops.scale, *fused_ops.affine(3))
 
     def work(share: range) -> None:
         wide = None if out.dtype == torch.float32 else np.empty(target.shape[1:], np.float32)
@@ -103,45 +107,47 @@ def _in_c(images: torch.Tensor, recipe: r.Recipe, draws: NDArray[np.float32], ou
 
 
 def _in_torch(
-    images: torch.Tensor, recipe: r.Recipe, draws: NDArray[np.float32] | None, out: torch.Tensor
+    images: torch.Tensor, fused_ops: ops.FusedOps, draws: NDArray[np.float32] | None, out: torch.Tensor
 ) -> None:
     channels, height, width = out.shape[1:]
     x = torch.empty(out.shape, dtype=torch.promote_types(out.dtype, torch.float32), device=out.device)
-    if draws is None or not (recipe.crop or recipe.flips):
+    if draws is None or not (fused_ops.crop or fused_ops.flips):
         x.copy_(images)
     else:
-        for i, (top, left, flip) in enumerate(draws[:, [r.TOP, r.LEFT, r.FLIP]].astype(int).tolist()):
+        for i, (top, left, flip) in enumerate(draws[:, [ops.TOP, ops.LEFT, ops.FLIP]].astype(int).tolist()):
             x[i] = images[i, :, top : top + height, left : left + width]
             if flip:
                 x[i] = x[i].flip(-1)
-    x *= recipe.scale
+    x *= fused_ops.scale
 
     def spread(values: Any, *shape: int) -> torch.Tensor:
         return upload(torch.tensor(values, dtype=x.dtype, device="cpu"), x.device).view(*shape, 1, 1)
 
     if draws is not None:
-        for i in range(len(recipe.jitters)):
-            kinds, factors = draws[:, r.ORDER + i], draws[:, r.FACTOR + i]
+        for i in range(len(fused_ops.jitters)):
+            kinds, factors = draws[:, ops.ORDER + i], draws[:, ops.FACTOR + i]
             if channels == 1:
-                factors = np.where(kinds == r.SATURATION, 1, factors)
+                factors = np.where(kinds == ops.SATURATION, 1, factors)
             # Each jitter blends the image with something: black, its mean grey, or its own grey.
             blend = None
-            if (kinds != r.BRIGHTNESS).any():
+            if (kinds != ops.BRIGHTNESS).any():
                 gray = _gray(x)
-                blend = gray.mean((2, 3), keepdim=True) * spread((1 - factors) * (kinds == r.CONTRAST), -1, 1)
-                if (kinds == r.SATURATION).any():
-                    blend = blend + gray * spread((1 - factors) * (kinds == r.SATURATION), -1, 1)
+                blend = gray.mean((2, 3), keepdim=True) * spread(
+                    (1 - factors) * (kinds == ops.CONTRAST), -1, 1
+                )
+                if (kinds == ops.SATURATION).any():
+                    blend = blend + gray * spread((1 - factors) * (kinds == ops.SATURATION), -1, 1)
             x *= spread(factors, -1, 1)
             if blend is not None:
                 x += blend
             x.clamp_(0, 1)
-        if draws[:, r.GRAY].any():
-            x = torch.where(spread(draws[:, r.GRAY], -1, 1) > 0, _gray(x), x)
-    gain, bias = recipe.affine(channels)
+        if draws[:, ops.GRAY].any():
+            x = torch.where(spread(draws[:, ops.GRAY], -1, 1) > 0, _gray(x), x)
+    gain, bias = fused_ops.affine(channels)
     out.copy_(x.mul_(spread(gain, -1)).add_(spread(bias, -1)))
 
 
 def _gray(x: torch.Tensor) -> torch.Tensor:
     if x.shape[1] == 1:
         return x
-    return (x[:, :1] * r.LUMA[0]).add_(x[:, 1:2], alpha=r.LUMA[1]).add_(x[:, 2:], alpha=r.LUMA[2])
+    return (x[:, :1] * ops.LUMA[0]).add_(x[:, 1:2], alpha=ops.LUMA[1]).add_(x[:, 2:], alpha=ops.LUMA[2])

@@ -6,19 +6,19 @@ from typing import Any
 
 from shardkit.fields.kinds import Kind
 from shardkit.shards.format.record import Layout
-from shardkit.transforms import crops as geometry
+from shardkit.transforms import crops
 
 
 @dataclass(frozen=True)
-class Recipe:
+class WorkerSpec:
     """Everything that a worker knows. It holds no storage and no secret."""
 
     seed: int
     layouts: list[tuple[Layout, bool]]  # for each part, and whether its samples have checksums
     reads: Mapping[str, Kind]  # the fields to take from a sample
     gives: frozenset[str] | None  # the fields to put in a batch; None for all that the hooks leave
-    steps: list[geometry.Step]
-    hooks: Callable[[dict[str, Any], int], dict[str, Any]] | None
+    steps: list[crops.Step]
+    user_steps: Callable[[dict[str, Any], int], dict[str, Any]] | None
     mode: str
     stack: bool  # whether images and masks are stacked, or listed
     empty_size: tuple[int, int]  # for a batch whose samples were all skipped

@@ -9,7 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
-from shardkit.device import recipe as r
+from shardkit.device import ops
 from shardkit.device.kernels import quads
 from shardkit.device.kernels.launcher import Launcher
 from shardkit.device.kernels.quads import (
@@ -33,10 +33,10 @@ PIECES = tl.constexpr(7)  # programs that share an image's mean
 
 
 def launch(
-    images: torch.Tensor, recipe: r.Recipe, draws: torch.Tensor | None, out: torch.Tensor
+    images: torch.Tensor, fused_ops: ops.FusedOps, draws: torch.Tensor | None, out: torch.Tensor
 ) -> torch.Tensor | None:
     word_aligned = images.dtype == torch.uint8 and images.data_ptr() % 4 == 0
-    plan = _plan(recipe, images.shape, images.stride(), word_aligned, out.is_contiguous())
+    plan = _plan(fused_ops, images.shape, images.stride(), word_aligned, out.is_contiguous())
     if plan is None:
         return None
     sums = None
@@ -55,28 +55,28 @@ class _Plan(NamedTuple):
 
 @functools.lru_cache(maxsize=256)
 def _plan(
-    recipe: r.Recipe, shape: torch.Size, steps: tuple[int, ...], word_aligned: bool, planar: bool
+    fused_ops: ops.FusedOps, shape: torch.Size, steps: tuple[int, ...], word_aligned: bool, planar: bool
 ) -> _Plan | None:
     count, channels = shape[:2]
-    height, width = recipe.crop or shape[2:]
+    height, width = fused_ops.crop or shape[2:]
     if max(channels * height * width, *(n * step for n, step in zip(shape[1:], steps[1:]))) >= 2**29:
         return None  # Offsets within an image are 32-bit.
     packed = channels == 3 and steps[1] == 1 and steps[3] == 3
-    dense = not (recipe.crop or recipe.flips) and steps[2] == width * steps[3]
-    gain, bias = ((values * 3)[:3] for values in recipe.affine(channels))
-    pixels, jitters = height * width, len(recipe.jitters)
+    dense = not (fused_ops.crop or fused_ops.flips) and steps[2] == width * steps[3]
+    gain, bias = ((values * 3)[:3] for values in fused_ops.affine(channels))
+    pixels, jitters = height * width, len(fused_ops.jitters)
     source: tuple[float, ...]
     if packed and word_aligned and not planar and width % 4 == 0 and steps[0] % 4 == 0:
-        source = (pixels // 4, width // 4, steps[0], steps[2], recipe.scale, jitters)
+        source = (pixels // 4, width // 4, steps[0], steps[2], fused_ops.scale, jitters)
         sums, programs = count * quads.PIECES.value, count * triton.cdiv(pixels // 4, quads.BLOCK.value)
         first = Launcher(quads.sum_quads, sums, *source)
         second = Launcher(quads.convert_quads, programs, *source, *gain, *bias, dense)
     else:
-        source = (height, width, *steps, recipe.scale, channels, packed, jitters)
+        source = (height, width, *steps, fused_ops.scale, channels, packed, jitters)
         sums, programs = count * PIECES.value, count * triton.cdiv(pixels, BLOCK.value)
         first = Launcher(sum_luma, sums, *source)
-        second = Launcher(convert, programs, *source, *gain, *bias, not dense, recipe.grays, planar)
-    return _Plan(sums, first if r.CONTRAST in recipe.jitters else None, second)
+        second = Launcher(convert, programs, *source, *gain, *bias, not dense, fused_ops.grays, planar)
+    return _Plan(sums, first if ops.CONTRAST in fused_ops.jitters else None, second)
 
 
 @triton.jit
