@@ -45,7 +45,7 @@ def cpu_by_thread() -> dict[str, float]:
 def timed_epochs(loader: sk.WebLoader, epochs: int) -> tuple[float, dict[str, float]]:
     """Images a second, and CPU microseconds an image, after a warm-up epoch."""
     sum(1 for _ in loader)
-    loader._runner.meter.reset()  # so that its report covers the same epochs
+    loader._prefetcher.meter.reset()  # so that its report covers the same epochs
     before, start = cpu_by_thread(), time.perf_counter()
     images = sum(len(labels) for _ in range(epochs) for *_, labels in loader)
     rate = images / (time.perf_counter() - start)

@@ -13,7 +13,7 @@ from PIL import Image, ImageDraw, ImageFont, PngImagePlugin
 
 from shardkit.errors import ShardkitError, counted, printable
 from shardkit.fields.kinds import NO_CLASS, RESERVED
-from shardkit.images.ids import resize_ids
+from shardkit.fields.move import fit_ids
 from shardkit.storage.local import LocalFolder
 
 SIDE = 320
@@ -36,11 +36,11 @@ def draw_tile(sample: Mapping[str, Any], classes: Sequence[str]) -> Image.Image:
     labels = [int(label) for label in sample["labels"]] if "labels" in sample else None
     colours = [_colour(label) for label in (range(len(boxes)) if labels is None else labels)]
     if "mask" in sample:
-        ids = resize_ids(np.asarray(sample["mask"]), (height, width))
+        ids = fit_ids(np.asarray(sample["mask"]), 1, (height, width))
         for value in np.setdiff1d(ids, (0, NO_CLASS)).tolist():
             _tint(pixels, ids == value, _colour(value))
     for mask, colour in zip(sample.get("masks", ()), colours):
-        _tint(pixels, resize_ids(np.asarray(mask), (height, width)) != 0, colour)
+        _tint(pixels, fit_ids(np.asarray(mask), 1, (height, width)) != 0, colour)
 
     picture = Image.fromarray(pixels)
     names = [_class_name(label, classes) for label in labels or ()]

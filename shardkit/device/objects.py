@@ -1,4 +1,4 @@
-"""Keeps boxes and masks on their objects when the image is cropped or mirrored."""
+"""Keeps boxes and masks on their objects when `Augment` crops or mirrors the image."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,7 +10,9 @@ from numpy.typing import NDArray
 from shardkit.device.ops import FLIP, LEFT, TOP
 from shardkit.errors import OptionError, printable
 from shardkit.fields.kinds import Kind
+from shardkit.fields.move import BY_KIND
 from shardkit.fields.objects import settle_objects
+from shardkit.images.view import Moves, View
 
 
 def move_annotations(
@@ -28,23 +30,18 @@ def move_annotations(
     moved: dict[str, list[Any]] = {name: [] for name, k in kinds.items() if k.geometric or k.per_object}
     for i, (top, left, flip) in enumerate(draws[:, [TOP, LEFT, FLIP]].astype(int).tolist()):
         height, width = crop or sizes[i]
+        view = View.whole(*sizes[i]).cropped(top, left, height, width)
+        moves: Moves = [view.mirrored() if flip else view]
         sample = {name: batch[name][i] for name in moved}
         for name, value in sample.items():
             if value is None or not kinds[name].geometric:
                 continue
-            if kinds[name] is Kind.BOXES:
-                boxes = np.asarray(value, np.float32).reshape(-1, 4) - np.array([left, top] * 2, np.float32)
-                if flip:
-                    boxes[:, [0, 2]] = width - boxes[:, [2, 0]]
-                sample[name] = boxes
-                continue
-            if tuple(value.shape[-2:]) != sizes[i]:
+            if kinds[name] is not Kind.BOXES and tuple(value.shape[-2:]) != sizes[i]:
                 raise OptionError(
                     f'Augment cannot move "{printable(name)}" with its image: it is '
                     f"{tuple(value.shape[-2:])} and the image is {sizes[i]}. Resize the two together."
                 )
-            window = value[..., top : top + height, left : left + width]
-            sample[name] = window.flip(-1) if flip else window.contiguous()
+            sample[name] = np.ascontiguousarray(BY_KIND[kinds[name]](np.asarray(value), moves))
         settle_objects(sample, per_object, height, width)
         for name, value in sample.items():
             moved[name].append(torch.from_numpy(value) if isinstance(value, np.ndarray) else value)

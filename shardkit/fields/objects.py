@@ -1,4 +1,4 @@
-"""Fields with one entry a box stay in step with the boxes."""
+"""Keeps the fields that have one entry a box in step with the boxes."""
 
 from collections.abc import Collection
 from typing import Any
@@ -7,18 +7,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardkit.errors import OptionError, printable
+from shardkit.fields.move import clip_boxes
 
 
 def settle_objects(sample: dict[str, Any], per_object: Collection[str], height: int, width: int) -> None:
     """Clip one sample's boxes, and drop those with no area along with their entries in `per_object`."""
     if sample.get("boxes") is not None:
-        sample["boxes"] = boxes = clip_boxes(sample["boxes"], height, width)
+        sample["boxes"] = boxes = clip_boxes(
+            np.asarray(sample["boxes"], np.float32).reshape(-1, 4), height, width
+        )
         keep_objects(sample, per_object, (boxes[:, 2] > boxes[:, 0]) & (boxes[:, 3] > boxes[:, 1]))
-
-
-def clip_boxes(boxes: Any, height: int, width: int) -> NDArray[np.float32]:
-    limits = np.array([width, height, width, height], np.float32)
-    return np.minimum(np.maximum(np.asarray(boxes, np.float32).reshape(-1, 4), 0), limits)
 
 
 def keep_objects(sample: dict[str, Any], per_object: Collection[str], keep: NDArray[np.bool_]) -> None:

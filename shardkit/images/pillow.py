@@ -13,6 +13,17 @@ from PIL import Image
 from shardkit.errors import DamageError
 
 MAX_PIXELS = 500_000_000
+# By EXIF orientation: whether to swap the axes, then to mirror top to bottom, and then left to right.
+UPRIGHT = {
+    1: (False, False, False),
+    2: (False, False, True),
+    3: (False, True, True),
+    4: (False, True, False),
+    5: (True, False, False),
+    6: (True, False, True),
+    7: (True, True, True),
+    8: (True, True, False),
+}
 _ORIENTATION_TAG = 0x0112
 _limit_lock = threading.RLock()
 _limit_users: list[int | None] = []
@@ -83,10 +94,9 @@ def convert(pixels: NDArray[Any], mode: str | None) -> NDArray[Any]:
 
 
 def turn_upright(pixels: NDArray[Any], exif_orientation: int) -> NDArray[Any]:
-    if exif_orientation > 4:
-        pixels = pixels.swapaxes(0, 1)
-    down, across = ((1, 1), (1, -1), (-1, -1), (-1, 1))[(exif_orientation - 1) % 4]
-    return np.ascontiguousarray(pixels[::down, ::across])
+    swap, vertical, horizontal = UPRIGHT[exif_orientation]
+    pixels = pixels.swapaxes(0, 1) if swap else pixels
+    return np.ascontiguousarray(pixels[:: -1 if vertical else 1, :: -1 if horizontal else 1])
 
 
 def _sixteen_bit(values: NDArray[Any]) -> NDArray[np.uint16]:

@@ -1,6 +1,6 @@
 """Crops, flips and one resize, folded into a single description of which pixels are wanted."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -71,6 +71,25 @@ class View(NamedTuple):
         support = max(scale, 1) * (2 if self.bicubic else 1)
         low, high = scale * (first + 0.5) - support + 0.5, scale * (first + count - 0.5) + support + 0.5
         return max(int(low), 0), min(int(high), size)
+
+
+class Padding(NamedTuple):
+    """Black borders around an image, which then lies at (top, left)."""
+
+    top: int
+    left: int
+    out_height: int
+    out_width: int
+
+    def padded(self, array: NDArray[Any], axis: int) -> NDArray[Any]:
+        """`axis` is the height's, and the width's follows it."""
+        widths = [(0, 0)] * array.ndim
+        widths[axis] = (self.top, self.out_height - self.top - array.shape[axis])
+        widths[axis + 1] = (self.left, self.out_width - self.left - array.shape[axis + 1])
+        return np.pad(array, widths)
+
+
+Moves = list[View | Padding]  # It starts and ends with a view, and nearly always is just one.
 
 
 class Encoded(NamedTuple):

@@ -1,6 +1,7 @@
-"""A loader's options, checked and turned into what each stage needs."""
+"""A loader's options, and what they come to for one dataset."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import cloudpickle
@@ -11,6 +12,7 @@ from shardkit.errors import OptionError, printable, warn
 from shardkit.fields.kinds import Kind
 from shardkit.images.codecs import MODES
 from shardkit.images.render import native_resize_is_exact
+from shardkit.loader.workers.outputs import Compressed, Output, Rendered, Summed, Transformed
 from shardkit.loader.workers.spec import WorkerSpec
 from shardkit.native import warn_if_missing
 from shardkit.options import one_of
@@ -21,74 +23,88 @@ from shardkit.transforms.per_sample import UserSteps
 from shardkit.transforms.split import split
 
 
+@dataclass(frozen=True)
+class LoaderConfig:
+    """The options that decide what a batch holds. `WebLoader` describes them."""
+
+    seed: int = 0
+    transform: Any = None
+    sample_transform: Callable[[dict[str, Any]], dict[str, Any]] | None = None
+    augment: Callable[[Any], Any] | None = None
+    fields: Sequence[str] | None = None
+    device: str | torch.device | None = None
+    memory_format: torch.memory_format = torch.channels_last
+    mode: str = "RGB"
+    decode: str = "cpu"
+    draft: bool = False
+    on_error: str = "raise"
+    # For statistics: images may differ in size, and workers give their sums where nothing needs the pixels.
+    for_stats: bool = False
+
+    def __post_init__(self) -> None:
+        one_of("mode", self.mode, MODES)
+        one_of("decode", self.decode, ("cpu", "device"))
+        one_of("on_error", self.on_error, ("raise", "skip"))
+        if self.sample_transform is not None and not callable(self.sample_transform):
+            raise OptionError(
+                f"sample_transform must be a function of a sample, not {self.sample_transform!r}."
+            )
+
+
 class Setup:
-    def __init__(
-        self,
-        catalog: Catalog,
-        *,
-        seed: int = 0,
-        transform: Any = None,
-        sample_transform: Callable[[dict[str, Any]], dict[str, Any]] | None = None,
-        augment: Callable[[Any], Any] | None = None,
-        fields: Sequence[str] | None = None,
-        device: str | torch.device | None = None,
-        memory_format: torch.memory_format = torch.channels_last,
-        mode: str = "RGB",
-        decode: str = "cpu",
-        draft: bool = False,
-        on_error: str = "raise",
-    ) -> None:
-        one_of("mode", mode, MODES)
-        one_of("decode", decode, ("cpu", "device"))
-        one_of("on_error", on_error, ("raise", "skip"))
-        if sample_transform is not None and not callable(sample_transform):
-            raise OptionError(f"sample_transform must be a function of a sample, not {sample_transform!r}.")
-        self.catalog, self._sample_transform = catalog, sample_transform
-        self.fields = (
-            None if fields is None else _checked_fields(fields, catalog, sample_transform is not None)
-        )
+    """A config applied to a dataset: the transform's `plan`, the workers' `spec`, and the device `stage`."""
+
+    def __init__(self, catalog: Catalog, config: LoaderConfig) -> None:
+        self.catalog, self.config = catalog, config
+        per_sample = config.sample_transform is not None
+        self.fields = None if config.fields is None else _checked_fields(config.fields, catalog, per_sample)
         self._target = [name for name, kind in catalog.fields.items() if kind.per_object]
-        gives = self._with_needs(self.fields, augment) if self.fields else None
-        everything = gives is None or sample_transform is not None
-        reads = {name: kind for name, kind in catalog.fields.items() if everything or name in (gives or ())}
+        gives = self._with_needs(self.fields) if self.fields else None
+        reads = {n: kind for n, kind in catalog.fields.items() if gives is None or per_sample or n in gives}
         annotated = any(kind.geometric for kind in reads.values())
-        self.plan = plan = split(transform, annotated=annotated, wide=mode == "I;16")
+        self.plan = plan = split(config.transform, annotated=annotated, wide=config.mode == "I;16")
         if annotated and plan.worker:
             reads["image"] = Kind.IMAGE
-        runs_user_steps = "image" in reads and (bool(plan.worker) or sample_transform is not None)
-        if decode == "device" and (runs_user_steps or mode != "RGB" or draft):
+        transformed = "image" in reads and (bool(plan.worker) or per_sample)
+        if config.decode == "device" and (transformed or config.mode != "RGB" or config.draft):
             raise OptionError(
                 'With decode="device" workers never see pixels, so it works only in RGB, with no draft, no '
                 "sample_transform and no worker step in transform. Move such steps to augment=."
             )
-        if (
-            draft
-            and "image" in reads
-            and not any(isinstance(s, Resize | RandomResizedCrop) for s in plan.decoder)
-        ):
+        resizes = any(isinstance(step, Resize | RandomResizedCrop) for step in plan.decoder)
+        if config.draft and "image" in reads and not resizes:
             warn("draft only speeds up a resize at the head of the transform, so here it does nothing.")
+        self.stage = DeviceStage(
+            device=config.device,
+            memory_format=config.memory_format,
+            tail=plan.tail,
+            augment=config.augment,
+            fields=reads,
+        )
         largest = max(part.images.largest for part in catalog.parts)
         self.spec = WorkerSpec(
-            seed=seed,
+            seed=config.seed,
             layouts=[(part.layout, part.checksummed) for part in catalog.parts],
             reads=reads,
             gives=gives,
             steps=plan.decoder,
-            user_steps=UserSteps(plan.worker, sample_transform, reads) if runs_user_steps else None,
-            mode=mode,
-            stack=plan.fixes_size or "boxes" not in catalog.fields,
+            user_steps=UserSteps(plan.worker, config.sample_transform, reads) if transformed else None,
+            output=Transformed if transformed else self._output(),
+            mode=config.mode,
+            stack=bool(plan.size) if config.for_stats else plan.fixes_size or "boxes" not in catalog.fields,
             empty_size=plan.size or (max(largest[0], 1), max(largest[1], 1)),
-            draft=draft,
+            draft=config.draft,
             native_resize=native_resize_is_exact(),
-            skip=on_error == "skip",
-            product="encoded" if decode == "device" else "pixels",
+            skip=config.on_error == "skip",
         )
-        self.stage = DeviceStage(
-            device=device, memory_format=memory_format, tail=plan.tail, augment=augment, fields=reads
-        )
-        if not runs_user_steps:
-            self.stage.check(MODES[mode][0], plan.size)
+        if not transformed:
+            self.stage.check(MODES[config.mode][0], plan.size)
         warn_if_missing()
+
+    @property
+    def gives_sums(self) -> bool:
+        """Whether a batch's "image" holds each image's channel sums in place of its pixels."""
+        return self.spec.output is Summed
 
     def check_sizes(self, batch_size: int) -> None:
         """Refuse mixed sizes at the first batch, and not at whichever one happens to mix them."""
@@ -121,7 +137,7 @@ class Setup:
             return pickled
         except Exception as error:
             named = [(f"The transform step {name_of(step)}", step) for step in self.plan.worker]
-            for name, hook in [*named, ("sample_transform", self._sample_transform)]:
+            for name, hook in [*named, ("sample_transform", self.config.sample_transform)]:
                 try:
                     cloudpickle.dumps(hook)
                 except Exception:
@@ -134,18 +150,26 @@ class Setup:
     def describe(self) -> list[str]:
         plan, spec = self.plan, self.spec
         decoder = plan.decoder_names + ["draft"] * spec.draft
-        worker = [name_of(step) for step in plan.worker] + ["sample_transform"] * bool(self._sample_transform)
-        decodes = "decoder (on the device)" if spec.product == "encoded" else "decoder"
+        worker = [name_of(step) for step in plan.worker] + ["sample_transform"] * bool(
+            self.config.sample_transform
+        )
+        decodes = "decoder (on the device)" if self.config.decode == "device" else "decoder"
         stages = {decodes: decoder, "worker": worker, "batch": self.stage.describe()}
         lines = [f"{where}: {', '.join(steps) or '-'}" for where, steps in stages.items()]
         return lines + plan.explain_blocker()
 
-    def _with_needs(self, fields: tuple[str, ...], augment: Any) -> frozenset[str]:
+    def _output(self) -> type[Output]:
+        if self.config.for_stats and not self.plan.tail and self.stage.device.type == "cpu":
+            return Summed
+        return Compressed if self.config.decode == "device" else Rendered
+
+    def _with_needs(self, fields: tuple[str, ...]) -> frozenset[str]:
+        """These fields, and the others that are needed to get them right."""
         names = set(fields) | set(self._target if "target" in fields else ())
         kinds = [self.catalog.fields[name] for name in names if name in self.catalog.fields]
         if any(kind.per_object for kind in kinds):
             names.add("boxes")  # They decide which objects are left.
-        if augment is not None and any(kind.per_object or kind.geometric for kind in kinds):
+        if self.config.augment is not None and any(kind.per_object or kind.geometric for kind in kinds):
             names.add("image")
         return frozenset(names)
 

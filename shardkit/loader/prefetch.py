@@ -1,28 +1,110 @@
-"""Batches in order, made ahead of the loop that takes them."""
+"""Makes batches in order, ahead of the loop that takes them."""
 
 import contextlib
+import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import Future
 from typing import Any
 
+from shardkit.cores import usable_cores
 from shardkit.errors import ShardkitError, warn
+from shardkit.loader.config import Setup
+from shardkit.loader.order.ranks import ranks_on_node
 from shardkit.loader.order.schedule import Schedule
 from shardkit.loader.reader import ReadAhead
+from shardkit.loader.report import Meter
 from shardkit.loader.stages import Decoded, Decoding, Stages
 
 STALL_SECONDS = 60.0
 CLOSED = "The loader was closed during this pass. A new pass starts it again."
-_ON_DEVICE = 2  # batches that wait, sent, for the loop
+_ON_DEVICE = 2  # batches that have been sent to the device, and wait for the loop
+_WARNED_SINGLY = 20  # After this many skipped samples, a warning comes each time that the count doubles.
+
+
+class Prefetcher:
+    """Keeps the workers alive between batches and epochs, and starts a new stream when the position jumps.
+
+    It never refers to its loader, so a loader that is dropped can close it.
+    """
+
+    def __init__(self, setup: Setup, workers: int | None, timeout: float | None) -> None:
+        self.setup, self._workers, self._timeout = setup, workers, timeout
+        self.meter = Meter()
+        self.closings = 0  # how often the user has closed the loader, which ends the passes under way
+        self._stages: Stages | None = None
+        self._stream: _Stream | None = None
+        self._at: Hashable = None
+        self._lock = threading.RLock()  # Another thread may close it.
+
+    @property
+    def workers(self) -> int:
+        return usable_cores(ranks_on_node()) if self._workers is None else self._workers
+
+    def take(
+        self, at: Hashable, following: Hashable, schedules: Callable[[], Iterator[Schedule]]
+    ) -> tuple[dict[str, Any], int]:
+        """The batch at the position `at`, and its number of images. The stream then stands at `following`.
+
+        If it stood elsewhere, `schedules` is called for the batches from `at` on.
+        """
+        self._forget_if_forked()
+        with self._lock:
+            if self._stages is None:
+                self._stages = Stages(self.setup, self.workers, self.meter)
+            if self._stream is None or self._at != at:
+                self._stop_stream()
+                self.setup.stage.start()
+                self._stream = _Stream(self._stages, schedules(), self._timeout)
+            try:
+                decoded = self._stream.take()
+            except BaseException:
+                self.close()  # A worker may be stuck, and the program may be about to end.
+                raise
+            self._at = following
+        for error in decoded.skipped:
+            self.meter.skipped += 1
+            count = self.meter.skipped
+            if count <= _WARNED_SINGLY or count.bit_count() == 1:
+                warn(f"Skipped a damaged sample ({count:,} so far). {error}")
+        return self.setup.stage.receive(decoded.pending), decoded.images
+
+    def run(self, schedule: Schedule, batches: int) -> Iterator[tuple[dict[str, Any], int]]:
+        """What `take` gives, for each of the first batches of one schedule."""
+        for number in range(batches):
+            yield self.take(number, number + 1, lambda: iter([schedule]))
+
+    def stands_at(self, at: Hashable) -> bool:
+        return self._stream is not None and self._at == at
+
+    def close(self) -> None:
+        self._forget_if_forked()
+        if (stream := self._stream) is not None:
+            stream.interrupt()  # A thread that waits in `take` holds the lock.
+        with self._lock:
+            self._stop_stream()
+            stages, self._stages = self._stages, None
+            if stages is not None:
+                stages.close()
+
+    def _stop_stream(self) -> None:
+        stream, self._stream = self._stream, None
+        if stream is not None:
+            stream.close()
+
+    def _forget_if_forked(self) -> None:
+        if self._stages is not None and self._stages.pid != os.getpid():
+            self._stages = self._stream = None
+            self.meter, self._lock = Meter(), threading.RLock()
 
 
 class _Stopped(Exception):
     pass
 
 
-class Stream:
+class _Stream:
     """One thread takes batches from the reader to the workers, and one from the workers to the device.
 
     With no workers, the caller's thread does both. An error reaches the caller when its batch is due.
@@ -31,7 +113,7 @@ class Stream:
     def __init__(self, stages: Stages, schedules: Iterator[Schedule], timeout: float | None) -> None:
         self._stages, self._timeout = stages, timeout
         self._stop = threading.Event()
-        # One for each thread, since waking one that has nothing to do costs more than a batch's bookkeeping.
+        # Each thread has its own condition, since a needless wake-up costs more than a batch's bookkeeping.
         lock = threading.RLock()
         self._feeder, self._sender, self._consumer = (threading.Condition(lock) for _ in range(3))
         self._requests = ReadAhead(stages.reader, schedules, self._stop).requests(self._await_read)
@@ -87,7 +169,7 @@ class Stream:
             _wake(self._sender, self._consumer)
 
     def _feed(self) -> None:
-        # One batch a worker in hand and one queued, and two spare to cover a slow batch at the head.
+        # Each worker has one batch in hand and one queued. Two more keep them busy while the oldest is slow.
         self._await(self._feeder, lambda: len(self._decoding) < 2 * self._stages.workers + 2)
         if (request := next(self._requests, None)) is None:
             raise _Stopped

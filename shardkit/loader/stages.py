@@ -60,7 +60,7 @@ class Stages:
         self.pool = Pool(workers, pickled, self._read_buffer, self._batches) if workers else None
         self._empty: dict[str, Any] = {}
         channels, dtype = MODES[setup.spec.mode]
-        height, width = setup.spec.empty_size if setup.spec.product == "pixels" else (0, 0)
+        height, width = setup.spec.empty_size if setup.spec.output.holds_pixels else (0, 0)
         # A guess, which grows to fit. A batch that outgrows its slot comes through the connection instead.
         self._sample_bytes = min(height * width * channels * np.dtype(dtype).itemsize, 32 << 20) + 256
 

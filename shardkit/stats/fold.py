@@ -3,12 +3,12 @@
 import contextlib
 import functools
 import itertools
+import math
 import os
 import pickle
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from typing import Any
 
 import cloudpickle
@@ -17,10 +17,10 @@ from torchvision.transforms import v2
 
 from shardkit.errors import OptionError, ShardkitError
 from shardkit.executors import as_executor, ordered_map, parallelism
-from shardkit.loader.config import Setup
+from shardkit.loader.config import LoaderConfig, Setup
 from shardkit.loader.order import schedule as order
 from shardkit.loader.order.ranks import group_rank
-from shardkit.loader.runner import Runner
+from shardkit.loader.prefetch import Prefetcher
 from shardkit.options import whole_number
 from shardkit.shards.catalog import Catalog, open_catalog
 from shardkit.shards.locate import Data, NoShardsError
@@ -49,8 +49,15 @@ def compute_stats(
 ) -> Stats:
     """Per-channel statistics of shards or of a folder of images, at stored size or after `transform`.
 
-    In a process group every rank must call this: each folds a part, and all get the whole result. Pass
-    `distributed=False` to have one rank do it alone.
+    Args:
+        data: What `WebLoader` takes, or a plain folder of images.
+        transform: Steps to apply first, such as a resize.
+        device: Where the pixels are summed. By default the CPU.
+        limit: Read only this many samples, chosen at random.
+        executor: A Dask client or a `concurrent.futures` executor to spread the work over.
+        num_workers, mode, draft, on_error, storage_options: As for `WebLoader`.
+        distributed: In a process group, every rank must call this: each folds a part, and all get the whole
+            result. Pass False to have one rank do it alone.
     """
     options = {"transform": transform, "device": device, "mode": mode, "draft": draft, "on_error": on_error}
     job = StatsJob(data, limit, storage_options, options)
@@ -58,7 +65,7 @@ def compute_stats(
 
 
 class StatsJob:
-    """The samples are cut into the same groups whoever folds them, so float results agree to the bit too."""
+    """One fold. Its samples form the same groups whoever folds them, so float results agree to the bit too."""
 
     def __init__(
         self,
@@ -72,17 +79,10 @@ class StatsJob:
         self.samples = self.catalog.samples
         if limit is not None:
             self.samples = min(whole_number("limit", limit, 1), self.samples)
-        self._setup = setup = Setup(
-            self.catalog, fields=("image",), **{**options, "transform": _unscaled(options["transform"])}
-        )
-        # Integer sums are made where the pixels are, in the workers, unless a later step needs the batch.
-        self._summed = not (setup.plan.worker or setup.plan.tail) and setup.stage.device.type == "cpu"
-        product = "sums" if self._summed else "pixels"
-        setup.spec = replace(setup.spec, stack=setup.plan.size is not None, product=product)
-        height, width = setup.spec.empty_size
-        self._batch = (
-            _BATCH if self._summed else min(max(_BATCH * _FEW_PIXELS // (height * width), 1), _BATCH)
-        )
+        options = {**options, "transform": _unscaled(options["transform"])}
+        self._setup = setup = Setup(self.catalog, LoaderConfig(fields=("image",), for_stats=True, **options))
+        fitting = max(_BATCH * _FEW_PIXELS // math.prod(setup.spec.empty_size), 1)
+        self._batch = _BATCH if setup.gives_sums else min(fitting, _BATCH)
         self._batches = -(-self.samples // self._batch)
         self._groups = min(self._batches, max(32, self._batches // 64))
 
@@ -121,12 +121,12 @@ class StatsJob:
         runs = next(order.undealt(self.catalog.counts, 0, 0, True, ()).pieces([span]))
         schedule = order.schedule(runs, 0, 0, order.Batching(1, self._batch, 0, False), 0, 0)
         full_scale = 65535 if self._setup.spec.mode == "I;16" else 255
-        with contextlib.closing(Runner(self._setup, workers, None)) as runner:
+        with contextlib.closing(Prefetcher(self._setup, workers, None)) as prefetcher:
+            batches = prefetcher.run(schedule, marks[-1] - marks[0])
             for first, stop in itertools.pairwise(marks):
                 stats = Stats()
-                for number in range(first, stop):
-                    batch, images = runner.take(number, number + 1, lambda: iter([schedule]))
-                    if self._summed:
+                for batch, images in itertools.islice(batches, stop - first):
+                    if self._setup.gives_sums:
                         stats._add_sums(batch["image"].numpy(), full_scale)
                     elif images:
                         stats.update(batch["image"])

@@ -6,26 +6,9 @@ Each draws its parameters as torchvision does, from uniform numbers that it is g
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
-
-import numpy as np
-from numpy.typing import NDArray
 
 from shardkit.errors import OptionError
-from shardkit.fields.objects import clip_boxes
-from shardkit.images.view import View
-
-
-class Padding(NamedTuple):
-    """Black borders, which a CenterCrop adds to an image that is too small."""
-
-    top: int
-    left: int
-    out_height: int
-    out_width: int
-
-
-Moves = list[View | Padding]  # starts and ends with a view; nearly always it is one view
+from shardkit.images.view import Moves, Padding, View
 
 
 @dataclass(frozen=True)
@@ -129,45 +112,6 @@ def fold(steps: Sequence[Step], height: int, width: int, uniform: Sequence[float
     return moves
 
 
-def move_boxes(boxes: NDArray[np.float32], moves: Moves) -> NDArray[np.float32]:
-    """Each crop clips the boxes, as torchvision's do, so that a later step moves only what is still seen."""
-    for move in moves:
-        if isinstance(move, Padding):
-            boxes = boxes + _pair(move.left, move.top)
-            continue
-        boxes = _cut_boxes(boxes, move.top, move.left, move.height, move.width)
-        boxes = _mirror_boxes(boxes, move.width) if move.mirror_before else boxes
-        if move.resizes:
-            boxes = boxes * _pair(move.resized_width / move.width, move.resized_height / move.height)
-            if (move.out_height, move.out_width) != (move.resized_height, move.resized_width):
-                boxes = _cut_boxes(boxes, move.window_top, move.window_left, move.out_height, move.out_width)
-            boxes = _mirror_boxes(boxes, move.out_width) if move.mirror_after else boxes
-    return boxes
-
-
-def move_masks(masks: NDArray[Any], moves: Moves) -> NDArray[Any]:
-    """(..., H, W) ids, by nearest neighbour."""
-    for move in moves:
-        if isinstance(move, Padding):
-            masks = pad(masks, move, masks.ndim - 2)
-            continue
-        masks = masks[..., move.top : move.top + move.height, move.left : move.left + move.width]
-        masks = masks[..., ::-1] if move.mirror_before else masks
-        if move.resizes:
-            rows = _nearest(move.height, move.resized_height, move.window_top, move.out_height)
-            columns = _nearest(move.width, move.resized_width, move.window_left, move.out_width)
-            masks = masks[..., rows, :][..., columns[::-1] if move.mirror_after else columns]
-    return masks
-
-
-def pad(array: NDArray[Any], padding: Padding, axis: int) -> NDArray[Any]:
-    """`axis` is the height's; the width's follows it."""
-    widths = [(0, 0)] * array.ndim
-    widths[axis] = (padding.top, padding.out_height - padding.top - array.shape[axis])
-    widths[axis + 1] = (padding.left, padding.out_width - padding.left - array.shape[axis + 1])
-    return np.pad(array, widths)
-
-
 def _resize(moves: Moves, view: View, height: int, width: int, bicubic: bool) -> View:
     if (height, width) == (view.out_height, view.out_width):
         return view
@@ -182,24 +126,3 @@ def _resize(moves: Moves, view: View, height: int, width: int, bicubic: bool) ->
 def _crop_anywhere(view: View, height: int, width: int, uniform: Sequence[float]) -> View:
     top, left = uniform[0] * (view.out_height - height + 1), uniform[1] * (view.out_width - width + 1)
     return view.cropped(int(top), int(left), height, width)
-
-
-def _nearest(size: int, resized: int, first: int, count: int) -> NDArray[np.intp]:
-    scale = np.float32(size) / np.float32(resized)  # In float32, to round as torch does.
-    return np.minimum((np.arange(first, first + count, dtype=np.float32) * scale).astype(np.intp), size - 1)
-
-
-def _pair(x: float, y: float) -> NDArray[np.float32]:
-    return np.array([x, y, x, y], np.float32)
-
-
-def _cut_boxes(
-    boxes: NDArray[np.float32], top: int, left: int, height: int, width: int
-) -> NDArray[np.float32]:
-    return clip_boxes(boxes - _pair(left, top), height, width)
-
-
-def _mirror_boxes(boxes: NDArray[np.float32], width: int) -> NDArray[np.float32]:
-    mirrored = boxes.copy()
-    mirrored[:, ::2] = width - boxes[:, 2::-2]
-    return mirrored

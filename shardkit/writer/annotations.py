@@ -9,12 +9,10 @@ from numpy.typing import NDArray
 
 from shardkit.errors import DamageError, ShardkitError
 from shardkit.fields.kinds import NO_CLASS, Kind
+from shardkit.fields.move import Frame, clip_boxes, fit_ids, turn_boxes
 from shardkit.fields.rle import from_runs, to_runs
-from shardkit.images.ids import resize_ids
-from shardkit.images.pillow import turn_upright
 from shardkit.sources.sample import Sample
 from shardkit.sources.values.shapes import ShapeMask, size_of
-from shardkit.writer.upright import Frame, turn_boxes
 
 _ROUNDING = 1e-3  # of a pixel: a box that overshoots by less is clipped without a word
 
@@ -63,8 +61,7 @@ def place(
         values.update(_clipped(boxes, values, fields, frame.upright, size, events))
     if "masks" in fields and (sideways or size != drawn_on):
         values["masks"] = [
-            to_runs(resize_ids(turn_upright(from_runs(runs, *drawn_on), orientation), size))
-            for runs in values["masks"]
+            to_runs(fit_ids(from_runs(runs, *drawn_on), orientation, size)) for runs in values["masks"]
         ]
     if "mask" in fields:
         if values.get("mask") is None:
@@ -75,7 +72,7 @@ def place(
             outlined = isinstance(drawing, ShapeMask) and any(drawing.shape) and not size_of([drawing.shape])
             if outlined and not values["mask"].any():
                 events["outside_masks"] += 1
-            values["mask"] = np.ascontiguousarray(resize_ids(turn_upright(values["mask"], orientation), size))
+            values["mask"] = fit_ids(values["mask"], orientation, size)
     return values
 
 
@@ -108,7 +105,7 @@ def _clipped(
     """The per-object fields, without the objects whose boxes have no area inside the image."""
     if not np.isfinite(boxes).all():
         raise DamageError("one of its boxes is not four finite numbers. Fix or remove the box")
-    inside = np.clip(boxes, 0, upright[::-1] * 2)
+    inside = clip_boxes(boxes, *upright)
     cut = (np.abs(inside - boxes) > _ROUNDING).any(axis=1)
     if size != upright:
         inside = inside * (size[::-1] * 2) / (upright[::-1] * 2)

@@ -11,13 +11,13 @@ from PIL import Image
 
 from shardkit import native
 from shardkit.errors import DamageError
+from shardkit.fields.move import Frame
 from shardkit.images.codecs import NPY_MAGIC, Pixels, decode, encode_jpeg, encode_npy, encode_png
 from shardkit.images.jpeg import build_index
 from shardkit.images.pillow import check_pixels, open_image, orientation, to_array, turn_upright
 from shardkit.images.render import draft_factor, resize_natively
 from shardkit.images.view import View
 from shardkit.writer.options import DEFAULT_QUALITY, Recipe
-from shardkit.writer.upright import Frame
 
 _KEPT = {"JPEG": "jpg", "MPO": "jpg", "PNG": "png", "WEBP": "webp"}
 _WANTED = {"jpeg": "jpg", "png": "png", "raw": "npy"}

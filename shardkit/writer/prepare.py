@@ -13,13 +13,13 @@ import shardkit
 from shardkit import native
 from shardkit.errors import DamageError, ShardkitError
 from shardkit.fields.kinds import Kind
+from shardkit.fields.move import Frame
 from shardkit.shards.format.record import to_members
 from shardkit.shards.format.tar import MAX_MEMBER
 from shardkit.sources.sample import FileRange, Problem, Sample
 from shardkit.writer.annotations import draw_masks, place
 from shardkit.writer.image import plain_jpeg_size, read_frame, store_picture
 from shardkit.writer.options import Recipe
-from shardkit.writer.upright import Frame
 
 Result = TypeVar("Result")
 _HEAD_BYTES = 32 << 10

@@ -8,8 +8,9 @@ from torchvision.transforms import v2
 
 import shardkit as sk
 from shardkit.cli import advisor, main
-from shardkit.loader.advice import remedies
+from shardkit.loader.trial import Trial
 from shardkit.shards.format.part import NativePart
+from tests.loader import internals
 from tests.loader.conftest import jpeg
 
 TRANSFORM = """
@@ -107,8 +108,7 @@ def test_a_time_that_would_never_end_is_refused(seconds, capsys):
 @pytest.fixture
 def inline(monkeypatch):
     """No workers, and so no torch for them to import."""
-    monkeypatch.setattr("shardkit.loader.runner.usable_cores", lambda _: 0)
-    monkeypatch.setattr("shardkit.cli.advisor.usable_cores", lambda: 0)
+    internals.pretend_no_cores(monkeypatch)
 
 
 @pytest.mark.parametrize(
@@ -125,19 +125,19 @@ def inline(monkeypatch):
 )
 def test_only_remedies_that_can_act_and_keep_the_meaning_are_offered(tmp_path, encoding, step, expected):
     sk.write([{"image": jpeg(0, 300, 400)}] * 3, tmp_path / "shards", encoding=encoding)
-    found = remedies(sk.WebLoader(tmp_path / "shards", transform=step)._setup)
+    found = internals.remedies_of(sk.WebLoader(tmp_path / "shards", transform=step))
     assert [remedy.change.removeprefix("shardkit write ").partition(" (")[0] for remedy in found] == expected
 
 
 def test_raw_shards_are_compared_with_a_raw_sample(data, tmp_path, capsys, inline, monkeypatch):
     sk.write(data, tmp_path / "raw", resize=256, encoding="raw")
-    measure, seen = advisor._measure, []
+    measure, seen = Trial.measure, []
 
     def watched(loader, *arguments, **options):
-        seen.append(loader._catalog.parts[0].images.encodings)
+        seen.append(loader.catalog.parts[0].images.encodings)
         return measure(loader, *arguments, **options)
 
-    monkeypatch.setattr(advisor, "_measure", watched)
+    monkeypatch.setattr(Trial, "measure", watched)
     assert bench(capsys, tmp_path / "raw")["advice"] == []
     assert seen == [{"npy": 24}] * 2
 

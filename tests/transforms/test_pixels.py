@@ -18,6 +18,7 @@ from shardkit.draws import hashes, uniforms
 from shardkit.images.view import View
 from shardkit.transforms import crops
 from shardkit.transforms.split import split
+from tests.loader import internals
 from tests.loader.conftest import COUNT, as_tensor, same
 
 MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
@@ -191,7 +192,7 @@ def test_without_the_c_resize_pixels_are_the_same(shards, monkeypatch):
         return list(sk.WebLoader(shards, COUNT, transform=transform, num_workers=0))
 
     fast = epoch()
-    monkeypatch.setattr("shardkit.loader.config.native_resize_is_exact", lambda: False)
+    internals.distrust_native_resize(monkeypatch)
     assert same(fast, epoch())
 
 

@@ -35,7 +35,8 @@ def chunks(value: Any) -> Iterator[bytes]:
     if hasattr(value, "stride"):
         import torch
 
-        yield repr((value.dtype, value.shape, value.stride(), getattr(value, "canvas_size", None))).encode()
+        layout = value.stride() if value.numel() else None  # An empty tensor's strides mean nothing.
+        yield repr((value.dtype, value.shape, layout, getattr(value, "canvas_size", None))).encode()
         dense = torch.empty(value.shape, dtype=value.dtype).copy_(value)
         yield dense.reshape(-1).view(torch.uint8).numpy().tobytes()
     elif isinstance(value, np.ndarray):

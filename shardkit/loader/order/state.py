@@ -1,14 +1,19 @@
 """How far a run has come, and its form as plain JSON."""
 
+import weakref
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from shardkit.errors import ShardkitError
 from shardkit.loader.order.schedule import ORDER_VERSION, Batching, batch_count, samples_left
 
 
 class Position(NamedTuple):
-    """The same on all ranks. Batches under the last batching count within what the earlier ones left."""
+    """An epoch, and the batches of it that were handed out. It is the same on all ranks.
+
+    A resume with another batch size or number of ranks adds an entry to `progress`, which then counts batches
+    of the samples that the earlier entries left.
+    """
 
     epoch: int = 0
     progress: tuple[tuple[Batching, int], ...] = ()
@@ -31,11 +36,69 @@ class Position(NamedTuple):
 
 
 class Identity(NamedTuple):
-    """What a position means nothing without."""
+    """The dataset, seed and shuffle that a saved position belongs to."""
 
     fingerprint: str
     seed: int
     shuffle: bool
+
+
+class Pass(Protocol):
+    """One `for` loop over a loader."""
+
+    position: Position
+
+
+class Cursor:
+    """Where a loader stands, given what its passes have done.
+
+    | The last event                        | `current`       | `next_start`    |
+    |---------------------------------------|-----------------|-----------------|
+    | `set_epoch` or `load_state_dict`      | that position   | that position   |
+    | A pass handed out one batch (a peek)  | after it, while | as before it    |
+    |                                       | the pass lives  |                 |
+    | A pass handed out more, or ended      | after them      | the next epoch  |
+    """
+
+    def __init__(self) -> None:
+        self._position = Position()
+        self._mover: weakref.ref[Pass] | None = None  # the pass that brought the position here, if one did
+        self._peeker: weakref.ref[Pass] | None = None
+
+    @property
+    def current(self) -> Position:
+        peeker = self._live_peeker()
+        return self._position if peeker is None else peeker.position
+
+    @property
+    def next_start(self) -> Position:
+        left_part_way = self._mover is not None and self._position.progress
+        return Position(self._position.epoch + 1) if left_part_way else self._position
+
+    @property
+    def was_advanced(self) -> bool:
+        """Whether a pass has handed out batches since the position was last set."""
+        return self._mover is not None or self._live_peeker() is not None
+
+    @property
+    def pass_was_abandoned(self) -> bool:
+        """Whether the pass that brought the position here is gone, so that no batch can follow on from it."""
+        return self._mover is not None and self._mover() is None and self._live_peeker() is None
+
+    def set_epoch(self, epoch: int) -> None:
+        """A position in that epoch that was just loaded is kept."""
+        loaded = self._mover is None and self._position.epoch == epoch
+        self.move(self._position if loaded else Position(epoch))
+
+    def move(self, position: Position, by: Pass | None = None) -> None:
+        self._position, self._peeker = position, None
+        self._mover = None if by is None else weakref.ref(by)
+
+    def peek(self, by: Pass) -> None:
+        self._peeker = weakref.ref(by)
+
+    def _live_peeker(self) -> Pass | None:
+        return self._peeker() if self._peeker else None
 
 
 def to_state(position: Position, identity: Identity) -> dict[str, Any]:

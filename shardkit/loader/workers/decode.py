@@ -1,4 +1,4 @@
-"""Compressed samples in, one whole batch out. This is a worker's job; it needs torch only for hooks."""
+"""Turns stored samples into one batch. This is a worker's job, and needs torch only for a user's steps."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -9,14 +9,15 @@ import numpy as np
 
 from shardkit.draws import hashes, uniforms
 from shardkit.errors import DamageError, OptionError
+from shardkit.fields.kinds import Kind
+from shardkit.fields.move import BY_KIND
 from shardkit.fields.objects import settle_objects
 from shardkit.images.codecs import MODES, Pixels, decode, plain_jpeg, plain_size
 from shardkit.images.render import Piece, Renderer
-from shardkit.images.sums import image_sums
-from shardkit.images.view import Encoded, View
-from shardkit.loader.workers.canvas import Canvas
-from shardkit.loader.workers.collate import MixedSizesError
+from shardkit.images.view import Encoded, Moves, Padding, View
+from shardkit.loader.workers.collate import MixedSizesError, allocate, collate
 from shardkit.loader.workers.messages import BatchFailure, Result, Slot
+from shardkit.loader.workers.outputs import Compressed, Output
 from shardkit.loader.workers.spec import WorkerSpec
 from shardkit.shards.catalog import check_sample
 from shardkit.shards.format.record import Layout, Record, to_arrays
@@ -29,7 +30,7 @@ _DEVICE_SAMPLINGS = ("444", "422", "420", "440", "Gray")
 
 @dataclass(slots=True)
 class _InFlight:
-    """One sample on its way through the steps, each of which fills in more."""
+    """One sample while it is checked, parsed, spliced and decoded. Each of those fills in more."""
 
     data: memoryview
     layout: Layout
@@ -38,7 +39,7 @@ class _InFlight:
     seed: int
     record: Record = field(init=False)
     size: tuple[int, int] | None = None  # of a plain JPEG; others tell theirs when they are decoded
-    moves: crops.Moves = field(init=False)
+    moves: Moves = field(init=False)
     sample: dict[str, Any] = field(init=False)
     piece: Piece | None = None  # what is left to decode of a plain JPEG
     # Not the error itself, whose traceback would hold the batch's slot in a cycle.
@@ -57,19 +58,20 @@ class BatchDecoder:
         self._moved = {name: kind for name, kind in spec.reads.items() if kind.geometric}
         self._unmoved = {n: kind for n, kind in spec.reads.items() if n not in ("image", *self._moved)}
         self._per_object = [name for name, kind in spec.reads.items() if kind.per_object]
-        self.has_user_steps = spec.user_steps is not None  # They can return what only cloudpickle can send.
+        self.has_user_steps = spec.user_steps is not None  # Their results may need cloudpickle.
         self._decodes = "image" in spec.reads
+        self._compressed = spec.output is Compressed
         self._needs_size = self._decodes or bool(self._moved)
 
     def make(self, rows: list[tuple[int, ...]], epoch: int, read_buffer: memoryview, slot: Slot) -> Result:
         start, result, spec = perf_counter(), Result(), self._spec
         self._seconds.update(dict.fromkeys(_PHASES, 0.0))
-        canvas = Canvas(spec, slot, len(rows))
+        output = spec.output(slot, len(rows), spec.mode, spec.stack)
         samples: list[dict[str, Any]] = []
         kept = []
         for row, item in enumerate(self._in_flight(rows, epoch, read_buffer)):
             try:
-                samples.append(self._finish(item, canvas, len(samples)))
+                samples.append(self._finish(item, output, len(samples)))
                 kept.append(row)
             except DamageError as error:
                 result.damage.append((row, str(error)))
@@ -78,7 +80,7 @@ class BatchDecoder:
             except OptionError as error:
                 return Result(failure=BatchFailure(row, str(error)))
         try:
-            result.batch = canvas.batch(samples)
+            result.batch = self._collate(samples, output, slot)
         except OptionError as error:
             return Result(
                 failure=BatchFailure(
@@ -92,7 +94,7 @@ class BatchDecoder:
     def _in_flight(
         self, rows: list[tuple[int, ...]], epoch: int, read_buffer: memoryview
     ) -> Iterator[_InFlight]:
-        """Work on an image's bytes drives the interpreter from the caches, so a step takes many samples."""
+        """Prepares a group of samples at a time, since a decode evicts the interpreter from the CPU cache."""
         group, held = [], 0
         seeds = hashes(self._spec.seed, epoch, "sample", [row[3] for row in rows])
         draws = uniforms(seeds, self._draws).tolist()
@@ -131,7 +133,7 @@ class BatchDecoder:
         if item.size is None:
             return
         (image, seek, _), view = item.record, cast(View, item.moves[0])
-        encoded = self._spec.product == "encoded" and len(item.moves) == 1 and _device_decodes(image)
+        encoded = self._compressed and len(item.moves) == 1 and _device_decodes(image)
         piece = self._renderer.cut(image, seek, item.size[0], item.size[1], view, for_others=encoded)
         if encoded:
             view = view._replace(top=view.top - piece.top, left=view.left - piece.left)
@@ -139,7 +141,7 @@ class BatchDecoder:
         else:
             item.piece = piece
 
-    def _finish(self, item: _InFlight, canvas: Canvas, position: int) -> dict[str, Any]:
+    def _finish(self, item: _InFlight, output: Output, position: int) -> dict[str, Any]:
         if item.refusal:
             raise item.refusal[0](item.refusal[1])
         spec, sample = self._spec, item.sample
@@ -158,34 +160,53 @@ class BatchDecoder:
             item.moves = crops.fold(spec.steps, *item.size, item.draws)
         last = item.moves[-1]
         size = last.out_height, last.out_width
-        if self._moved:  # Not a step of its own: a group's masks at their full size might not fit in memory.
+        if self._moved:  # One sample at a time: a group's masks at their full size might not fit in memory.
             for name, value in to_arrays(self._moved, item.record.values, *item.size).items():
-                sample[name] = (crops.move_boxes if name == "boxes" else crops.move_masks)(value, item.moves)
-            sample = {name: sample[name] for name in spec.reads if name in sample}  # the fields' order
+                sample[name] = BY_KIND[self._moved[name]](value, item.moves)
+            sample = {name: sample[name] for name in spec.reads if name in sample}  # in the fields' order
         if source is not None and self._decodes:
-            out = canvas.image(position, size)
-            if type(source) is Piece and len(item.moves) == 1:
+            out = output.room(position, size)
+            if type(source) is Piece and len(item.moves) == 1:  # the usual case, without `_render`'s loop
                 self._renderer.from_piece(source, out)
             else:
                 self._render(source, item.moves, out)
-            sample["image"] = Encoded(out, View.whole(*size)) if spec.product == "encoded" else out
+            if output.holds_pixels:
+                sample["image"] = out
+            else:
+                start = perf_counter()
+                sample["image"] = output.keep(out)
+                self._seconds["transform"] += perf_counter() - start
         if spec.user_steps is not None:
             start = perf_counter()
             sample = spec.user_steps(sample, item.seed)
-            self._seconds["transform"] += perf_counter() - start
-        elif spec.product == "sums":
-            start = perf_counter()
-            sample["image"] = image_sums(sample["image"])
             self._seconds["transform"] += perf_counter() - start
         elif self._per_object:
             settle_objects(sample, self._per_object, *size)
         return sample
 
-    def _render(self, source: Any, moves: crops.Moves, out: Pixels) -> None:
+    def _collate(self, samples: list[dict[str, Any]], output: Output, slot: Slot) -> dict[str, Any]:
+        spec, batch = self._spec, {}
+        names = list(samples[0] if samples else {**spec.reads, **dict.fromkeys(spec.gives or ())})
+        if self.has_user_steps and any(sample.keys() != samples[0].keys() for sample in samples):
+            raise OptionError("sample_transform must give every sample the same keys.")
+        for name in sorted(names, key=lambda name: name != "image"):
+            if spec.gives is not None and name not in spec.gives:
+                continue
+            kind, values = spec.reads.get(name), [sample[name] for sample in samples]
+            if not values and spec.stack and kind in (Kind.IMAGE, Kind.MASK):
+                channels = (self._channels,) if kind is Kind.IMAGE else ()
+                batch[name] = allocate(slot, (0, *spec.empty_size, *channels), self._dtype, bool(channels))[0]
+            elif kind is Kind.IMAGE:
+                batch[name] = output.join(values)
+            else:
+                batch[name] = collate(name, kind, values, slot, spec.stack)
+        return batch
+
+    def _render(self, source: Any, moves: Moves, out: Pixels) -> None:
         """`source` is pixels, or the `Piece` that was cut for the first move."""
         for move in moves:
-            if isinstance(move, crops.Padding):
-                source = crops.pad(source, move, 0)
+            if isinstance(move, Padding):
+                source = move.padded(source, 0)
                 continue
             last = move is moves[-1]
             target = out if last else np.empty((move.out_height, move.out_width, self._channels), self._dtype)

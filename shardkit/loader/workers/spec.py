@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardkit.fields.kinds import Kind
+from shardkit.loader.workers.outputs import Output
 from shardkit.shards.format.record import Layout
 from shardkit.transforms import crops
 
@@ -16,13 +17,13 @@ class WorkerSpec:
     seed: int
     layouts: list[tuple[Layout, bool]]  # for each part, and whether its samples have checksums
     reads: Mapping[str, Kind]  # the fields to take from a sample
-    gives: frozenset[str] | None  # the fields to put in a batch; None for all that the hooks leave
+    gives: frozenset[str] | None  # the fields to put in a batch; None for all that the user's steps leave
     steps: list[crops.Step]
     user_steps: Callable[[dict[str, Any], int], dict[str, Any]] | None
+    output: type[Output]
     mode: str
     stack: bool  # whether images and masks are stacked, or listed
     empty_size: tuple[int, int]  # for a batch whose samples were all skipped
     draft: bool
     native_resize: bool
-    skip: bool
-    product: str = "pixels"  # or "encoded", for the device to decode, or "sums", for statistics
+    skip: bool  # whether damaged samples are left out

@@ -6,12 +6,12 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
 import shardkit as sk
 from shardkit.storage.local import LocalFolder
+from tests.loader import internals
 from tests.loader.conftest import COUNT, names
 from tests.loader.test_webloader import make
 
@@ -75,9 +75,7 @@ def test_unshuffled_evaluation_may_have_unequal_counts(shards):
 def test_all_ranks_together_read_each_byte_once(shards, monkeypatch):
     read_into, read = LocalFolder.read_into, []
     monkeypatch.setattr(LocalFolder, "read_into", lambda *a: (read.append(len(a[3])), read_into(*a)))
-    monkeypatch.setattr(
-        "shardkit.loader.webloader.itertools", SimpleNamespace(count=lambda n: [n])
-    )  # One epoch's reads.
+    internals.read_one_epoch_only(monkeypatch)
     for rank in range(5):
         list(make(shards, 4, rank=rank, world_size=5))
     stored = sum(shard.stat().st_size for shard in shards.glob("*.tar"))

@@ -16,6 +16,7 @@ from torchvision.transforms import v2
 
 import shardkit as sk
 from shardkit.shards.format.part import NativePart
+from tests.loader import internals
 from tests.loader.conftest import COUNT, same
 from tests.loader.test_webloader import make
 
@@ -93,8 +94,7 @@ def test_a_stalled_worker_warns_then_times_out(shards, monkeypatch):
     next(batches)
     (worker,) = workers_of()
     worker.send_signal(signal.SIGSTOP)
-    monkeypatch.setattr("shardkit.loader.prefetch.STALL_SECONDS", 0.1)
-    loader._runner._stream._timeout = 0.5
+    internals.shorten_timeouts(loader, monkeypatch, warning=0.1, error=0.5)
     waiting = f"waiting for worker process {worker.pid}"
     with pytest.warns(match=waiting), pytest.raises(sk.ShardkitError, match=waiting):
         list(batches)
@@ -116,13 +116,11 @@ def test_the_next_epoch_is_made_before_this_one_ends(shards):
         batches = iter(loader)
         for _ in range(len(loader) - 1):
             next(batches)
-        stream = loader._runner._stream
-        eventually(
-            lambda: sum(m.future.done() and m.request.epoch == 1 for m in stream._decoding.copy()) >= 2
-        )
+        stream = internals.stream_of(loader)
+        eventually(lambda: internals.epochs_made_ahead(loader).count(1) >= 2)
         list(batches)
         next(iter(loader))
-        assert loader._runner._stream is stream
+        assert internals.stream_of(loader) is stream
 
 
 def test_kept_batches_stay_valid_beside_other_loaders_and_after_close(shards):
@@ -158,10 +156,7 @@ def test_close_and_del_leave_nothing(shards):
 @linux_only
 def test_nothing_grows_over_200_epochs_and_1000_abandoned_iterators(shards):
     def usage():
-        stages = loader._runner._stages
-        shared = sum(
-            os.fstat(arena.descriptor).st_blocks * 512 for arena in (stages._read_buffer, stages._batches)
-        )
+        shared = sum(os.fstat(arena.descriptor).st_blocks * 512 for arena in internals.arenas_of(loader))
         private = sum(process.memory_full_info().uss for process in (psutil.Process(), *workers_of()))
         return holdings(), shared, private
 
@@ -181,6 +176,7 @@ def test_nothing_grows_over_200_epochs_and_1000_abandoned_iterators(shards):
 SCRIPT = """
     import multiprocessing, resource, signal, sys, time
     import shardkit as sk
+from tests.loader import internals
     from torchvision.transforms import v2
 
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs start with it ignored.
