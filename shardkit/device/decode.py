@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable
 
 import numpy as np
-import simplejpeg
 import torch
 from numpy.typing import NDArray
 from torchvision.transforms import InterpolationMode
@@ -14,6 +13,7 @@ from shardkit.device import kernels
 from shardkit.device.transfer import upload
 from shardkit.errors import DamageError, printable, warn_once
 from shardkit.images.codecs import decode
+from shardkit.images.jpeg import encode_jpeg, read_header
 from shardkit.images.view import Encoded, View
 
 Decoder = Callable[[list[torch.Tensor]], list[torch.Tensor]]
@@ -38,10 +38,8 @@ def decode_batch(items: list[Encoded], device: torch.device) -> torch.Tensor | l
 
 def _is_usual(data: NDArray[np.uint8]) -> bool:
     """Only YCbCr and grey JPEGs go to nvJPEG: a colour space that it misread would raise no error."""
-    try:
-        return data.ndim == 1 and simplejpeg.decode_jpeg_header(data)[2] in ("YCbCr", "Gray")
-    except (ValueError, KeyError):
-        return False
+    header = read_header(data) if data.ndim == 1 else None
+    return header is not None and header.colour_space in ("YCbCr", "Gray")
 
 
 def _decode(jpegs: list[NDArray[np.uint8]], device: torch.device) -> list[torch.Tensor]:
@@ -95,7 +93,7 @@ def _libraries(device: torch.device) -> list[Decoder]:
 @functools.cache
 def _decoder(device: torch.device) -> Decoder | None:
     """The first library that decodes a trial JPEG on this device: either may be missing, or lack nvJPEG."""
-    trial = simplejpeg.encode_jpeg(np.zeros((16, 16, 3), np.uint8))
+    trial = encode_jpeg(np.zeros((16, 16, 3), np.uint8), 95)
     for decoder in _libraries(device):
         try:
             decoder([torch.frombuffer(bytearray(trial), dtype=torch.uint8)])
@@ -124,6 +122,6 @@ def _apply_views(images: list[torch.Tensor], views: list[View]) -> torch.Tensor:
         # Pillow and torch's CPU clamp and round after the horizontal pass; one call on a GPU would not.
         for height in view.height, view.resized_height:
             image = resize(image, [height, view.resized_width], mode, antialias=True)
-        image = image.narrow(1, view.window_top, view.out_height).narrow(2, view.window_left, view.out_width)
+        image = image.narrow(1, view.out_top, view.out_height).narrow(2, view.out_left, view.out_width)
         out[i] = image.flip(-1) if view.mirror_after else image
     return out

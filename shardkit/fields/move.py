@@ -38,7 +38,7 @@ def move_boxes(boxes: Array, moves: Moves) -> Array:
         if move.resizes:
             boxes = boxes * _corners(move.resized_width / move.width, move.resized_height / move.height)
             if (move.out_height, move.out_width) != (move.resized_height, move.resized_width):
-                boxes = boxes - _corners(move.window_left, move.window_top)
+                boxes = boxes - _corners(move.out_left, move.out_top)
                 boxes = clip_boxes(boxes, move.out_height, move.out_width)
             boxes = _mirror_boxes(boxes, _X, move.out_width) if move.mirror_after else boxes
     return boxes
@@ -53,8 +53,8 @@ def move_masks(masks: Array, moves: Moves) -> Array:
         masks = masks[..., move.top : move.top + move.height, move.left : move.left + move.width]
         masks = masks[..., ::-1] if move.mirror_before else masks
         if move.resizes:
-            rows = _nearest(move.height, move.resized_height, move.window_top, move.out_height)
-            columns = _nearest(move.width, move.resized_width, move.window_left, move.out_width)
+            rows = _nearest(move.height, move.resized_height, move.out_top, move.out_height)
+            columns = _nearest(move.width, move.resized_width, move.out_left, move.out_width)
             masks = masks[..., rows, :][..., columns[::-1] if move.mirror_after else columns]
     return masks
 

@@ -1,22 +1,182 @@
-"""The JPEG seek index, which lets a crop be decoded without the rest of the image."""
+"""All that shardkit knows of JPEG: its header, its seek index, and how simplejpeg decodes and encodes it.
 
+A JPEG is "plain" if simplejpeg decodes it to the upright pixels that Pillow gives. Pillow decodes the rest.
+"""
+
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
 import simplejpeg
+from numpy.typing import NDArray
 
 from shardkit import native
+from shardkit.errors import DamageError
+from shardkit.images import pillow
+
+Buffer = bytes | memoryview
+JPEG_LIBRARY = f"simplejpeg {simplejpeg.__version__}"
+
+_MAGIC = b"\xff\xd8"
+_APP1, _SCAN, _FILL = 0xE1, 0xDA, 0xFF  # APP1 segments hold EXIF and XMP.
+_FRAMES = (0xC0, 0xC1, 0xC2)  # baseline, extended and progressive
+_HARMLESS = frozenset((0xC4, 0xDB, 0xDD, 0xFE, *range(0xE0, 0xF0)))  # tables, comments and metadata
+_ORIENTATION_TAGS = (b"\x01\x12", b"\x12\x01", b"Orientation")  # EXIF's in either byte order, and XMP's
+_FOUR_CHANNELS = ("CMYK", "YCCK")  # simplejpeg rounds these differently from Pillow.
+_ARITHMETIC = re.compile(b"\xff[\xc9\xca]")
+_LOST_DATA = re.compile("premature end|bad Huffman|bad arithmetic|instead of RST", re.IGNORECASE)  # libjpeg's
+_LONGEST_SIDE = 65_500
+
+
+class Header(NamedTuple):
+    height: int
+    width: int
+    colour_space: str  # such as "YCbCr" or "Gray"
+    sampling: str  # such as "420"
+
+
+def read_header(data: Buffer | NDArray[np.uint8]) -> Header | None:
+    """None for anything that simplejpeg does not take for a JPEG."""
+    try:
+        return Header(*simplejpeg.decode_jpeg_header(data))
+    except (ValueError, KeyError):
+        return None
+
+
+def plain_header(data: Buffer, upright: bool) -> Header | None:
+    """The header of a plain JPEG. `upright` says that `shardkit write` has checked its size and rotation."""
+    if data[:2] != _MAGIC or (header := read_header(data)) is None or header.colour_space in _FOUR_CHANNELS:
+        return None
+    if not upright:
+        pillow.check_pixels(header.height, header.width, pillow.MAX_PIXELS)
+        if _may_have_exif(data) and pillow.orientation(pillow.open_image(data)) != 1:
+            return None
+    return header
+
+
+def plain_size(data: Buffer, seek: Buffer, upright: bool) -> tuple[int, int] | None:
+    """The height and width of a plain JPEG. One with a seek index is known to be plain, which is quicker."""
+    if native.BUILT and len(seek):
+        try:
+            return native.jpeg_size(data)
+        except ValueError as error:
+            raise DamageError(str(error)) from None
+    header = plain_header(data, upright)
+    return header and header[:2]
+
+
+def unrotated_size(data: bytes) -> tuple[int, int] | None:
+    """The size of a common JPEG with no metadata to rotate it. Pillow's parser holds the GIL much longer."""
+    if not data.startswith(_MAGIC):
+        return None
+    size = None
+    for marker, at, end in _segments(data):
+        if at + 9 > len(data):
+            break
+        if marker == _SCAN:
+            return size if size and all(size) else None
+        if marker in _FRAMES and size is None and data[at + 4] == 8:
+            size = int.from_bytes(data[at + 5 : at + 7]), int.from_bytes(data[at + 7 : at + 9])
+        elif marker not in _HARMLESS or (
+            marker == _APP1 and any(data.find(tag, at, end) >= 0 for tag in _ORIENTATION_TAGS)
+        ):
+            break
+    return None
+
+
+def check_length(jpeg: bytes, height: int, width: int) -> None:
+    """Refuse a JPEG too short for its size. A decode would fill the memory before it noticed."""
+    # Huffman coding spends at least a bit on each block of 64 pixels.
+    if height * width > 8 * 64 * len(jpeg) and not _ARITHMETIC.search(jpeg):
+        raise DamageError(f"it is truncated: {len(jpeg):,} bytes cannot hold a {height}x{width} JPEG")
+
+
+def decode_jpeg(
+    jpeg: Buffer,
+    grey: bool = False,
+    draft_size: tuple[int, int] = (0, 0),
+    coarse_colour: bool = False,
+    buffer: NDArray[np.uint8] | None = None,
+) -> NDArray[np.uint8]:
+    """RGB or grey pixels. Raises ValueError for any fault, though Pillow may still read the file.
+
+    With a `draft_size`, the decoder shrinks the image as far as it can while keeping that height and width.
+    `coarse_colour` repeats halved chroma where it would be interpolated, which is faster.
+    """
+    height, width = draft_size
+    return simplejpeg.decode_jpeg(
+        jpeg, "GRAY" if grey else "RGB", False, coarse_colour, height, width, buffer=buffer
+    )
+
+
+def decode_checked(jpeg: bytes, draft_size: tuple[int, int] = (0, 0)) -> NDArray[np.uint8] | None:
+    """The pixels as stored, or None where Pillow must decode them. Lost image data is a `DamageError`."""
+    try:
+        space = simplejpeg.decode_jpeg_header(jpeg)[2]
+        pixels = decode_jpeg(jpeg, space == "Gray", draft_size)
+    except (ValueError, KeyError) as error:
+        # Pillow reads odd headers that simplejpeg will not, but it would also paint lost data grey.
+        if _LOST_DATA.search(str(error)):
+            raise DamageError(f"it is truncated or corrupt ({error})") from None
+        return None
+    # A draft is approximate anyway, so its rounding need not be Pillow's.
+    return None if space in _FOUR_CHANNELS and not any(draft_size) else pixels
+
+
+def encode_jpeg(pixels: NDArray[Any], quality: int) -> bytes:
+    height, width, channels = pixels.shape
+    if pixels.dtype != np.uint8:
+        raise DamageError("it is a 16-bit image, and JPEG holds 8 bits. Use --encoding keep, png or raw")
+    if max(height, width) > _LONGEST_SIDE:
+        raise DamageError(
+            f"it is {height}x{width}, and a JPEG's side is at most {_LONGEST_SIDE:,}. Use --encoding png"
+        )
+    # At high quality, halved chroma would cost more than the quantisation does.
+    space, sampling = ("GRAY", "Gray") if channels == 1 else ("RGB", "444" if quality >= 90 else "420")
+    return simplejpeg.encode_jpeg(np.ascontiguousarray(pixels), quality, space, sampling, fastdct=False)
 
 
 def build_index(jpeg: bytes) -> bytes:
-    """The index of a JPEG, or nothing for one that must be decoded whole.
+    """The seek index, which lets a crop be decoded alone. Empty for a JPEG that must be decoded whole.
 
     An index also proves that the entropy-coded data is complete and that simplejpeg takes the header.
     """
     if not native.BUILT:
         return b""
     try:
-        index: bytes = native.build_index(jpeg)
-        simplejpeg.decode_jpeg_header(jpeg)
+        index = native.build_index(jpeg)
         # Some faults, such as a missing quantisation table, show only in a decode.
-        simplejpeg.decode_jpeg(native.splice(jpeg, index, 0, 0, 1, 1)[0])
+        decode_jpeg(native.splice(jpeg, index, 0, 0, 1, 1)[0])
     except (ValueError, KeyError):
         return b""
-    return index
+    return index if read_header(jpeg) else b""
+
+
+def splice(
+    jpeg: Buffer, seek: Buffer, height: int, width: int, region: tuple[int, int, int, int]
+) -> tuple[Buffer, int, int, int, int]:
+    """A JPEG that covers a (top, left, bottom, right) region, and the region that it holds."""
+    top, left, bottom, right = region
+    if not native.BUILT or not len(seek) or (bottom - top + 8) * (right - left + 8) > 0.95 * height * width:
+        return jpeg, 0, 0, height, width
+    try:
+        return native.splice(jpeg, seek, top, left, bottom, right)
+    except ValueError as error:
+        raise DamageError(str(error)) from None
+
+
+def _segments(jpeg: Buffer) -> Iterator[tuple[int, int, int]]:
+    """The marker, start and end of each segment of the header. The caller stops at the scan."""
+    at, length = 2, len(jpeg)
+    while at + 4 <= length and jpeg[at] == 0xFF:
+        end = at + 2 + (jpeg[at + 2] << 8 | jpeg[at + 3])
+        yield jpeg[at + 1], at, end
+        at = end
+
+
+def _may_have_exif(jpeg: Buffer) -> bool:
+    for marker, _, _ in _segments(jpeg):
+        if marker in (_APP1, _SCAN, _FILL):
+            return marker != _SCAN
+    return True

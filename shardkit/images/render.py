@@ -5,11 +5,11 @@ from time import perf_counter
 from typing import NamedTuple
 
 import numpy as np
-import simplejpeg
 
 from shardkit import native
 from shardkit.images import pillow
-from shardkit.images.codecs import Buffer, Pixels, decode, splice
+from shardkit.images.codecs import Pixels, decode
+from shardkit.images.jpeg import Buffer, decode_jpeg, splice
 from shardkit.images.view import View
 
 # For each scale, the decoded pixels that a draft keeps for each output pixel along both axes. With fewer, the
@@ -67,12 +67,12 @@ class Renderer:
         try:
             if shrink == 1:
                 coarse_colour = self._draft and _shrinkage(view) >= _COARSE_COLOUR
-                pixels = simplejpeg.decode_jpeg(jpeg, fastupsample=coarse_colour, buffer=buffer)
+                pixels = decode_jpeg(jpeg, coarse_colour=coarse_colour, buffer=buffer)
             else:
-                pixels = simplejpeg.decode_jpeg(jpeg, min_height=height, min_width=width, buffer=buffer)
+                pixels = decode_jpeg(jpeg, draft_size=(height, width), buffer=buffer)
             if self._mode != "RGB":
                 pixels = pillow.convert(pixels, self._mode)
-        except ValueError:  # Pillow forgives more, and says what it cannot.
+        except ValueError:  # Pillow reads more files, and explains its failures.
             pixels, top, left, shrink = decode(whole, self._mode), 0, 0, 1
         self._seconds["decode"] += perf_counter() - start
         self.from_pixels(pixels, view, out, top, left, shrink)
@@ -129,7 +129,7 @@ def resize_with_torch(rectangle: Pixels, view: View) -> Pixels:
         how = InterpolationMode.BICUBIC if view.bicubic else InterpolationMode.BILINEAR
         image = functional.resize(image.permute(2, 0, 1), [view.resized_height, view.resized_width], how)
         pixels = (image.round_().clamp_(0, 65535) if wide else image).permute(1, 2, 0).numpy()
-    window = pixels[view.window_top :, view.window_left :][: view.out_height, : view.out_width]
+    window = pixels[view.out_top :, view.out_left :][: view.out_height, : view.out_width]
     return window[:, ::-1] if view.mirror_after else window
 
 

@@ -21,8 +21,8 @@ class View(NamedTuple):
     mirror_before: bool
     resized_height: int
     resized_width: int
-    window_top: int
-    window_left: int
+    out_top: int
+    out_left: int
     out_height: int
     out_width: int
     mirror_after: bool
@@ -40,7 +40,7 @@ class View(NamedTuple):
         """This view, then a crop that lies inside it."""
         if self.resizes:
             left = self.out_width - left - width if self.mirror_after else left
-            return View(*self[:7], self.window_top + top, self.window_left + left, height, width, *self[11:])
+            return View(*self[:7], self.out_top + top, self.out_left + left, height, width, *self[11:])
         mirror = self.mirror_before
         top, left = self.top + top, self.left + (self.width - left - width if mirror else left)
         return _new(
@@ -58,8 +58,8 @@ class View(NamedTuple):
 
     def reach(self) -> tuple[int, int, int, int]:
         """The (top, left, bottom, right) of the image's pixels that have a part in the result."""
-        top, bottom = self._reach(self.height, self.resized_height, self.window_top, self.out_height)
-        left, right = self._reach(self.width, self.resized_width, self.window_left, self.out_width)
+        top, bottom = self._reach(self.height, self.resized_height, self.out_top, self.out_height)
+        left, right = self._reach(self.width, self.resized_width, self.out_left, self.out_width)
         if self.mirror_before:
             left, right = self.width - right, self.width - left
         return self.top + top, self.left + left, self.top + bottom, self.left + right

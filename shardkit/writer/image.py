@@ -1,19 +1,17 @@
 """A source image, as the bytes that are stored: upright, at its final size, and proved whole."""
 
 import math
-import re
 import sys
 from dataclasses import dataclass
 
 import numpy as np
-import simplejpeg
 from PIL import Image
 
 from shardkit import native
 from shardkit.errors import DamageError
 from shardkit.fields.move import Frame
-from shardkit.images.codecs import NPY_MAGIC, Pixels, decode, encode_jpeg, encode_npy, encode_png
-from shardkit.images.jpeg import build_index
+from shardkit.images.codecs import NPY_MAGIC, Pixels, decode, encode_npy, encode_png
+from shardkit.images.jpeg import build_index, check_length, decode_checked, encode_jpeg, unrotated_size
 from shardkit.images.pillow import check_pixels, open_image, orientation, to_array, turn_upright
 from shardkit.images.render import draft_factor, resize_natively
 from shardkit.images.view import View
@@ -22,8 +20,6 @@ from shardkit.writer.options import DEFAULT_QUALITY, Recipe
 _KEPT = {"JPEG": "jpg", "MPO": "jpg", "PNG": "png", "WEBP": "webp"}
 _WANTED = {"jpeg": "jpg", "png": "png", "raw": "npy"}
 _PNG_METADATA = (b"eXIf", b"Xtexif", b"Raw profile type exif", b"XML:com.adobe.xmp")
-_ARITHMETIC = re.compile(b"\xff[\xc9\xca]")
-_LOST_DATA = re.compile("premature end|bad Huffman|bad arithmetic|instead of RST", re.IGNORECASE)
 
 
 @dataclass
@@ -77,7 +73,7 @@ def _open(data: bytes, recipe: Recipe) -> tuple[Frame, str | None, Image.Image |
     image, found, turn = None, None, 1
     if data.startswith(NPY_MAGIC):
         height, width = decode(data, None).shape[:2]
-    elif size := plain_jpeg_size(data):
+    elif size := unrotated_size(data):
         (height, width), found = size, "jpg"
     else:
         image = open_image(data, page=recipe.page, max_pixels=sys.maxsize)
@@ -86,36 +82,14 @@ def _open(data: bytes, recipe: Recipe) -> tuple[Frame, str | None, Image.Image |
         check_pixels(height, width, recipe.max_pixels)
     except DamageError as error:
         raise DamageError(f"{error}. If it is a real image, raise --max-pixels") from None
-    # Huffman coding spends at least a bit on each block. Decoding would fill the memory before it noticed.
-    if found == "jpg" and height * width > 8 * 64 * len(data) and not _ARITHMETIC.search(data):
-        raise DamageError(f"it is truncated: {len(data):,} bytes cannot hold a {height}x{width} JPEG")
+    if found == "jpg":
+        check_length(data, height, width)
     if image is not None and found != "png":
         turn = orientation(image)
     elif image is not None and any(sign in data for sign in _PNG_METADATA):
         # Pillow loads a PNG to find its EXIF, and a load that failed there would seem to succeed next time.
         turn = orientation(open_image(data, max_pixels=sys.maxsize))
     return Frame(height, width, turn), found, image
-
-
-def plain_jpeg_size(data: bytes) -> tuple[int, int] | None:
-    """The size of a JPEG that has no metadata to rotate it. Pillow's parser would hold the GIL for long."""
-    if not data.startswith(b"\xff\xd8"):
-        return None
-    at, size = 2, None
-    while at + 9 <= len(data) and data[at] == 0xFF:
-        marker, end = data[at + 1], at + 2 + int.from_bytes(data[at + 2 : at + 4])
-        if marker == 0xDA:
-            return size if size and all(size) else None
-        if marker in (0xC0, 0xC1, 0xC2) and size is None and data[at + 4] == 8:
-            size = int.from_bytes(data[at + 5 : at + 7]), int.from_bytes(data[at + 7 : at + 9])
-        elif marker == 0xE1:
-            tags = (b"\x01\x12", b"\x12\x01", b"Orientation")  # EXIF's in either byte order, and XMP's
-            if any(data.find(tag, at, end) >= 0 for tag in tags):
-                return None
-        elif marker not in (0xC4, 0xDB, 0xDD, 0xFE) and not 0xE0 <= marker <= 0xEF:
-            return None
-        at = end
-    return None
 
 
 def _losses(image: Image.Image) -> list[str]:
@@ -136,21 +110,9 @@ def _losses(image: Image.Image) -> list[str]:
 def _pixels(data: bytes, found: str | None, image: Image.Image | None) -> Pixels:
     """A full, strict decode."""
     if found == "jpg":
-        return _jpeg_pixels(data)
+        pixels = decode_checked(data)
+        return decode(data, None) if pixels is None else pixels
     return decode(data, None) if image is None else to_array(image, None)
-
-
-def _jpeg_pixels(data: bytes) -> Pixels:
-    try:
-        space = simplejpeg.decode_jpeg_header(data)[2]
-        pixels = simplejpeg.decode_jpeg(data, "GRAY" if space == "Gray" else "RGB")
-        if space not in ("CMYK", "YCCK"):  # For those, Pillow's rounding is the one that the loader gives.
-            return pixels
-    except (ValueError, KeyError) as error:
-        # Pillow reads odd headers that simplejpeg will not, but it would also paint lost data grey.
-        if _LOST_DATA.search(str(error)):
-            raise DamageError(f"it is truncated or corrupt ({error})") from None
-    return decode(data, None)
 
 
 def _resized(pixels: Pixels, full: tuple[int, int], size: tuple[int, int], scale: int = 1) -> Pixels:
@@ -175,12 +137,8 @@ def _resized(pixels: Pixels, full: tuple[int, int], size: tuple[int, int], scale
 def _drafted(data: bytes, frame: Frame, size: tuple[int, int], scale: int) -> Pixels | None:
     """The upright image at `size`, or None for a JPEG that needs the full decode's care."""
     height, width = math.ceil(frame.height / scale), math.ceil(frame.width / scale)
-    try:
-        space = "GRAY" if simplejpeg.decode_jpeg_header(data)[2] == "Gray" else "RGB"
-        small = simplejpeg.decode_jpeg(data, space, min_height=height, min_width=width)
-    except (ValueError, KeyError):
-        return None
-    if small.shape[:2] != (height, width):
+    small = decode_checked(data, (height, width))
+    if small is None or small.shape[:2] != (height, width):
         return None
     held = (size[1], size[0]) if frame.orientation > 4 else size
     return turn_upright(_resized(small, (frame.height, frame.width), held, scale), frame.orientation)

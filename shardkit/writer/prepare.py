@@ -7,18 +7,18 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
 
 import PIL
-import simplejpeg
 
 import shardkit
 from shardkit import native
 from shardkit.errors import DamageError, ShardkitError
 from shardkit.fields.kinds import Kind
 from shardkit.fields.move import Frame
+from shardkit.images.jpeg import JPEG_LIBRARY, unrotated_size
 from shardkit.shards.format.record import to_members
 from shardkit.shards.format.tar import MAX_MEMBER
 from shardkit.sources.sample import FileRange, Problem, Sample
 from shardkit.writer.annotations import draw_masks, place
-from shardkit.writer.image import plain_jpeg_size, read_frame, store_picture
+from shardkit.writer.image import read_frame, store_picture
 from shardkit.writer.options import Recipe
 
 Result = TypeVar("Result")
@@ -41,8 +41,7 @@ def encoders() -> str:
     """What the bytes depend on, besides the source and the options."""
     built = "with" if native.BUILT else "without"
     return (
-        f"shardkit {shardkit.__version__} {built} its C extension, Pillow {PIL.__version__}, "
-        f"simplejpeg {simplejpeg.__version__}"
+        f"shardkit {shardkit.__version__} {built} its C extension, Pillow {PIL.__version__}, {JPEG_LIBRARY}"
     )
 
 
@@ -79,7 +78,7 @@ class Preparer:
             draw_masks(sample, read_frame(data, self.recipe))
 
         with contextlib.suppress(OSError, ShardkitError):  # The full read below says what is wrong.
-            if size := plain_jpeg_size(read_image(sample.image, _HEAD_BYTES)):
+            if size := unrotated_size(read_image(sample.image, _HEAD_BYTES)):
                 draw_masks(sample, Frame(*size, 1))
                 return None
         return _attempt(fit, item._replace(sample=sample))

@@ -42,7 +42,7 @@ def by_torchvision(pixels, v):
     image = F.horizontal_flip(image) if v.mirror_before else image
     mode = InterpolationMode.BICUBIC if v.bicubic else InterpolationMode.BILINEAR
     image = F.resize(image, [v.resized_height, v.resized_width], mode)
-    image = F.crop(image, v.window_top, v.window_left, v.out_height, v.out_width)
+    image = F.crop(image, v.out_top, v.out_left, v.out_height, v.out_width)
     return F.horizontal_flip(image) if v.mirror_after else image
 
 

@@ -5,7 +5,8 @@ import pytest
 from PIL import Image, JpegImagePlugin
 
 from shardkit.errors import DamageError
-from shardkit.images.codecs import encode_jpeg, encode_npy, encode_png
+from shardkit.images.codecs import encode_npy, encode_png
+from shardkit.images.jpeg import encode_jpeg
 
 
 @pytest.mark.parametrize(("channels", "dtype"), [(3, "u1"), (1, "u1"), (1, "<u2"), (1, ">u2")])

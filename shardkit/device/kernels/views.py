@@ -24,9 +24,7 @@ def launch(images: list[torch.Tensor], views: list[View], out: torch.Tensor) -> 
         corner = image.data_ptr() + v.top * row_step + left * column_step
         steps = (channel_step, row_step, -column_step if v.mirror_before else column_step)
         sizes = (v.height, v.width, v.resized_height, v.resized_width)
-        rows.append(
-            (corner, *steps, *sizes, v.window_top, v.window_left, int(v.mirror_after), int(v.bicubic))
-        )
+        rows.append((corner, *steps, *sizes, v.out_top, v.out_left, int(v.mirror_after), int(v.bicubic)))
     table = upload(torch.tensor(rows, dtype=torch.int64, device="cpu"), out.device)
     count, _, height, width = out.shape
     resize[(count * -(-height * width // BLOCK.value),)](table, out, height, width)

@@ -12,7 +12,8 @@ from shardkit.errors import DamageError, OptionError
 from shardkit.fields.kinds import Kind
 from shardkit.fields.move import BY_KIND
 from shardkit.fields.objects import settle_objects
-from shardkit.images.codecs import MODES, Pixels, decode, plain_jpeg, plain_size
+from shardkit.images.codecs import MODES, Pixels, decode
+from shardkit.images.jpeg import plain_header, plain_size
 from shardkit.images.render import Piece, Renderer
 from shardkit.images.view import Encoded, Moves, Padding, View
 from shardkit.loader.workers.collate import MixedSizesError, allocate, collate
@@ -223,7 +224,7 @@ def _check(item: _InFlight) -> None:
 
 
 def _device_decodes(jpeg: memoryview) -> bool:
-    header = plain_jpeg(jpeg, True)
+    header = plain_header(jpeg, True)
     return header is not None and header[3] in _DEVICE_SAMPLINGS
 
 

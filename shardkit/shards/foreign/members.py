@@ -163,21 +163,12 @@ def _decoded(extension: str, kind: Kind, body: memoryview) -> Any:
         if last in ("mp", "msg", "msgpack"):
             return msgpack.unpackb(data, strict_map_key=False)
         if last == "npy":
-            return _array(data)
+            from shardkit.images.codecs import decode_npy
+
+            return decode_npy(data)
         return decode_mask(data) if last in IMAGES else data
     except Exception as error:  # Pillow and NumPy's header parser raise nearly every type.
         raise DamageError(f"its .{extension} member cannot be read ({error})") from None
-
-
-def _array(data: bytes) -> NDArray[Any]:
-    """Unlike numpy.load, this allocates only what the member holds."""
-    file, npy = io.BytesIO(data), np.lib.format
-    read_header = npy.read_array_header_1_0 if npy.read_magic(file)[0] == 1 else npy.read_array_header_2_0
-    shape, fortran, dtype = read_header(file)
-    if dtype.kind not in "biufc":
-        raise ValueError(f"it holds {dtype}, not numbers")
-    array = np.frombuffer(data, dtype, offset=file.tell()).reshape(shape, order="F" if fortran else "C")
-    return array.astype(dtype.newbyteorder("="), order="C")
 
 
 def _unzipped(body: memoryview) -> bytes:
