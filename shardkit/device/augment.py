@@ -73,7 +73,7 @@ class Augment:
         return f"Augment({self._shown})"
 
     def __call__(self, images: Any) -> Any:
-        """Takes (N, C, H, W), one (C, H, W) image, or a list of those, which a crop turns into a batch."""
+        """`images` is (N, C, H, W), one (C, H, W) image, or a list of those, which a crop makes a batch."""
         if isinstance(images, torch.Tensor) and images.ndim == 3:
             return self(images[None])[0]
         if isinstance(images, list | tuple) and not images:
@@ -121,7 +121,7 @@ class Augment:
         )
 
     def _draw(self, uniforms: NDArray[np.float64], sizes: NDArray[np.int64]) -> NDArray[np.float32]:
-        """A row of parameters for each row of uniforms. Resumed runs rest on which column feeds what."""
+        """A row of parameters for each row of uniforms. Resumed runs depend on the columns' order."""
         # NumPy is slow along rows of two or three values, so this works on the transpose.
         columns, draws = uniforms.T.copy(), np.zeros(uniforms.shape[::-1], np.float32)
         if self._crop and len(uniforms):
@@ -149,7 +149,7 @@ def _size(crop: Any) -> tuple[int, int] | None:
 
 
 def _probability(name: str, value: Any) -> float:
-    # flip=True reads as "flip at random", and would mean "always".
+    # A user who writes flip=True means "at random", and would get "always".
     if value is True or not isinstance(value, Real) or not 0 <= float(value) <= 1:
         raise OptionError(f"Augment's {name} is a probability from 0 to 1, such as 0.5, not {value!r}.")
     return float(value)

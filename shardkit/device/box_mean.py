@@ -20,7 +20,7 @@ from shardkit.errors import OptionError
 
 
 class BoxAxis(NamedTuple):
-    """Along one axis."""
+    """The box filter along one axis."""
 
     length: int
     kernel: int
@@ -34,7 +34,7 @@ class BoxAxis(NamedTuple):
 
     @property
     def blocks(self) -> int:
-        """Up to the last in which a window starts."""
+        """The number of blocks, up to the last in which a window starts."""
         return (self.outputs - 1) * self.stride // self.kernel + 1
 
 
@@ -48,8 +48,13 @@ def box_mean(
 ) -> Any:
     """`avg_pool2d`'s shapes and values for any kernel, on x's own device, and differentiable.
 
-    `x` is (N, C, H, W), (C, H, W) or (H, W), or a list of those. Integers give float32 on their own scale,
-    and floats keep their type. Unlike `avg_pool2d`, the stride is 1 unless given.
+    Args:
+        x: (N, C, H, W), (C, H, W) or (H, W), or a list of those. Integers give float32 on their own scale, and
+            floats keep their type.
+        kernel_size: The window's side, or (height, width).
+        stride: The step between windows. Unlike `avg_pool2d`'s, it is 1 unless given.
+        padding: The zeros added at each edge, up to half the kernel.
+        count_include_pad: Whether those zeros count in a window's mean.
     """
     if isinstance(x, list):
         return [

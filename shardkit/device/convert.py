@@ -24,7 +24,7 @@ class Conversion:
             check_channels("Normalize", mean, std, channels)
 
     def fold(self, dtype: torch.dtype) -> tuple[list[Any], FusedOps | None]:
-        """For images of this type: the steps that torchvision must run, and a recipe for those after them."""
+        """For images of this type: the steps that torchvision must run, and the fused pass for the rest."""
         unfused: list[Any] = []
         fused: list[Any] = []
         fused_ops = None

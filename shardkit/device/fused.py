@@ -1,4 +1,4 @@
-"""Runs a recipe on a batch: by the Triton kernel or its C twin where they apply, else in plain torch."""
+"""Runs `FusedOps` on a batch: by the Triton kernel or its C twin where they apply, else in plain torch."""
 
 from typing import Any
 
@@ -40,7 +40,7 @@ def apply_fused(
     draws: NDArray[np.float32] | None,
     memory_format: torch.memory_format,
 ) -> Images:
-    """`draws` has a row for each image, and may be None for a recipe that only converts and normalises."""
+    """`draws` has a row for each image, and may be None where the pass only converts and normalises."""
     if isinstance(images, torch.Tensor):
         return _apply(images, fused_ops, draws, memory_format)
     if fused_ops.crop is None or draws is None:

@@ -1,4 +1,4 @@
-"""The global random generators, which users' steps draw from and which belong to the user's program."""
+"""Seeds and restores the global random generators, which users' steps draw from."""
 
 import contextlib
 import random

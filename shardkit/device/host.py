@@ -1,4 +1,4 @@
-"""What the C routines need around them: output memory, and threads."""
+"""Gives the C routines their output memory and their threads."""
 
 import math
 from collections.abc import Callable, Sequence

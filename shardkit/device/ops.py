@@ -1,4 +1,4 @@
-"""One pass over a batch's pixels, as data: a recipe for the batch, and a row of draws for each image."""
+"""Describes one pass over a batch's pixels: the steps for the batch, and a row of draws for each image."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple

@@ -1,4 +1,4 @@
-"""Host to device, through pinned memory, without waiting for the device."""
+"""Copies tensors to the device through pinned memory, without waiting for the device."""
 
 from typing import Any
 

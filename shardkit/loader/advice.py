@@ -1,4 +1,4 @@
-"""What could make a loader faster, given its transform and its data. `shardkit bench` measures each."""
+"""Lists what could make a loader faster, given its transform and its data. `shardkit bench` measures each."""
 
 import math
 from collections.abc import Iterator
@@ -22,7 +22,7 @@ class Remedy(NamedTuple):
 
 
 def remedies(setup: Setup) -> Iterator[Remedy]:
-    """Those that could act on these images, and that leave the transform's meaning as it is."""
+    """The remedies that could act on these images, and that leave the transform's meaning as it is."""
     if is_foreign(setup):
         return
     images, spec = _images(setup), setup.spec

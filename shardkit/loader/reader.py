@@ -1,4 +1,4 @@
-"""Fills the window: blocks are read in order, a little ahead of need, and dropped when they are used up."""
+"""Fills the read buffer: blocks are read in order, a little ahead of need, and dropped when they are used up."""
 
 import contextlib
 import queue
@@ -26,7 +26,7 @@ _MOST_THREADS = 64
 class Fetched:
     """One run in memory."""
 
-    # By sample, until a batch takes it: a TASK_ROW that points into the window, or why it could not be read.
+    # By sample, until a batch takes it: a TASK_ROW that points into the read buffer, or why it could not be read.
     rows: dict[int, bytes | DamageError] = field(default_factory=dict)
     slots: list[Bytes] = field(default_factory=list)
 
@@ -83,7 +83,7 @@ class Reader:
     def _serve(self) -> None:
         while (job := self._jobs.get()) is not None:
             job()
-            del job  # It holds a block.
+            del job  # Otherwise it keeps its block in memory until the next one comes.
 
     def _fetch(self, block: int, samples: Ints) -> Fetched:
         number, inner = self.catalog.part_of(block)
@@ -93,7 +93,9 @@ class Reader:
             try:
                 self._fill(fetched, number, inner, some, some - self.catalog.firsts[block])
             except DamageError as error:
-                return type(error)(str(error))  # Its traceback would hold the slot.
+                return type(error)(
+                    str(error)
+                )  # A copy, since the error's traceback would keep the slot alive.
             return None
 
         if (error := attempt(samples)) is not None:

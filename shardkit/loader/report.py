@@ -1,4 +1,4 @@
-"""Where a loader's time goes, from clocks that are read a few times an image."""
+"""Measures where a loader's time goes, from clocks that are read a few times an image."""
 
 import contextlib
 import threading
@@ -9,7 +9,7 @@ from time import perf_counter
 from typing import Any
 
 _STARVED = 0.05  # the share of waiting above which the loader, and not the model, sets the pace
-_HELD_UP = 0.25  # the share of the time that the next batch must have been unread
+_HELD_UP = 0.25  # the share of the loop's time spent waiting for reads, above which storage can be to blame
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,7 @@ class Report:
     advice: list[str]
 
     def to_dict(self) -> dict[str, Any]:
+        """The attributes, as plain JSON values."""
         return asdict(self)
 
     def __str__(self) -> str:
@@ -46,7 +47,7 @@ class Report:
 
 
 class Meter:
-    """Each counter is written by one thread, but for the reads'."""
+    """Adds up each phase's time. Only reads come from several threads, so only they take the lock."""
 
     def __init__(self) -> None:
         self.workers = 1
@@ -98,7 +99,7 @@ class Meter:
         waited = each["waited"] / loop if loop else 0.0
         # Decoding and transforms share the workers, so the two limit together.
         workers = max("decode", "transform", key=cost.__getitem__)
-        # On busy cores a read looks slow for its wait for one, so storage must also have held batches up.
+        # A read that waits for a busy core looks slow, so blame storage only if batches waited for reads.
         held_up = self._seconds["unread"] > _HELD_UP * (self._seconds["waited"] + self._seconds["model"])
         limits = {
             "storage": cost["storage"] * held_up,

@@ -1,4 +1,4 @@
-"""What a running loader owns: memory, I/O threads and workers, and each stage's work on one batch."""
+"""Owns a running loader's memory, reader and workers: it submits a batch to them, and collects it."""
 
 import contextlib
 import functools
@@ -27,7 +27,9 @@ from shardkit.loader.workers.pool import Pool
 from shardkit.loader.workers.process import run_task
 from shardkit.loader.workers.shared_memory import Arena, Bytes, Mapping
 
-_inline_user_steps = threading.RLock()  # They seed the global generators, so one thread runs them at a time.
+_inline_user_steps = (
+    threading.RLock()
+)  # They seed the global generators, so one thread may run them at a time.
 
 
 @dataclass
@@ -61,7 +63,8 @@ class Stages:
         self._empty: dict[str, Any] = {}
         channels, dtype = MODES[setup.spec.mode]
         height, width = setup.spec.empty_size if setup.spec.output.holds_pixels else (0, 0)
-        # A guess, which grows to fit. A batch that outgrows its slot comes through the connection instead.
+        # The slot's bytes for each sample start as a guess, and grow to fit.
+        # A batch that outgrows its slot comes through the connection instead.
         self._sample_bytes = min(height * width * channels * np.dtype(dtype).itemsize, 32 << 20) + 256
 
     @functools.cached_property

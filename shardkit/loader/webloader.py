@@ -163,6 +163,7 @@ class WebLoader:
         self._prefetcher.close()
 
     def __enter__(self) -> "WebLoader":
+        """The loader itself. The end of the `with` block closes it."""
         return self
 
     def __exit__(self, *error: object) -> None:

@@ -1,4 +1,4 @@
-"""Per-channel statistics of any number of images, in any order, on any device."""
+"""Accumulates per-channel statistics of any number of images, in any order, on any device."""
 
 import math
 from collections.abc import Callable
@@ -33,7 +33,7 @@ class Stats:
         self._summer: Summer | None = None
 
     def update(self, batch: Any) -> "Stats":
-        """Add (N, C, H, W), one (C, H, W) image, or a list of those: uint8, uint16 or float tensors.
+        """Add a `batch`: (N, C, H, W), one (C, H, W) image, or a list of those, as uint8, uint16 or floats.
 
         The work is done on the batch's own device, and nothing waits for it until a result is read.
         """
@@ -48,6 +48,7 @@ class Stats:
         return self
 
     def __add__(self, other: "Stats") -> "Stats":
+        """The statistics of these images and of `other`'s together."""
         if not isinstance(other, Stats):
             return NotImplemented
         total = Stats()
@@ -86,6 +87,7 @@ class Stats:
 
     @property
     def mean(self) -> list[float]:
+        """The mean of all pixels."""
         return self._by_channel(lambda m: float(_mean(m)))
 
     @property
@@ -100,10 +102,12 @@ class Stats:
 
     @property
     def min(self) -> list[float]:
+        """The lowest value."""
         return self._result().low.tolist()
 
     @property
     def max(self) -> list[float]:
+        """The highest value."""
         return self._result().high.tolist()
 
     def __repr__(self) -> str:

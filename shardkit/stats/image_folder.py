@@ -1,4 +1,4 @@
-"""A plain folder of images, read as if it were shards."""
+"""Reads a plain folder of images as if it were shards."""
 
 import contextlib
 import os

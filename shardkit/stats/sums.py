@@ -1,4 +1,4 @@
-"""Each image's sums, taken on its own device and brought to the host without making anything wait."""
+"""Sums each image on its own device, and brings the sums to the host without making anything wait."""
 
 from collections import deque
 from typing import Any, NamedTuple

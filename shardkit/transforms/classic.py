@@ -1,4 +1,4 @@
-"""Classic and v2 transform steps in one form."""
+"""Turns classic torchvision steps into their v2 twins, so that the loader knows each step in one form."""
 
 import copy
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""The user's code that runs for each sample. Only a worker that has some imports this, and torch with it."""
+"""Runs the user's steps on each sample. Only a worker that has some imports this, and torch with it."""
 
 import contextlib
 import traceback

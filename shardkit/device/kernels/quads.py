@@ -1,6 +1,6 @@
 """The fused kernel for the usual batch: uint8 RGB in channels_last, four pixels (a quad) at a time.
 
-A quad is three 32-bit words, so it takes a third of the loads that bytes would. pixels.py launches these
+A quad is three 32-bit words, so it takes a third of the loads that bytes would. fused.py launches these
 kernels where they apply, and its own give the same values for any other batch.
 """
 

@@ -1,4 +1,4 @@
-"""This process's rank. It is looked up afresh each time, since a process group may come after the loader."""
+"""Finds this process's rank, afresh each time, since a process group may be made after the loader."""
 
 import os
 

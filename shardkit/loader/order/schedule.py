@@ -1,4 +1,4 @@
-"""Which samples each rank serves, and when. Pure arithmetic; saved states rest on it staying as it is."""
+"""Decides which samples each rank serves, and when. Saved states depend on these results never changing."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -30,7 +30,7 @@ class Runs:
     """A sequence of reads, each of some samples of one block."""
 
     block: Ints
-    start: Ints  # the first sample's number, or _SCATTERED plus a place in `scattered`
+    start: Ints  # the first sample's number, or _SCATTERED plus an index into `scattered`
     count: Ints
     number: Ints  # where the run stands in its rank's epoch
     scattered: Ints  # the numbers of samples that are not neighbours, as a resume leaves them
@@ -114,7 +114,7 @@ def served(own: int, batches: int, batch_size: int, done: int) -> int:
 
 
 class Shuffle:
-    """A rank's samples in order. Each gets a random key within `window` of its run's place."""
+    """A rank's samples in order. Each gets a random key within `window` of its run's number."""
 
     def __init__(self, runs: Runs, seed: int, epoch: int, window: int) -> None:
         self._runs, self._seed, self._epoch, self._window = runs, seed, epoch, window

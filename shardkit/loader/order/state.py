@@ -1,4 +1,4 @@
-"""How far a run has come, and its form as plain JSON."""
+"""Tracks how far a loader has come, and saves that as plain JSON."""
 
 import weakref
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""Samples into a batch in a worker, and that batch into tensors in the training process."""
+"""Joins samples into a batch in a worker, and turns that batch into tensors in the training process."""
 
 import math
 import numbers
@@ -41,7 +41,7 @@ def allocate(
 
 
 def collate(name: str, kind: Kind | None, values: list[Any], slot: Slot, stack: bool) -> Any:
-    """One field of a batch. `kind` is None for a field that a hook made; `stack` is for images and masks."""
+    """One field of a batch. `kind` is None for a field that sample_transform made; `stack` is for images and masks."""
     if kind in _AS_THEY_ARE and not (values and all(map(_is_array, values))):
         return values
     if kind is Kind.IMAGE and values and isinstance(values[0], list):  # several views of each image

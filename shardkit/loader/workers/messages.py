@@ -1,4 +1,4 @@
-"""What passes between the training process and a worker."""
+"""The messages that pass between the training process and a worker."""
 
 import struct
 from dataclasses import dataclass, field
@@ -22,7 +22,7 @@ class Task(NamedTuple):
 
 
 class Placed(NamedTuple):
-    """A tensor's bytes in the batch's slot, or beside this note if the slot was too small."""
+    """A tensor's bytes in the batch's slot, or in this message if the slot was too small."""
 
     where: int | NDArray[np.uint8]
     shape: tuple[int, ...]

@@ -110,7 +110,7 @@ class Pool:
                 self._woken = False
             else:
                 self._collect(by_connection[connection])
-        # A child that a hook forked can keep a dead worker's connection open.
+        # A child that a user's step forked can keep a dead worker's connection open.
         for worker in list(self._workers):
             if worker.process.poll() is not None and not worker.connection.poll():
                 self._bury(worker)

@@ -1,7 +1,7 @@
-"""A worker process: starting one, and its whole life.
+"""Starts a worker process, and holds the loop that it runs.
 
-It is a fresh interpreter that imports only what its spec needs, never the user's script. So no `__main__`
-guard is needed, CUDA is never forked, and without hooks it starts in a fraction of a second.
+It is a fresh interpreter that imports only what its `WorkerSpec` needs, never the user's script. So no `__main__`
+guard is needed, CUDA is never forked, and with no steps of the user's it starts in a fraction of a second.
 """
 
 import contextlib
@@ -40,7 +40,7 @@ _PR_SET_PDEATHSIG = 1
 def start_worker(
     read_buffer: int, batches: int, spec: tuple[int, int]
 ) -> tuple[subprocess.Popen[bytes], Any]:
-    """Takes the arenas' descriptors and the pickled spec's place. Call it from a thread that outlives it."""
+    """Takes the arenas' descriptors and the pickled spec's offset and size. Call it from a thread that outlives it."""
     ours, theirs = multiprocessing.connection.Pipe()
     handles = [theirs.fileno(), read_buffer, batches]
     # In a process group of its own, a worker leaves Ctrl-C to the training process.

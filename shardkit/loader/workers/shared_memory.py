@@ -53,7 +53,9 @@ class Arena:
 
     def allocate(self, size: int) -> tuple[int, Bytes]:
         """A slot's offset, and the slot."""
-        grain = 1 << 18 if size > 1 << 20 else mmap.ALLOCATIONGRANULARITY  # Like sizes reuse each other.
+        grain = (
+            1 << 18 if size > 1 << 20 else mmap.ALLOCATIONGRANULARITY
+        )  # so that similar sizes reuse a hole
         rounded = -(-max(size, 1) // grain) * grain
         with self._lock:
             self._collect()
