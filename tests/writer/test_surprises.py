@@ -13,9 +13,8 @@ from shardkit.cli.contact_sheet import _class_name
 from shardkit.cli.write import _shard_size
 from shardkit.errors import ShardkitError
 from shardkit.shards.locate import find
-from shardkit.sources.formats.detect import open_source
-from shardkit.sources.formats.python import read_python
 from tests.sources.exports import coco, column, ids, make, notes
+from tests.sources.internals import open_source, read_python
 
 B = [40, 30, 60, 45]
 TRIANGLE = [40, 30, 60, 30, 60, 45]

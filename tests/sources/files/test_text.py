@@ -8,8 +8,8 @@ import msgpack
 import pytest
 
 from shardkit.errors import ShardkitError
-from shardkit.sources.formats.detect import open_source
 from tests.sources.exports import HEIGHT, WIDTH, coco, make, voc
+from tests.sources.internals import open_source
 
 JUNK = [
     None,

@@ -4,11 +4,8 @@ import pytest
 
 import shardkit as sk
 from shardkit.errors import ShardkitError
-from shardkit.fields.kinds import Kind
-from shardkit.sources.finish.arrange import arrange
-from shardkit.sources.formats.detect import open_source
-from shardkit.sources.sample import Sample, Source
 from tests.sources.exports import column, make, names, problems
+from tests.sources.internals import Kind, Sample, Source, arrange, open_source
 
 
 def labelled(*counts, split=""):

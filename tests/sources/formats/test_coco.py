@@ -2,9 +2,8 @@ import numpy as np
 import pytest
 
 from shardkit.errors import ShardkitError
-from shardkit.fields.rle import from_runs
-from shardkit.sources.formats.detect import open_source
 from tests.sources.exports import coco, column, make, names, notes, problems, voc
+from tests.sources.internals import from_runs, open_source
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:pycocotools")

@@ -3,9 +3,8 @@ import os
 import pytest
 
 from shardkit.errors import ShardkitError
-from shardkit.sources.files.listing import find_images
-from shardkit.sources.formats.detect import open_source
 from tests.sources.exports import column, make, names, notes
+from tests.sources.internals import find_images, open_source
 
 
 def test_labels_are_those_of_imagefolder(tmp_path, shared):

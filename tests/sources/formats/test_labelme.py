@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from shardkit.fields.rle import from_runs
-from shardkit.sources.formats.detect import open_source
 from tests.sources.exports import column, make, notes, problems
+from tests.sources.internals import from_runs, open_source
 
 
 def labelme(*shapes, **keys):

@@ -3,9 +3,8 @@ import pytest
 from PIL import Image
 
 from shardkit.errors import ShardkitError
-from shardkit.fields.rle import from_runs, to_runs
-from shardkit.sources.formats.detect import open_source
 from tests.sources.exports import HEIGHT, WIDTH, column, ids, make, names, notes, problems
+from tests.sources.internals import from_runs, open_source, to_runs
 
 BOXES = [[40, 30, 60, 45], [1, 2, 3, 4]]  # only corners fit the image
 SQUARE = np.zeros((HEIGHT, WIDTH), np.uint8)

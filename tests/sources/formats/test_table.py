@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from shardkit.errors import ShardkitError, ShardkitWarning
-from shardkit.sources.formats.detect import open_source
 from tests.sources.exports import column, ids, make, names, notes, problems
+from tests.sources.internals import open_source
 
 IMAGES = "a.jpg b.jpg c.jpg"
 CLEAN = "filename,extent,label,plot\na.jpg,0.5,Grüne Erle,007\nb.jpg,12,oak,12\nc.jpg,-1234.25,oak,113\n"

@@ -7,8 +7,8 @@ import torch
 import webdataset
 
 import shardkit as sk
-from shardkit.sources.formats.tars import is_tars
 from tests.shards.tars import flip, labelled, pack, picture, write
+from tests.sources.internals import is_tars
 
 
 def by_name(data):

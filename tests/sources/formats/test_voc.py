@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from shardkit.fields.rle import from_runs
-from shardkit.sources.formats.detect import open_source
 from tests.sources.exports import column, ids, make, names, notes, problems, voc
+from tests.sources.internals import from_runs, open_source
 
 CAT = voc(("cat", 1, 2, 30, 40))
 

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from shardkit.errors import ShardkitError
-from shardkit.sources.formats.detect import open_source
 from tests.sources.exports import column, make, names, notes, problems
+from tests.sources.internals import open_source
 
 BOX = "1 0.5 0.5 0.5 0.25\n"
 CORNERS = [[0.25, 0.375, 0.75, 0.625]]

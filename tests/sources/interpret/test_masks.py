@@ -5,8 +5,8 @@ import pytest
 from PIL import Image
 
 from shardkit.errors import ShardkitError
-from shardkit.sources.formats.detect import open_source
 from tests.sources.exports import HEIGHT, WIDTH, column, ids, make, names, notes, problems
+from tests.sources.internals import open_source
 
 
 def drawn(source, split=""):

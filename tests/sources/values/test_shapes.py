@@ -5,8 +5,7 @@ import pytest
 from pycocotools import mask as coco
 
 from shardkit.errors import ShardkitError
-from shardkit.fields.rle import from_runs, to_runs
-from shardkit.sources.values.shapes import ObjectMasks, bounds, draw, parse_shape
+from tests.sources.internals import ObjectMasks, bounds, draw, from_runs, parse_shape, to_runs
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:pycocotools")
 
