@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from shardkit.sources.files.matcher import Finder
+from shardkit.sources.files.matcher import ImageMatcher
 from shardkit.sources.files.text import Fault, locate
 from shardkit.sources.sample import MaskMaker, Problem
 from shardkit.sources.values.classes import is_class_file
@@ -26,12 +26,12 @@ class Options:
 
 
 @dataclass(slots=True)
-class Entry:
+class Annotation:
     """One image and what an annotation says of it. None means that it says nothing."""
 
-    image: str  # as the finder gives it
+    image: str  # as the matcher gives it
     file: str = ""  # the annotation file
-    place: int | str = ""  # the line or object in it
+    where: int | str = ""  # the line or object in it
     extra: dict[str, Any] = field(default_factory=dict)  # other keys, as they were read
     label: str | None = None
     boxes: list[list[float]] | None = None
@@ -49,11 +49,11 @@ class Entry:
 
 
 @dataclass
-class Draft:
-    finder: Finder
+class Collected:
+    matcher: ImageMatcher
     options: Options
     description: str = ""
-    entries: list[Entry] = field(default_factory=list)
+    annotations: list[Annotation] = field(default_factory=list)
     classes: list[str] | None = None  # where the source lists them
     dialect: Dialect = field(default_factory=Dialect)
     notes: list[str] = field(default_factory=list)
@@ -61,25 +61,25 @@ class Draft:
     accounted: set[str] = field(default_factory=set)  # images that are not merely unannotated
     outside: list[str] = field(default_factory=list)  # the files of the folder that --annotations names
 
-    def problem(self, file: str, place: int | str, cause: str | Fault) -> None:
+    def problem(self, file: str, where: int | str, cause: str | Fault) -> None:
         if isinstance(cause, Fault):
-            place, cause = place or cause.place, cause.cause
-        self.problems.append(Problem(locate(file, place), cause))
+            where, cause = where or cause.where, cause.cause
+        self.problems.append(Problem(locate(file, where), cause))
 
-    def reject(self, entry: Entry, cause: str | Fault, place: int | str = "") -> None:
-        entry.rejected = True
-        self.problem(entry.file or self.finder.path(entry.image), place or entry.place, cause)
+    def reject(self, annotation: Annotation, cause: str | Fault, where: int | str = "") -> None:
+        annotation.rejected = True
+        self.problem(annotation.file or self.matcher.path(annotation.image), where or annotation.where, cause)
 
-    def good(self) -> list[Entry]:
-        return [entry for entry in self.entries if not entry.rejected]
+    def good(self) -> list[Annotation]:
+        return [annotation for annotation in self.annotations if not annotation.rejected]
 
     def class_files(self) -> list[str]:
         """Class lists in the source, those nearest to its top first."""
         found = sorted(filter(is_class_file, self.other_files()), key=lambda path: path.count("/"))
-        return [self.finder.path(path) for path in found]
+        return [self.matcher.path(path) for path in found]
 
     def other_files(self) -> list[str]:
         """What is not an image, in the source and in a folder of annotations outside it."""
         return list(
-            dict.fromkeys([*self.outside, *(self.finder.listed.others if self.finder.listed else ())])
+            dict.fromkeys([*self.outside, *(self.matcher.listed.others if self.matcher.listed else ())])
         )

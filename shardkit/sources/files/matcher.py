@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from pathlib import Path
 from urllib.parse import unquote
 
-from shardkit.sources.files import naming as names
+from shardkit.sources.files import naming
 from shardkit.sources.files.listing import IMAGE_ENDINGS, Listing, ending, list_folder
 from shardkit.sources.files.naming import family, folder_of, name_of, split_of_folder, stem_of
 from shardkit.sources.files.text import Fault, shown
@@ -16,7 +16,7 @@ from shardkit.sources.files.text import Fault, shown
 _FEW = 8  # images of one name that are quicker to compare than to index
 
 
-class Finder:
+class ImageMatcher:
     """The images under a folder. Paths are relative to it, with forward slashes.
 
     With `anywhere`, a path that leads to a file is taken as it is, and the folder is only listed for one
@@ -84,9 +84,9 @@ class Finder:
         if split and split in self._splits and not split_of_folder(folder_of(name)):
             found = [path for path in found if family(split_of_folder(folder_of(path))) in (split, None)]
         if len(found) > 1:
-            place = near if split is None or split_of_folder(near) else f"{near}{split}/"
+            origin = near if split is None or split_of_folder(near) else f"{near}{split}/"
             scores = [
-                (names.in_mask_folder(folder) == mask, names.closeness(place, folder)[:2], folder == near)
+                (naming.in_mask_folder(folder) == mask, naming.closeness(origin, folder)[:2], folder == near)
                 for folder in map(folder_of, found)
             ]
             best = max(scores)
@@ -106,7 +106,7 @@ class Finder:
             ] or found
         mask_homes = set()
         if mask_name and (others := [path for path in found if name_of(path) != mask_name]):
-            mask_homes, found = names.folders_of(set(found) - set(others)), others
+            mask_homes, found = naming.folders_of(set(found) - set(others)), others
         if split := family(split_of_folder(folder)):
             found = [path for path in found if family(split_of_folder(folder_of(path))) in (split, None)]
         if len(found) > 1:
@@ -131,15 +131,15 @@ class Finder:
         others = {
             "/".join([*parts[:at], name, *parts[at + 1 :]])
             for at, part in enumerate(parts)
-            if part not in own and not names.is_image_folder(part)
+            if part not in own and not naming.is_image_folder(part)
             for name in own.difference(parts)
         }
-        return {folder for folder in others & self._homes if not names.in_mask_folder(folder)}
+        return {folder for folder in others & self._homes if not naming.in_mask_folder(folder)}
 
     def _context(self, file: str) -> tuple[str, str | None]:
         relative = self.relative(file)
         near = folder_of(relative)
-        self._contexts[file] = near, family(names.split_of_file(relative) or split_of_folder(near))
+        self._contexts[file] = near, family(naming.split_of_file(relative) or split_of_folder(near))
         return self._contexts[file]
 
     def _along(self, stated: str, found: list[str], key: str) -> list[str]:
@@ -171,7 +171,7 @@ class Finder:
         return by_length[max(by_length)] if by_length else []
 
     def _is_one_of_many(self, folder: str) -> bool:
-        plain = folder and not names.is_image_folder(name_of(folder[:-1]))
+        plain = folder and not naming.is_image_folder(name_of(folder[:-1]))
         return bool(plain) and self._children[folder_of(folder[:-1])] > 1
 
     @functools.cached_property
@@ -180,11 +180,11 @@ class Finder:
 
     @functools.cached_property
     def _homes(self) -> set[str]:
-        return names.folders_of(self.listing.images)
+        return naming.folders_of(self.listing.images)
 
     @functools.cached_property
     def _common(self) -> str:
-        return names.common_folder(self._homes)
+        return naming.common_folder(self._homes)
 
     @functools.cached_property
     def _folders(self) -> set[str]:
@@ -193,7 +193,9 @@ class Finder:
 
     @functools.cached_property
     def _children(self) -> Counter[str]:
-        return Counter(folder_of(folder[:-1]) for folder in self._folders if not names.in_mask_folder(folder))
+        return Counter(
+            folder_of(folder[:-1]) for folder in self._folders if not naming.in_mask_folder(folder)
+        )
 
     @functools.cached_property
     def _splits(self) -> set[str | None]:
@@ -246,7 +248,7 @@ class _Index:
 
 
 def _nearest(folder: str, homes: list[str]) -> set[str]:
-    scores = [(not names.in_mask_folder(home), names.closeness(folder, home)) for home in homes]
+    scores = [(not naming.in_mask_folder(home), naming.closeness(folder, home)) for home in homes]
     best = max(scores)
     return {home for home, score in zip(homes, scores) if score == best}
 

@@ -31,20 +31,20 @@ _SHORT.maxlevel, _SHORT.maxstring, _SHORT.maxlist = 2, 120, 6
 class Fault(ShardkitError):
     """Something wrong in an annotation. Whoever catches it knows which file is being read."""
 
-    def __init__(self, cause: str, place: int | str = "") -> None:
+    def __init__(self, cause: str, where: int | str = "") -> None:
         super().__init__(cause)
-        self.cause, self.place = cause, place
+        self.cause, self.where = cause, where
 
     def fatal(self, file: str) -> ShardkitError:
         """The error for a file that nothing can be taken from."""
-        return ShardkitError(f"{locate(file, self.place)}: {self.cause}")
+        return ShardkitError(f"{locate(file, self.where)}: {self.cause}")
 
 
-def locate(file: str, place: int | str) -> str:
-    """A file and a place in it. A number is a line."""
-    if isinstance(place, int):
-        return f"{file}, line {place}"
-    return f"{file}, {place}" if place else file
+def locate(file: str, where: int | str) -> str:
+    """A file and a where in it. A number is a line."""
+    if isinstance(where, int):
+        return f"{file}, line {where}"
+    return f"{file}, {where}" if where else file
 
 
 def shown(value: Any) -> str:

@@ -39,13 +39,13 @@ def arrange(
 def _renumber(source: Source, names: list[str]) -> Source:
     """Labels are matched by name. Those that have only numbers are positions in the list."""
     notes = list(source.notes)
-    place = {class_name(name): number for number, name in enumerate(names)}
-    place |= {name: number for number, name in enumerate(names)}
+    position = {class_name(name): number for number, name in enumerate(names)}
+    position |= {name: number for number, name in enumerate(names)}
     if are_numbers(source.classes) and not any(are_numbers([name]) for name in names):
-        place = {str(number): number for number in range(len(names))}
+        position = {str(number): number for number in range(len(names))}
         if source.classes:
             notes.append("The labels are numbers: 0 is the first name of --classes")
-    new = [place.get(name, place.get(class_name(name))) for name in source.classes]
+    new = [position.get(name, position.get(class_name(name))) for name in source.classes]
     if len(new) <= len(names) and new == list(range(len(new))):
         return replace(source, classes=names, notes=notes)
     if "mask" in source.fields:

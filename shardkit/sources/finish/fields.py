@@ -1,4 +1,4 @@
-"""From a reader's draft to a source whose samples all have the same fields."""
+"""From a reader's collected to a source whose samples all have the same fields."""
 
 import math
 import os
@@ -10,7 +10,7 @@ from typing import Any
 
 from shardkit.errors import OptionError, counted, some
 from shardkit.fields.kinds import RESERVED, Kind
-from shardkit.sources.collected import Draft
+from shardkit.sources.collected import Collected
 from shardkit.sources.files.listing import IMAGE_ENDINGS, ending
 from shardkit.sources.files.naming import common_folder, folders_of
 from shardkit.sources.finish.notes import COORDINATES, floats_merge, unmoved
@@ -22,31 +22,31 @@ from shardkit.sources.values.shapes import ObjectMasks
 _PER_OBJECT = {Kind.INT: Kind.OBJECT_INT, Kind.FLOAT: Kind.OBJECT_FLOAT}
 
 
-def assemble(draft: Draft) -> Source:
-    return _Assembly(draft).source()
+def assemble(collected: Collected) -> Source:
+    return _Assembly(collected).source()
 
 
 class _Assembly:
-    def __init__(self, draft: Draft) -> None:
-        self.draft, self.entries = draft, draft.good()
-        self.values: list[dict[str, Any]] = [{} for _ in self.entries]
+    def __init__(self, collected: Collected) -> None:
+        self.collected, self.annotations = collected, collected.good()
+        self.values: list[dict[str, Any]] = [{} for _ in self.annotations]
         self.rows: dict[str, list[int]] = defaultdict(list)  # by split
-        for row, entry in enumerate(self.entries):
-            self.rows[entry.split or ""].append(row)
+        for row, annotation in enumerate(self.annotations):
+            self.rows[annotation.split or ""].append(row)
         self.fields = {"image": Kind.IMAGE, "filename": Kind.TEXT}
         self.absent: dict[str, set[str]] = defaultdict(set)
-        self.unused_types = set(draft.options.field_types)
+        self.unused_types = set(collected.options.field_types)
 
     def source(self) -> Source:
-        draft = self.draft
+        collected = self.collected
         classes, number = self._classes()
         self._add_label(number)
         self._add_mask()
-        keys = list(dict.fromkeys(chain.from_iterable(entry.extra for entry in self.entries)))
+        keys = list(dict.fromkeys(chain.from_iterable(annotation.extra for annotation in self.annotations)))
         self._add_objects(number, keys)
         for key in keys:
             self._add_column(key, keys)
-        if self.unused_types and self.entries:
+        if self.unused_types and self.annotations:
             raise OptionError(
                 f"--field {min(self.unused_types)}: the source has no such column or key to give a type to. "
                 f"Its fields are {some(self.fields, 20)}."
@@ -55,21 +55,23 @@ class _Assembly:
             split: samples for split in sorted(self.rows) if (samples := self._samples(split))
         }
         for split, absent in sorted(self.absent.items()):
-            if absent and self.entries[self.rows[split][0]].file:
-                draft.notes.append(
+            if absent and self.annotations[self.rows[split][0]].file:
+                collected.notes.append(
                     f"{split} has no values for {some(sorted(absent), 6)}, and is written without"
                 )
-        roots = [draft.finder.root]
-        if draft.finder.anywhere:
-            roots = sorted({Path(draft.finder.path(f)) for f in folders_of(e.image for e in self.entries)})
+        roots = [collected.matcher.root]
+        if collected.matcher.anywhere:
+            roots = sorted(
+                {Path(collected.matcher.path(f)) for f in folders_of(e.image for e in self.annotations)}
+            )
         return Source(
-            draft.description,
+            collected.description,
             splits,
             self.fields,
             classes,
             roots,
-            draft.notes,
-            draft.problems,
+            collected.notes,
+            collected.problems,
             dict(self.absent),
         )
 
@@ -78,20 +80,26 @@ class _Assembly:
         self.fields[name] = kind
         having = {split for split, rows in self.rows.items() if any(map(present, rows))}
         if len(having) in (0, len(self.rows)):
-            return range(len(self.entries))
+            return range(len(self.annotations))
         for split in self.rows.keys() - having:
             self.absent[split].add(name)
         return [row for split in sorted(having) for row in self.rows[split]]
 
     def _classes(self) -> tuple[list[str], dict[str, int]]:
-        draft = self.draft
-        used = {entry.label for entry in self.entries if entry.label is not None}
-        used.update(chain.from_iterable(entry.labels for entry in self.entries if entry.labels))
-        if any(e.labels and e.label and set(e.labels) != {e.label} for e in self.entries):
-            draft.notes.append("The images' labels and the objects' labels share one class list")
-        classes = draft.classes
-        if classes is None and not draft.options.has_classes and (used or any(e.mask for e in self.entries)):
-            for path in draft.class_files():
+        collected = self.collected
+        used = {annotation.label for annotation in self.annotations if annotation.label is not None}
+        used.update(
+            chain.from_iterable(annotation.labels for annotation in self.annotations if annotation.labels)
+        )
+        if any(e.labels and e.label and set(e.labels) != {e.label} for e in self.annotations):
+            collected.notes.append("The images' labels and the objects' labels share one class list")
+        classes = collected.classes
+        if (
+            classes is None
+            and not collected.options.has_classes
+            and (used or any(e.mask for e in self.annotations))
+        ):
+            for path in collected.class_files():
                 listed = read_class_file(path)
                 if len(set(listed)) < len(listed) or any(
                     ending(n.split()[0]) in IMAGE_ENDINGS for n in listed
@@ -99,60 +107,70 @@ class _Assembly:
                     continue
                 positions = {str(at): at for at in range(len(listed))}
                 if listed and (used <= set(listed) or (used <= positions.keys() and not are_numbers(listed))):
-                    draft.notes.append(f"Classes from {draft.finder.relative(path)}")
+                    collected.notes.append(f"Classes from {collected.matcher.relative(path)}")
                     return listed, positions | {name: at for at, name in enumerate(listed)}
         if classes is None:
             classes = order_classes(used)
             if classes and are_numbers(classes) and classes[-1] != str(len(classes) - 1):
-                draft.notes.append(f"The labels are renumbered from 0: {some(classes)} are now class names")
+                collected.notes.append(
+                    f"The labels are renumbered from 0: {some(classes)} are now class names"
+                )
             if alike := look_alikes(classes):
-                draft.notes.append(
+                collected.notes.append(
                     f"These classes look alike, and are kept apart: {some(map(repr, alike), 6)}"
                 )
         elif repeated := [name for name, count in Counter(classes).items() if count > 1]:
-            draft.notes.append(f"Classes that share a name are now one: {some(repeated)}")
+            collected.notes.append(f"Classes that share a name are now one: {some(repeated)}")
             classes = list(dict.fromkeys(classes))
         return classes, {name: at for at, name in enumerate(classes)}
 
     def _add_label(self, number: dict[str, int]) -> None:
-        present = [entry.label is not None for entry in self.entries]
+        present = [annotation.label is not None for annotation in self.annotations]
         for row in self._declare("label", Kind.CLASS, present.__getitem__) if any(present) else ():
-            entry = self.entries[row]
-            if entry.label is None:
-                self.draft.reject(entry, f"{entry.image} has no label, and other images do. Give it one.")
+            annotation = self.annotations[row]
+            if annotation.label is None:
+                self.collected.reject(
+                    annotation, f"{annotation.image} has no label, and other images do. Give it one."
+                )
             else:
-                self.values[row]["label"] = number[entry.label]
+                self.values[row]["label"] = number[annotation.label]
 
     def _add_mask(self) -> None:
-        if not any(entry.mask for entry in self.entries):
+        if not any(annotation.mask for annotation in self.annotations):
             return
-        rows = self._declare("mask", Kind.MASK, [bool(e.mask or e.file) for e in self.entries].__getitem__)
+        rows = self._declare(
+            "mask", Kind.MASK, [bool(e.mask or e.file) for e in self.annotations].__getitem__
+        )
         for row in rows:
-            self.values[row]["mask"] = self.entries[row].mask
-        if bare := [self.entries[row].image for row in rows if not self.entries[row].mask]:
-            self.draft.notes.append(f"No mask for {some(bare)}")
+            self.values[row]["mask"] = self.annotations[row].mask
+        if bare := [self.annotations[row].image for row in rows if not self.annotations[row].mask]:
+            self.collected.notes.append(f"No mask for {some(bare)}")
 
     def _add_objects(self, number: dict[str, int], image_keys: list[str]) -> None:
         def has_objects(row: int) -> bool:
-            return self.entries[row].boxes is not None
+            return self.annotations[row].boxes is not None
 
-        if all(entry.boxes is None for entry in self.entries):
+        if all(annotation.boxes is None for annotation in self.annotations):
             return
         rows = self._declare("boxes", Kind.BOXES, has_objects)
         self._declare("labels", Kind.OBJECT_CLASS, has_objects)
-        entries = [self.entries[row] for row in rows]
-        for row, entry in zip(rows, entries):
-            self.values[row].update(boxes=entry.boxes or [], labels=[number[n] for n in entry.labels or ()])
-        if any(any(entry.shapes or ()) for entry in entries):
+        annotations = [self.annotations[row] for row in rows]
+        for row, annotation in zip(rows, annotations):
+            self.values[row].update(
+                boxes=annotation.boxes or [], labels=[number[n] for n in annotation.labels or ()]
+            )
+        if any(any(annotation.shapes or ()) for annotation in annotations):
             self._declare("masks", Kind.OBJECT_MASKS, has_objects)
             bare = 0
-            for row, entry in zip(rows, entries):
-                shapes = entry.shapes or [()] * len(entry.boxes or ())
-                self.values[row]["masks"] = ObjectMasks(shapes, entry.relative)
+            for row, annotation in zip(rows, annotations):
+                shapes = annotation.shapes or [()] * len(annotation.boxes or ())
+                self.values[row]["masks"] = ObjectMasks(shapes, annotation.relative)
                 bare += sum(not shape for shape in shapes)
             if bare:
-                self.draft.notes.append(f"{counted(bare, 'object')} with only a box, given an empty mask")
-        keys = list(dict.fromkeys(chain.from_iterable(entry.per_object or () for entry in entries)))
+                self.collected.notes.append(f"{counted(bare, 'object')} with only a box, given an empty mask")
+        keys = list(
+            dict.fromkeys(chain.from_iterable(annotation.per_object or () for annotation in annotations))
+        )
         for key in keys:
             name = self._name(f"object_{key}" if key in image_keys else key, key, [*keys, *image_keys])
             self._declare(name, Kind.OBJECT_VALUE, has_objects)
@@ -161,46 +179,51 @@ class _Assembly:
     def _add_object_column(self, key: str, name: str, rows: Sequence[int]) -> None:
         flat: list[Any] = []
         for row in rows:
-            entry = self.entries[row]
-            flat += (entry.per_object or {}).get(key) or [None] * len(entry.boxes or ())
-        column = settle(key, flat, self._stated_type(key, name), self.draft.dialect)
+            annotation = self.annotations[row]
+            flat += (annotation.per_object or {}).get(key) or [None] * len(annotation.boxes or ())
+        column = settle(key, flat, self._stated_type(key, name), self.collected.dialect)
         self.fields[name] = _PER_OBJECT.get(column.kind, Kind.OBJECT_VALUE)
         start = 0
         for row in rows:
-            stop = start + len(self.entries[row].boxes or ())
+            stop = start + len(self.annotations[row].boxes or ())
             self.values[row][name] = column.values[start:stop]
             for at in range(start, stop) if column.faults else ():
                 if at in column.faults:
-                    self.draft.reject(self.entries[row], f"in object {at - start + 1}, {column.faults[at]}")
+                    self.collected.reject(
+                        self.annotations[row], f"in object {at - start + 1}, {column.faults[at]}"
+                    )
             start = stop
         self._note_coordinates(name, column.kind)
 
     def _add_column(self, key: str, keys: list[str]) -> None:
         name = self._name(key, key, keys)
-        stated, values = self._stated_type(key, name), [entry.extra.get(key) for entry in self.entries]
+        stated, values = (
+            self._stated_type(key, name),
+            [annotation.extra.get(key) for annotation in self.annotations],
+        )
         rows = self._declare(name, Kind.VALUE, lambda row: not is_missing(values[row]))
-        column = settle(key, [values[row] for row in rows], stated, self.draft.dialect)
+        column = settle(key, [values[row] for row in rows], stated, self.collected.dialect)
         self.fields[name] = column.kind
         for row, value in zip(rows, column.values):
             self.values[row][name] = value
         for at, cause in column.faults.items():
-            self.draft.reject(self.entries[rows[at]], cause)
+            self.collected.reject(self.annotations[rows[at]], cause)
         if column.kind in (Kind.TEXT, Kind.VALUE) or stated == "float?":
             # These may be missing, so a split that happens to have none keeps the fields of the others.
             for split, absent in self.absent.items():
-                if name in absent and self.entries[self.rows[split][0]].file:
+                if name in absent and self.annotations[self.rows[split][0]].file:
                     absent.remove(name)
                     for row in self.rows[split]:
                         self.values[row][name] = math.nan if stated == "float?" else None
         self._note_coordinates(name, column.kind)
         if column.kind is Kind.FLOAT and not column.faults and floats_merge(column.values):
-            self.draft.notes.append(
+            self.collected.notes.append(
                 f'"{key}" loads as float32, which cannot tell some of its numbers apart; to keep every '
                 f"digit, pass --field {key}:text"
             )
-        quoted = column.kind is Kind.TEXT and not (stated or self.draft.dialect.cells or is_id_name(key))
+        quoted = column.kind is Kind.TEXT and not (stated or self.collected.dialect.cells or is_id_name(key))
         if quoted and all(text and to_number(text) is not None for text in column.values):
-            self.draft.notes.append(
+            self.collected.notes.append(
                 f'"{key}" holds numbers as text; to load numbers, pass --field {key}:float'
             )
 
@@ -209,28 +232,30 @@ class _Assembly:
         while name in RESERVED or name == "target" or name in self.fields or (name != key and name in keys):
             name += "_"
         if name != key:
-            self.draft.notes.append(f'"{key}" is stored as "{name}": its own name means something else here')
+            self.collected.notes.append(
+                f'"{key}" is stored as "{name}": its own name means something else here'
+            )
         return name
 
     def _stated_type(self, key: str, name: str) -> str | None:
         self.unused_types -= {key, name}
-        types = self.draft.options.field_types
+        types = self.collected.options.field_types
         return types.get(name) or types.get(key)
 
     def _note_coordinates(self, name: str, kind: Kind) -> None:
         if kind in (Kind.VALUE, Kind.TEXT) and COORDINATES.search(name):
-            self.draft.notes.append(unmoved(name))
+            self.collected.notes.append(unmoved(name))
 
     def _samples(self, split: str) -> list[Sample]:
-        rows, path = self.rows[split], self.draft.finder.path
-        top = len(common_folder(folders_of([self.entries[row].image for row in rows])))
+        rows, path = self.rows[split], self.collected.matcher.path
+        top = len(common_folder(folders_of([self.annotations[row].image for row in rows])))
         samples = []
         for row in rows:
-            entry = self.entries[row]
-            if not entry.rejected:
-                name = entry.name or entry.image[top:]
+            annotation = self.annotations[row]
+            if not annotation.rejected:
+                name = annotation.name or annotation.image[top:]
                 if not name.isascii():
                     name = os.fsencode(name).decode(errors="backslashreplace")
-                image = entry.data or path(entry.image)
-                samples.append(Sample(name, image, self.values[row], entry.size, entry.relative))
+                image = annotation.data or path(annotation.image)
+                samples.append(Sample(name, image, self.values[row], annotation.size, annotation.relative))
         return samples

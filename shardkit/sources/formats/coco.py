@@ -8,14 +8,14 @@ from itertools import chain
 from typing import Any
 
 from shardkit.errors import ShardkitError, counted, some
-from shardkit.sources.collected import Draft, Entry
+from shardkit.sources.collected import Annotation, Collected
 from shardkit.sources.files.text import Fault, parse_json, read_text, shown
 from shardkit.sources.interpret.boxes import four_numbers, to_corners
-from shardkit.sources.interpret.keys import stated_size
 from shardkit.sources.interpret.masks import match_size
+from shardkit.sources.interpret.records import stated_size
 from shardkit.sources.values.classes import class_name
 from shardkit.sources.values.columns import Dialect
-from shardkit.sources.values.shapes import Runs, bounds, parse_shape
+from shardkit.sources.values.shapes import Rle, bounds, parse_shape
 
 # The files of the official download, of which each split gets the first that it has, and its captions.
 _OFFICIAL = re.compile(r"(instances|person_keypoints|stuff|captions|panoptic|image_info)_(.+)\.json")
@@ -24,29 +24,29 @@ _OF_AN_IMAGE = ("file_name", "id", "height", "width")
 _OF_AN_OBJECT = frozenset(("image_id", "category_id", "bbox", "segmentation", "iscrowd", "is_crowd"))
 
 
-def read_coco(draft: Draft, files: list[str]) -> None:
-    draft.dialect = Dialect(strict=False)
+def read_coco(collected: Collected, files: list[str]) -> None:
+    collected.dialect = Dialect(strict=False)
     chosen, captions = _choose(files)
     read = [*chosen, *captions.values()]
-    draft.description = f"COCO ({some(map(draft.finder.relative, read), 4)})"
-    if unread := [draft.finder.relative(file) for file in files if file not in read]:
-        draft.notes.append(f"Not read: {some(unread)}. Pass one as --annotations to read it instead")
+    collected.description = f"COCO ({some(map(collected.matcher.relative, read), 4)})"
+    if unread := [collected.matcher.relative(file) for file in files if file not in read]:
+        collected.notes.append(f"Not read: {some(unread)}. Pass one as --annotations to read it instead")
     categories: list[tuple[int | str, str]] = []
     for file in chosen:
         document = _load(file)
         names = _categories(document, file)
         known = {name for _, name in categories}
         categories += [pair for pair in names.items() if pair[1] not in known]
-        entries = _images(draft, document, file)
-        _annotate(draft, document, file, entries, names)
+        annotations = _images(collected, document, file)
+        _annotate(collected, document, file, annotations, names)
         if file in captions:
-            _annotate(draft, _load(captions[file]), captions[file], entries, {}, all_known=False)
-        draft.entries += filter(None, entries.values())
+            _annotate(collected, _load(captions[file]), captions[file], annotations, {}, all_known=False)
+        collected.annotations += filter(None, annotations.values())
     if categories:
-        draft.classes = [name for _, name in sorted(categories, key=lambda pair: _order(pair[0]))]
-    if any("captions" in entry.extra for entry in draft.entries):
-        for entry in draft.entries:
-            entry.extra["caption"] = next(iter(entry.extra.setdefault("captions", [])), None)
+        collected.classes = [name for _, name in sorted(categories, key=lambda pair: _order(pair[0]))]
+    if any("captions" in annotation.extra for annotation in collected.annotations):
+        for annotation in collected.annotations:
+            annotation.extra["caption"] = next(iter(annotation.extra.setdefault("captions", [])), None)
 
 
 def _choose(files: list[str]) -> tuple[list[str], dict[str, str]]:
@@ -116,72 +116,74 @@ def _categories(document: dict[str, Any], file: str) -> dict[int | str, str]:
     return names
 
 
-def _images(draft: Draft, document: dict[str, Any], file: str) -> dict[int | str, Entry | None]:
+def _images(collected: Collected, document: dict[str, Any], file: str) -> dict[int | str, Annotation | None]:
     """By id. None stands for an image that was not found."""
-    entries: dict[int | str, Entry | None] = {}
+    annotations: dict[int | str, Annotation | None] = {}
     for number, image in enumerate(document["images"], 1):
         if not isinstance(image, dict) or image.get("id") is None:
-            draft.problem(file, f"image number {number}", f'{shown(image)} has no "id". Give it one.')
+            collected.problem(file, f"image number {number}", f'{shown(image)} has no "id". Give it one.')
             continue
         key = _id(image["id"])
-        place = f"image {key}"
-        if key in entries:
-            draft.problem(file, place, "two images have this id, so their objects are mixed. Change one.")
-            entries[key] = None
+        where = f"image {key}"
+        if key in annotations:
+            collected.problem(file, where, "two images have this id, so their objects are mixed. Change one.")
+            annotations[key] = None
             continue
-        entries[key] = None
+        annotations[key] = None
         name = image.get("file_name") or "/".join(str(image.get("coco_url", "")).split("/")[-2:])  # LVIS
         try:
             if not name:
                 raise Fault('it has no "file_name". Give it one.')
-            path = draft.finder.find(str(name).strip(), file)
+            path = collected.matcher.find(str(name).strip(), file)
         except Fault as fault:
-            draft.problem(file, place, fault)
+            collected.problem(file, where, fault)
             continue
         extra = {"image_id": key} | {k: v for k, v in image.items() if k not in _OF_AN_IMAGE}
-        entries[key] = Entry(
-            path, file, place, extra, size=stated_size(image.get("height"), image.get("width"))
+        annotations[key] = Annotation(
+            path, file, where, extra, size=stated_size(image.get("height"), image.get("width"))
         )
-    return entries
+    return annotations
 
 
 def _annotate(
-    draft: Draft,
+    collected: Collected,
     document: dict[str, Any],
     file: str,
-    entries: dict[int | str, Entry | None],
+    annotations: dict[int | str, Annotation | None],
     names: dict[int | str, str],
     all_known: bool = True,
 ) -> None:
     objects: dict[int | str, list[tuple[int, dict[str, Any]]]] = defaultdict(list)
     for number, record in enumerate(document.pop("annotations", None) or (), 1):
-        if not isinstance(record, dict) or (key := _id(record.get("image_id"))) not in entries:
+        if not isinstance(record, dict) or (key := _id(record.get("image_id"))) not in annotations:
             if all_known:
                 found = (
                     f"the image_id {shown(record.get('image_id'))}"
                     if isinstance(record, dict)
                     else shown(record)
                 )
-                draft.problem(file, _place(record, number), f'{found} is not among the "images". Remove it.')
+                collected.problem(
+                    file, _where(record, number), f'{found} is not among the "images". Remove it.'
+                )
         elif "segments_info" in record:
             raise ShardkitError(
                 f"{file} is COCO panoptic, which is not read. Pass an instances file as --annotations."
             )
         elif "caption" in record and "category_id" not in record:
-            if entry := entries[key]:
-                entry.extra.setdefault("captions", []).append(str(record["caption"]))
+            if annotation := annotations[key]:
+                annotation.extra.setdefault("captions", []).append(str(record["caption"]))
         else:
             objects[key].append((number, record))
     located = any(r.get("bbox") or r.get("segmentation") for records in objects.values() for _, r in records)
     if objects and not located and all(len(records) == 1 for records in objects.values()):
-        _label_images(draft, entries, objects, names)
+        _label_images(collected, annotations, objects, names)
     elif objects or (names and all_known):
-        for key, entry in entries.items():
-            if entry:
-                _add_objects(draft, entry, objects.pop(key, []), names)
+        for key, annotation in annotations.items():
+            if annotation:
+                _add_objects(collected, annotation, objects.pop(key, []), names)
 
 
-def _place(record: Any, number: int) -> str:
+def _where(record: Any, number: int) -> str:
     has_id = isinstance(record, dict) and "id" in record
     return f"annotation {shown(record['id'])}" if has_id else f"annotation number {number}"
 
@@ -196,22 +198,28 @@ def _category(record: dict[str, Any], names: dict[int | str, str]) -> str:
 
 
 def _label_images(
-    draft: Draft, entries: dict[Any, Entry | None], objects: dict[Any, Any], names: dict[Any, str]
+    collected: Collected,
+    annotations: dict[Any, Annotation | None],
+    objects: dict[Any, Any],
+    names: dict[Any, str],
 ) -> None:
     """iNaturalist and camera-trap datasets give each image one annotation with no box."""
     for key, [(number, record)] in objects.items():
-        if entry := entries[key]:
+        if annotation := annotations[key]:
             try:
-                entry.label = _category(record, names)
+                annotation.label = _category(record, names)
             except Fault as fault:
-                draft.reject(entry, fault, _place(record, number))
-    draft.notes.append(f"{counted(len(objects), 'annotation')} with no box, read as the images' labels")
+                collected.reject(annotation, fault, _where(record, number))
+    collected.notes.append(f"{counted(len(objects), 'annotation')} with no box, read as the images' labels")
 
 
 def _add_objects(
-    draft: Draft, entry: Entry, records: list[tuple[int, dict[str, Any]]], names: dict[int | str, str]
+    collected: Collected,
+    annotation: Annotation,
+    records: list[tuple[int, dict[str, Any]]],
+    names: dict[int | str, str],
 ) -> None:
-    entry.boxes, entry.labels, entry.shapes = [], [], []
+    annotation.boxes, annotation.labels, annotation.shapes = [], [], []
     crowd = []
     for number, record in records:
         try:
@@ -219,32 +227,34 @@ def _add_objects(
             if isinstance(shape, Fault):
                 raise shape
             for part in shape:
-                if type(part) is not Runs or (size := part[:2]) == entry.size:
+                if type(part) is not Rle or (size := part[:2]) == annotation.size:
                     continue
-                if entry.size:
+                if annotation.size:
                     raise Fault(
                         f"its RLE mask is {size[0]}x{size[1]} and its image is "
-                        f"{entry.size[0]}x{entry.size[1]} (height x width). Export it at the image's size."
+                        f"{annotation.size[0]}x{annotation.size[1]} (height x width). Export it at the image's size."
                     )
-                match_size(draft, entry, size, "its RLE mask")
+                match_size(collected, annotation, size, "its RLE mask")
             if shape and not record.get("bbox"):
-                entry.boxes.append(bounds(shape))
+                annotation.boxes.append(bounds(shape))
             else:
-                entry.boxes.append(
-                    to_corners(four_numbers(record.get("bbox")), draft.options.box_format or "xywh")
+                annotation.boxes.append(
+                    to_corners(four_numbers(record.get("bbox")), collected.options.box_format or "xywh")
                 )
-            entry.labels.append(_category(record, names))
-            entry.shapes.append(shape)
+            annotation.labels.append(_category(record, names))
+            annotation.shapes.append(shape)
             flag = record.get("iscrowd", record.get("is_crowd"))
             crowd.append(int(bool(flag) and flag not in ("0", "false", "False")))
         except Fault as fault:
-            draft.reject(entry, fault, _place(record, number))
+            collected.reject(annotation, fault, _where(record, number))
     keys = dict.fromkeys(chain.from_iterable(record for _, record in records))
-    entry.per_object = {"iscrowd": crowd}
+    annotation.per_object = {"iscrowd": crowd}
     for key in keys:
         if key not in _OF_AN_OBJECT:
-            entry.per_object["annotation_id" if key == "id" else key] = [each.get(key) for _, each in records]
+            annotation.per_object["annotation_id" if key == "id" else key] = [
+                each.get(key) for _, each in records
+            ]
     with contextlib.suppress(KeyError):  # whole in one file and not in the next, it would change its kind
-        entry.per_object["area"] = [
-            float(v) if type(v) is int and v < 1e30 else v for v in entry.per_object["area"]
+        annotation.per_object["area"] = [
+            float(v) if type(v) is int and v < 1e30 else v for v in annotation.per_object["area"]
         ]

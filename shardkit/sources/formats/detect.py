@@ -8,13 +8,13 @@ from typing import Any
 
 from shardkit.errors import OptionError, ShardkitError, counted, some
 from shardkit.options import one_of
-from shardkit.sources.collected import Draft, Options
-from shardkit.sources.files import naming as names
+from shardkit.sources.collected import Collected, Options
+from shardkit.sources.files import naming
 from shardkit.sources.files.listing import Listing, ending, is_image, list_folder
-from shardkit.sources.files.matcher import Finder
+from shardkit.sources.files.matcher import ImageMatcher
 from shardkit.sources.finish.arrange import arrange
 from shardkit.sources.finish.fields import assemble
-from shardkit.sources.finish.splits import place_splits
+from shardkit.sources.finish.splits import find_splits
 from shardkit.sources.formats.coco import read_coco
 from shardkit.sources.formats.folders import read_folders
 from shardkit.sources.formats.labelme import read_labelme
@@ -71,7 +71,7 @@ def open_source(
         one_of("--box-format", box_format, BOX_FORMATS)
     for name, kind in (field_types or {}).items():
         one_of(f"the type in --field {name}", kind, FIELD_TYPES)
-    finder, annotations, is_whole = _locate(source, annotations)
+    matcher, annotations, is_whole = _locate(source, annotations)
     options = Options(
         box_format,
         image_column,
@@ -81,17 +81,17 @@ def open_source(
         has_classes=classes is not None,
         has_annotations=not is_whole,
     )
-    draft = Draft(finder, options)
+    collected = Collected(matcher, options)
     mask_folder = None if masks is None else Path(masks).expanduser()
     collecting = gc.isenabled()
     gc.disable()  # millions of small objects, none in a cycle: looking for cycles doubles the time
     try:
-        _read(draft, annotations, format, mask_folder)
-        check_mask_files(draft)
-        found = assemble(draft)
+        _read(collected, annotations, format, mask_folder)
+        check_mask_files(collected)
+        found = assemble(collected)
         if not found.splits and not found.problems:
             raise ShardkitError(
-                f"{found.description} describes no image under {finder.top}. Check the paths."
+                f"{found.description} describes no image under {matcher.top}. Check the paths."
             )
         found.roots += [mask_folder] if mask_folder else []
         return arrange(found, classes=classes, split=split, split_by=split_by, seed=seed)
@@ -100,7 +100,7 @@ def open_source(
             gc.enable()
 
 
-def _locate(source: Any, annotations: Any) -> tuple[Finder, Any, bool]:
+def _locate(source: Any, annotations: Any) -> tuple[ImageMatcher, Any, bool]:
     """The images, the annotations if the user named them, and whether those describe a whole dataset."""
     if not is_data_frame(source):
         if is_url(source):
@@ -109,9 +109,9 @@ def _locate(source: Any, annotations: Any) -> tuple[Finder, Any, bool]:
         if not source.exists():
             raise ShardkitError(f"{source} does not exist. Check the path.")
         if source.is_dir():
-            finder = Finder(source, listing=list_folder(source))
+            matcher = ImageMatcher(source, listing=list_folder(source))
             if annotations is None or is_data_frame(annotations):
-                return finder, annotations, annotations is None
+                return matcher, annotations, annotations is None
             if not isinstance(annotations, str | os.PathLike):
                 raise OptionError(
                     f"annotations must be a path or a DataFrame, not {type(annotations).__name__}."
@@ -122,22 +122,22 @@ def _locate(source: Any, annotations: Any) -> tuple[Finder, Any, bool]:
             )
             if path is None:
                 raise ShardkitError(f"--annotations {annotations} does not exist. Check the path.")
-            return finder, path, _is_yaml(path)
+            return matcher, path, _is_yaml(path)
         if is_image(str(source)):
             raise ShardkitError(f"{source} is one image. Give the folder that holds the images.")
     if annotations is not None:
         raise OptionError("with --annotations, the source must be the folder that holds the images.")
     if is_data_frame(source):
-        return Finder(Path(), anywhere=True, listing=Listing(Path())), source, False
+        return ImageMatcher(Path(), anywhere=True, listing=Listing(Path())), source, False
     root = source.parent
     if _is_yaml(source):
         config = read_config(str(source))
         if config and config.base and not _holds_images(root) and (root / config.base).is_dir():
             root /= config.base
-        return Finder(root), source, True
-    if names.in_mask_folder(root.resolve().name) and not _holds_images(root):  # annotations/instances.json
+        return ImageMatcher(root), source, True
+    if naming.in_mask_folder(root.resolve().name) and not _holds_images(root):  # annotations/instances.json
         root = Path(os.path.normpath(root / ".."))
-    return Finder(root, anywhere=True), source, False
+    return ImageMatcher(root, anywhere=True), source, False
 
 
 def _is_yaml(path: Path) -> bool:
@@ -148,40 +148,44 @@ def _holds_images(folder: Path) -> bool:
     return bool(list_folder(folder).images)
 
 
-def _read(draft: Draft, annotations: Any, format: str | None, mask_folder: Path | None) -> None:
-    finder = draft.finder
-    masks = separate_masks(finder.listing, mask_folder) if mask_folder else []
-    format, files = ("table", []) if is_data_frame(annotations) else _choose(draft, annotations, format)
-    if not finder.anywhere and not finder.listing.images and format != "labelme":
+def _read(collected: Collected, annotations: Any, format: str | None, mask_folder: Path | None) -> None:
+    matcher = collected.matcher
+    masks = separate_masks(matcher.listing, mask_folder) if mask_folder else []
+    format, files = ("table", []) if is_data_frame(annotations) else _choose(collected, annotations, format)
+    if not matcher.anywhere and not matcher.listing.images and format != "labelme":
         raise ShardkitError(
-            f"no images under {finder.top}. Give the folder that holds the images as the source."
+            f"no images under {matcher.top}. Give the folder that holds the images as the source."
         )
-    _check_options(draft.options, format)
+    _check_options(collected.options, format)
     if is_data_frame(annotations):
-        read_data_frame(draft, annotations)
+        read_data_frame(collected, annotations)
     elif format == "voc":
-        read_voc(draft, files, masks)
+        read_voc(collected, files, masks)
     elif format == "yolo":
-        read_yolo(draft, files, str(annotations) if annotations and _is_yaml(annotations) else None)
+        read_yolo(collected, files, str(annotations) if annotations and _is_yaml(annotations) else None)
     elif format in _READERS:
-        _READERS[format](draft, files)
+        _READERS[format](collected, files)
     else:
         if format is None and not masks:
-            masks = separate_masks(finder.listing, None)
-        one_folder = masks and len(names.folders_of(finder.listing.images)) == 1
-        read_folders(draft, format or ("flat" if one_folder else None))
-        if not masks and (mask := next((p for p in finder.listing.images if p.endswith("_mask.png")), None)):
-            draft.notes.append(f"{mask} is written as an image. If it is a mask, pass --masks {finder.root}")
-    place_splits(draft)
+            masks = separate_masks(matcher.listing, None)
+        one_folder = masks and len(naming.folders_of(matcher.listing.images)) == 1
+        read_folders(collected, format or ("flat" if one_folder else None))
+        if not masks and (mask := next((p for p in matcher.listing.images if p.endswith("_mask.png")), None)):
+            collected.notes.append(
+                f"{mask} is written as an image. If it is a mask, pass --masks {matcher.root}"
+            )
+    find_splits(collected)
     if masks and format != "voc":
-        attach_masks(draft, masks)
-        top = names.common_folder(names.folder_of(finder.relative(mask)) for mask in masks)
-        draft.description += f", with {counted(len(masks), 'mask')}" + (f" in {top}" if top else "")
+        attach_masks(collected, masks)
+        top = naming.common_folder(naming.folder_of(matcher.relative(mask)) for mask in masks)
+        collected.description += f", with {counted(len(masks), 'mask')}" + (f" in {top}" if top else "")
 
 
-def _choose(draft: Draft, annotations: Path | None, format: str | None) -> tuple[str | None, list[str]]:
+def _choose(
+    collected: Collected, annotations: Path | None, format: str | None
+) -> tuple[str | None, list[str]]:
     """The format, and its files. No format means that there are only images."""
-    finder = draft.finder
+    matcher = collected.matcher
     if format in ("folders", "flat"):
         if annotations:
             raise OptionError(f"--format {format} reads no annotations. Drop it, or drop --annotations.")
@@ -195,23 +199,23 @@ def _choose(draft: Draft, annotations: Path | None, format: str | None) -> tuple
             )
         kind = kind_of_file(str(annotations)) if format in (None, "json") else format
         return kind if format is None or kind == "table" else format, [str(annotations)]
-    listing = list_folder(annotations) if annotations else finder.listing
+    listing = list_folder(annotations) if annotations else matcher.listing
     files = [os.path.join(listing.root, path) for path in listing.others]
-    draft.outside = [finder.relative(file) for file in files] if annotations else []
-    found = survey(draft, files)
+    collected.outside = [matcher.relative(file) for file in files] if annotations else []
+    found = survey(collected, files)
     if format:
         return format, found.files.get(format) or _forced(format, files, listing.root)
     if len(found.files) > 1:
-        readings = [f"{_TITLES[name]} ({finder.relative(files[0])})" for name, files in found.files.items()]
+        readings = [f"{_TITLES[name]} ({matcher.relative(files[0])})" for name, files in found.files.items()]
         flags = " or ".join(f"--format {name}" for name in found.files)
         raise ShardkitError(f"{listing.root} could be read as {' or as '.join(readings)}. Pass {flags}.")
     if found.unmatched and not found.files:  # the reader says what each row lacks
         return "table", found.unmatched
     format, files = next(iter(found.files.items()), (None, []))
-    _account_for_the_rest(draft, found, format, files)
+    _account_for_the_rest(collected, found, format, files)
     if format is None and annotations:
         raise ShardkitError(
-            f"--annotations {annotations} holds none for the images under {finder.top}. Each file is named "
+            f"--annotations {annotations} holds none for the images under {matcher.top}. Each file is named "
             "as its image; check both paths, or pass --format."
         )
     if format is None and any(folder.endswith("SegmentationClass/") for folder in listing.folders):
@@ -230,21 +234,21 @@ def _forced(format: str, files: list[str], root: Path) -> list[str]:
     return files
 
 
-def _account_for_the_rest(draft: Draft, found: Survey, format: str | None, files: list[str]) -> None:
+def _account_for_the_rest(collected: Collected, found: Survey, format: str | None, files: list[str]) -> None:
     """Annotations must never be passed over in silence."""
-    finder = draft.finder
+    matcher = collected.matcher
     for file, fault in found.doubtful.items():
-        relative = finder.relative(file)
+        relative = matcher.relative(file)
         twin = any(os.path.basename(file) == os.path.basename(other) for other in files)
-        of_a_split = names.split_of_file(relative) and any(ending(other) == ending(file) for other in files)
-        if format is None and finder.listing.images:
+        of_a_split = naming.split_of_file(relative) and any(ending(other) == ending(file) for other in files)
+        if format is None and matcher.listing.images:
             raise ShardkitError(f"{fault.fatal(file)} To ignore it, pass --format flat or --format folders.")
         if twin or (of_a_split and file not in found.unmatched):
             raise fault.fatal(file)
         found.unread.append(file)
     if found.unread:
-        unread = some(map(finder.relative, sorted(found.unread)))
-        draft.notes.append(f"Not read: {unread}. If one holds annotations, pass it as --annotations")
+        unread = some(map(matcher.relative, sorted(found.unread)))
+        collected.notes.append(f"Not read: {unread}. If one holds annotations, pass it as --annotations")
 
 
 def _check_options(options: Options, format: str | None) -> None:

@@ -4,16 +4,16 @@ import bisect
 from collections import defaultdict
 
 from shardkit.errors import ShardkitError, counted, some
-from shardkit.sources.collected import Draft, Entry
+from shardkit.sources.collected import Annotation, Collected
 from shardkit.sources.files.naming import folder_of, is_image_folder, name_of, split_named
 from shardkit.sources.values.columns import clean
 
 
-def read_folders(draft: Draft, format: str | None) -> None:
+def read_folders(collected: Collected, format: str | None) -> None:
     """`format` is "folders", "flat", or None to tell by the layout."""
-    images = draft.finder.listing.images
+    images = collected.matcher.listing.images
     top = _descend("", images) if format != "folders" else ""
-    splits = _split_folders(draft, top, images, format)
+    splits = _split_folders(collected, top, images, format)
     if not splits and format is None and top and not is_image_folder(name_of(top[:-1])):
         top = ""
     classes: set[str] = set()
@@ -25,34 +25,38 @@ def read_folders(draft: Draft, format: str | None) -> None:
         children = _children(folder, inside)
         loose = children.pop("", [])
         if format == "flat" or not children:
-            draft.entries += [Entry(image, split=split) for image in inside]
+            collected.annotations += [Annotation(image, split=split) for image in inside]
             unlabelled.append(split)
             continue
         if format is None and 2 * len(loose) > len(inside):
             raise ShardkitError(
-                f"{draft.finder.path(folder)} could be one flat folder ({counted(len(loose), 'image')} at "
+                f"{collected.matcher.path(folder)} could be one flat folder ({counted(len(loose), 'image')} at "
                 f"its top) or class folders ({some(children)}). Pass --format flat or --format folders."
             )
         if loose:
-            draft.accounted.update(loose)
-            draft.notes.append(f"Left out {counted(len(loose), 'image')} in no class folder: {some(loose)}")
+            collected.accounted.update(loose)
+            collected.notes.append(
+                f"Left out {counted(len(loose), 'image')} in no class folder: {some(loose)}"
+            )
         for name, members in children.items():
-            draft.entries += [
-                Entry(i, label=clean(name), split=split, name=i[len(folder) :]) for i in members
+            collected.annotations += [
+                Annotation(i, label=clean(name), split=split, name=i[len(folder) :]) for i in members
             ]
-        classes |= set(children) | _empty_folders(draft, folder, children)
+        classes |= set(children) | _empty_folders(collected, folder, children)
         if len(children) == 1 and all(folder_of(i).count("/") > folder.count("/") + 1 for i in inside):
-            draft.notes.append(
+            collected.notes.append(
                 f"There is one class. If its folders are the classes, give {folder}{min(children)}"
             )
     if format == "folders" and not classes:
-        raise ShardkitError(f"{draft.finder.top} has no class folders with images in them. Drop --format.")
+        raise ShardkitError(
+            f"{collected.matcher.top} has no class folders with images in them. Drop --format."
+        )
     if classes:
-        draft.classes = [clean(name) for name in sorted(classes)]
-        draft.notes += [
+        collected.classes = [clean(name) for name in sorted(classes)]
+        collected.notes += [
             f"{split} has no class folders, so it is written without labels" for split in unlabelled
         ]
-    draft.description = "class folders" if classes else "a flat folder"
+    collected.description = "class folders" if classes else "a flat folder"
 
 
 def _children(folder: str, images: list[str]) -> dict[str, list[str]]:
@@ -76,7 +80,9 @@ def _descend(folder: str, images: list[str]) -> str:
     return folder
 
 
-def _split_folders(draft: Draft, top: str, images: list[str], format: str | None) -> list[tuple[str, str]]:
+def _split_folders(
+    collected: Collected, top: str, images: list[str], format: str | None
+) -> list[tuple[str, str]]:
     """Each split with its folder. `train` beside `bus` and `car` is a class."""
     children = _children(top, images)
     splits = [(split, f"{top}{name}/") for name in children if (split := split_named(name))]
@@ -86,34 +92,36 @@ def _split_folders(draft: Draft, top: str, images: list[str], format: str | None
         return []
     if others and not nested and format is None:
         if len(splits) == 1 and len(others) > 1:
-            draft.notes.append(f"{splits[0][1]} lies among class folders, so it is a class and not a split")
+            collected.notes.append(
+                f"{splits[0][1]} lies among class folders, so it is a class and not a split"
+            )
             return []
         raise ShardkitError(
-            f"in {draft.finder.path(top)}, {some(folder for _, folder in splits)} could be splits, or "
+            f"in {collected.matcher.path(top)}, {some(folder for _, folder in splits)} could be splits, or "
             f"classes beside {some(others)}. Pass --format folders for classes, or --format flat for splits."
         )
     if stray := [image for name in ("", *others) for image in children.get(name, ())]:
-        draft.accounted.update(stray)
-        draft.notes.append(f"Left out {counted(len(stray), 'image')} in no split's folder: {some(stray)}")
+        collected.accounted.update(stray)
+        collected.notes.append(f"Left out {counted(len(stray), 'image')} in no split's folder: {some(stray)}")
     return splits
 
 
-def _empty_folders(draft: Draft, folder: str, children: dict[str, list[str]]) -> set[str]:
+def _empty_folders(collected: Collected, folder: str, children: dict[str, list[str]]) -> set[str]:
     """An empty folder keeps its class's number. One that holds other files is something else."""
-    listing = draft.finder.listing
+    listing = collected.matcher.listing
     empty = set()
     for path in listing.folders:
         name = name_of(path[:-1])
         if path == f"{folder}{name}/" and name not in children:
             files = listing.others[bisect.bisect(listing.others, path) :][:1]
-            if any(file.startswith(path) for file in files) or not _is_bare(draft, path):
-                draft.notes.append(f"{path} holds no images of its own, so it is not a class")
+            if any(file.startswith(path) for file in files) or not _is_bare(collected, path):
+                collected.notes.append(f"{path} holds no images of its own, so it is not a class")
             else:
-                draft.notes.append(f"{path} is empty: its class has no images there")
+                collected.notes.append(f"{path} is empty: its class has no images there")
                 empty.add(name)
     return empty
 
 
-def _is_bare(draft: Draft, path: str) -> bool:
+def _is_bare(collected: Collected, path: str) -> bool:
     """Masks are taken out of the listing, and their folder is no class."""
-    return not any(entry.name[0] != "." for entry in (draft.finder.root / path).iterdir())
+    return not any(child.name[0] != "." for child in (collected.matcher.root / path).iterdir())

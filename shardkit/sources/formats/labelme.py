@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from shardkit.errors import counted
-from shardkit.sources.collected import Draft, Entry
+from shardkit.sources.collected import Annotation, Collected
 from shardkit.sources.files.listing import opened
 from shardkit.sources.files.naming import folder_of, name_of, stem_of
 from shardkit.sources.files.text import Fault, parse_json, read_text, shown
 from shardkit.sources.formats.sidecars import describe_files
-from shardkit.sources.interpret.keys import stated_size
+from shardkit.sources.interpret.records import stated_size
 from shardkit.sources.values.classes import class_name
 from shardkit.sources.values.columns import Dialect
 from shardkit.sources.values.shapes import Bitmap, Polygon, bounds, parse_polygon
@@ -26,9 +26,9 @@ _OLD_KEYS = ("lineColor", "fillColor")
 _CIRCLE_SIDES = 96
 
 
-def read_labelme(draft: Draft, files: list[str]) -> None:
-    draft.dialect = Dialect(strict=False)
-    draft.description = f"LabelMe ({describe_files(draft, files)})"
+def read_labelme(collected: Collected, files: list[str]) -> None:
+    collected.dialect = Dialect(strict=False)
+    collected.description = f"LabelMe ({describe_files(collected, files)})"
     flags: list[dict[str, Any]] = []
     kinds: set[str] = set()
     for file in files:
@@ -38,45 +38,49 @@ def read_labelme(draft: Draft, files: list[str]) -> None:
                 raise Fault(
                     'it has no list of "shapes", so it is not LabelMe. Move it away, or pass --format.'
                 )
-            entry = _entry(draft, file, record)
+            annotation = _entry(collected, file, record)
         except Fault as fault:
-            draft.problem(file, "", fault)
-            draft.accounted.update(draft.finder.beside(file))
+            collected.problem(file, "", fault)
+            collected.accounted.update(collected.matcher.beside(file))
             continue
-        kinds |= _add_shapes(draft, entry, record["shapes"])
-        draft.entries.append(entry)
+        kinds |= _add_shapes(collected, annotation, record["shapes"])
+        collected.annotations.append(annotation)
         flags.append(record["flags"] if isinstance(record.get("flags"), dict) else {})
-    _add_flags(draft, flags)
-    entries = draft.entries
-    if unmoved := sum(len(entry.extra["other_shapes"]) for entry in entries):
-        draft.notes.append(
+    _add_flags(collected, flags)
+    annotations = collected.annotations
+    if unmoved := sum(len(annotation.extra["other_shapes"]) for annotation in annotations):
+        collected.notes.append(
             f'{counted(unmoved, "shape")} with no area (points and lines), kept in "other_shapes"'
         )
-    empty = {key for key in ("group_id", "description", "object_flags") if not _is_used(entries, key)}
-    for entry in entries:
-        entry.per_object = {k: v for k, v in (entry.per_object or {}).items() if k not in empty}
+    empty = {key for key in ("group_id", "description", "object_flags") if not _is_used(annotations, key)}
+    for annotation in annotations:
+        annotation.per_object = {k: v for k, v in (annotation.per_object or {}).items() if k not in empty}
         if not unmoved:
-            del entry.extra["other_shapes"]
+            del annotation.extra["other_shapes"]
         if kinds <= {"rectangle"}:
-            entry.shapes = None
+            annotation.shapes = None
         if not kinds:
-            entry.boxes = None
+            annotation.boxes = None
 
 
-def _is_used(entries: list[Entry], key: str) -> bool:
-    return any(value not in (None, "", []) for entry in entries for value in (entry.per_object or {})[key])
+def _is_used(annotations: list[Annotation], key: str) -> bool:
+    return any(
+        value not in (None, "", [])
+        for annotation in annotations
+        for value in (annotation.per_object or {})[key]
+    )
 
 
-def _entry(draft: Draft, file: str, record: dict[str, Any]) -> Entry:
-    finder, data = draft.finder, None
+def _entry(collected: Collected, file: str, record: dict[str, Any]) -> Annotation:
+    matcher, data = collected.matcher, None
     stated = str(record.get("imagePath") or "").replace("\\", "/")
-    own = finder.beside(file)
+    own = matcher.beside(file)
     if len(own) == 1:  # imagePath is stale once files are renamed
         image = own[0]
-    elif (stated and finder.matches(stated, file)) or (stated and not record.get("imageData")):
-        image = finder.find(stated, file)
+    elif (stated and matcher.matches(stated, file)) or (stated and not record.get("imageData")):
+        image = matcher.find(stated, file)
     elif record.get("imageData"):
-        relative = finder.relative(file)
+        relative = matcher.relative(file)
         extension = (
             name_of(stated).rpartition(".")[2] if "." in stated and not stated.endswith(".json") else "jpg"
         )
@@ -85,10 +89,10 @@ def _entry(draft: Draft, file: str, record: dict[str, Any]) -> Entry:
             _decoded(record["imageData"], "imageData"),
         )
     else:
-        image = finder.find_beside(file)
+        image = matcher.find_beside(file)
     extra = {key: value for key, value in record.items() if key not in _OWN_KEYS + _OLD_KEYS}
     size = stated_size(record.get("imageHeight"), record.get("imageWidth"))
-    return Entry(image, file, extra=extra, size=size, data=data)
+    return Annotation(image, file, extra=extra, size=size, data=data)
 
 
 def _decoded(text: Any, key: str) -> bytes:
@@ -100,10 +104,10 @@ def _decoded(text: Any, key: str) -> bytes:
     raise Fault(f'"{key}" is not base64. Save the file again in LabelMe.')
 
 
-def _add_shapes(draft: Draft, entry: Entry, shapes: list[Any]) -> set[str]:
+def _add_shapes(collected: Collected, annotation: Annotation, shapes: list[Any]) -> set[str]:
     """Shapes that share a label and a group are one object. Returns the kinds that have an area."""
     kinds = set()
-    others = entry.extra["other_shapes"] = []
+    others = annotation.extra["other_shapes"] = []
     objects: dict[Any, tuple[str, dict[str, Any], list[Polygon | Bitmap]]] = {}
     for number, shape in enumerate(shapes, 1):
         try:
@@ -121,17 +125,17 @@ def _add_shapes(draft: Draft, entry: Entry, shapes: list[Any]) -> set[str]:
                 continue
             part = _part(kind, points, shape)
         except Fault as fault:
-            draft.reject(entry, fault, f"shape {number}")
+            collected.reject(annotation, fault, f"shape {number}")
             continue
         kinds.add(kind)
         key = number if shape.get("group_id") is None else (label, str(shape["group_id"]))
         objects.setdefault(key, (label, shape, []))[2].append(part)
     firsts = [shape for _, shape, _ in objects.values()]
-    entry.labels = [label for label, _, _ in objects.values()]
-    entry.shapes = [parts for _, _, parts in objects.values()]
-    entry.boxes = [bounds(parts) for parts in entry.shapes]
-    entry.per_object = {key: [shape.get(key) for shape in firsts] for key in ("group_id", "description")}
-    entry.per_object["object_flags"] = [_raised(shape.get("flags")) for shape in firsts]
+    annotation.labels = [label for label, _, _ in objects.values()]
+    annotation.shapes = [parts for _, _, parts in objects.values()]
+    annotation.boxes = [bounds(parts) for parts in annotation.shapes]
+    annotation.per_object = {key: [shape.get(key) for shape in firsts] for key in ("group_id", "description")}
+    annotation.per_object["object_flags"] = [_raised(shape.get("flags")) for shape in firsts]
     return kinds
 
 
@@ -161,12 +165,14 @@ def _raised(flags: Any) -> list[str]:
     return [class_name(name) for name, value in flags.items() if value] if isinstance(flags, dict) else []
 
 
-def _add_flags(draft: Draft, flags: list[dict[str, Any]]) -> None:
+def _add_flags(collected: Collected, flags: list[dict[str, Any]]) -> None:
     raised = [_raised(each) for each in flags]
-    if all(len(names) == 1 for names in raised) and not any(entry.boxes for entry in draft.entries):
-        for entry, names in zip(draft.entries, raised):
-            entry.label = names[0]
+    if all(len(names) == 1 for names in raised) and not any(
+        annotation.boxes for annotation in collected.annotations
+    ):
+        for annotation, names in zip(collected.annotations, raised):
+            annotation.label = names[0]
     elif any(flags):
-        for entry, names in zip(draft.entries, raised):
-            entry.extra["flags"] = names
-        draft.notes.append('"flags" lists the flags that are set on each image')
+        for annotation, names in zip(collected.annotations, raised):
+            annotation.extra["flags"] = names
+        collected.notes.append('"flags" lists the flags that are set on each image')

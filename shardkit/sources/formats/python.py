@@ -18,16 +18,16 @@ from shardkit.fields.kinds import Kind
 from shardkit.options import one_of
 from shardkit.sources.formats.spool import Row, Spool, as_dict, given, unpack_mask
 from shardkit.sources.interpret.boxes import BOX_FORMATS
-from shardkit.sources.interpret.python_nested import nested_masks
+from shardkit.sources.interpret.rows import nested_masks
 from shardkit.sources.sample import Problem, Sample, Source
-from shardkit.sources.values.python_fields import Column, Field, decide_classes, decide_fields
+from shardkit.sources.values.python_fields import Field, ValuesSeen, decide_classes, decide_fields
 
 _GEOMETRY = {"boxes": Kind.BOXES, "masks": Kind.OBJECT_MASKS, "mask": Kind.MASK}
 
 
 @dataclass
 class _Seen:
-    columns: dict[str, Column] = field(default_factory=lambda: defaultdict(Column))
+    columns: dict[str, ValuesSeen] = field(default_factory=lambda: defaultdict(ValuesSeen))
     geometry: set[str] = field(default_factory=set)
     filled: set[str] = field(default_factory=set)  # keys that held more than nothing or an empty list
     with_objects: int = 0

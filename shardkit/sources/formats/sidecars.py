@@ -3,23 +3,23 @@
 from typing import Any
 
 from shardkit.errors import counted, some
-from shardkit.sources.collected import Draft, Entry
+from shardkit.sources.collected import Annotation, Collected
 from shardkit.sources.files.listing import ending
 from shardkit.sources.files.naming import common_folder, folder_of, name_of, stem_of
 from shardkit.sources.files.text import Fault, parse_json, read_text, shown
-from shardkit.sources.interpret.keys import MASK_KEYS, interpret, take_mask, take_size
 from shardkit.sources.interpret.objects import pick
+from shardkit.sources.interpret.records import MASK_KEYS, interpret, take_mask, take_size
 
 NAME_KEYS = ("filename", "file_name", "image", "image_path", "image_name", "imagepath", "file", "path")
 
 
-def describe_files(draft: Draft, files: list[str]) -> str:
-    top = common_folder(folder_of(draft.finder.relative(file)) for file in files)
+def describe_files(collected: Collected, files: list[str]) -> str:
+    top = common_folder(folder_of(collected.matcher.relative(file)) for file in files)
     return counted(len(files), "file") + (f" in {top}" if top else "")
 
 
-def read_sidecars(draft: Draft, files: list[str]) -> None:
-    draft.description = f"a JSON file an image ({describe_files(draft, files)})"
+def read_sidecars(collected: Collected, files: list[str]) -> None:
+    collected.description = f"a JSON file an image ({describe_files(collected, files)})"
     misnamed: list[str] = []
     for file in files:
         try:
@@ -30,40 +30,42 @@ def read_sidecars(draft: Draft, files: list[str]) -> None:
                 record = record[0] if single else {"objects" if named else "bboxes": record}
             if not isinstance(record, dict):
                 raise Fault(f"it holds {shown(record)}, not a JSON object. Fix it.")
-            entry = Entry(_image_of(draft, file, record, misnamed), file, extra=record)
+            annotation = Annotation(_image_of(collected, file, record, misnamed), file, extra=record)
         except Fault as fault:
-            draft.problem(file, "", fault)
-            draft.accounted.update(draft.finder.beside(file))
+            collected.problem(file, "", fault)
+            collected.accounted.update(collected.matcher.beside(file))
             continue
-        draft.entries.append(entry)
+        collected.annotations.append(annotation)
         if "bboxes" in record or "boxes" in record:
-            take_size(entry)
+            take_size(annotation)
         if key := pick(record, MASK_KEYS):
-            take_mask(draft, entry, key)
+            take_mask(collected, annotation, key)
     if misnamed:
-        draft.notes.append(
+        collected.notes.append(
             f"{counted(len(misnamed), 'file')} naming an image that is not there, and paired by the file's "
             f"own name instead: {some(misnamed)}"
         )
-    interpret(draft)
+    interpret(collected)
 
 
-def _image_of(draft: Draft, file: str, record: dict[str, Any], misnamed: list[str]) -> str:
-    finder = draft.finder
-    key = draft.options.image_column or pick([k for k, v in record.items() if isinstance(v, str)], NAME_KEYS)
+def _image_of(collected: Collected, file: str, record: dict[str, Any], misnamed: list[str]) -> str:
+    matcher = collected.matcher
+    key = collected.options.image_column or pick(
+        [k for k, v in record.items() if isinstance(v, str)], NAME_KEYS
+    )
     name = record.get(key or "")
     mask = record.get(pick(record, MASK_KEYS) or "")
     mask_name = name_of(mask.replace("\\", "/")) if isinstance(mask, str) else ""
     if not name or not isinstance(name, str):
         record.pop("filename", None)
-        return finder.find_beside(file, mask_name)
+        return matcher.find_beside(file, mask_name)
     del record[key or ""]
-    own = finder.beside(file, mask_name=mask_name)
+    own = matcher.beside(file, mask_name=mask_name)
     if ending(name) == "json":
         name = name[: -len(".json")]
     if len(own) == 1 and name in (stem_of(own[0]), name_of(own[0])):
         return own[0]
-    if len(own) == 1 and not finder.matches(name, file):
-        misnamed.append(finder.relative(file))
+    if len(own) == 1 and not matcher.matches(name, file):
+        misnamed.append(matcher.relative(file))
         return own[0]
-    return finder.find(name, file)
+    return matcher.find(name, file)

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from shardkit.fields.rle import to_runs
-from shardkit.sources.interpret.python_nested import take_nested
+from shardkit.sources.interpret.rows import take_nested
 from shardkit.sources.sample import FileRange
 from shardkit.sources.values.arrays import as_array, boxes_of, image_of, is_image, is_tensor, mask_of, plain
 

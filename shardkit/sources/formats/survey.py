@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from shardkit.sources.collected import Draft
+from shardkit.sources.collected import Collected
 from shardkit.sources.files.listing import IMAGE_ENDINGS, ending
 from shardkit.sources.files.naming import stem_of
 from shardkit.sources.files.text import Fault, parse_json, read_text
@@ -34,7 +34,7 @@ class Survey:
     unread: list[str] = field(default_factory=list)
 
 
-def survey(draft: Draft, files: list[str]) -> Survey:
+def survey(collected: Collected, files: list[str]) -> Survey:
     found = Survey()
     groups = defaultdict(list)
     for file in files:
@@ -44,16 +44,18 @@ def survey(draft: Draft, files: list[str]) -> Survey:
             is_voc = any(re.search(r"(?i)<(?:\w+:)?annotation[\s>/]", head) for head in _heads(group))
             (found.files["voc"] if is_voc else found.unread).extend(group)
         elif extension == "txt":
-            finder = draft.finder
+            matcher = collected.matcher
             _sort_text(
-                draft, [f for f in group if is_label_file(finder.relative(f)) or finder.beside(f)], found
+                collected,
+                [f for f in group if is_label_file(matcher.relative(f)) or matcher.beside(f)],
+                found,
             )
         elif extension == "json":
-            _sort_json(draft, group, found)
+            _sort_json(collected, group, found)
         elif extension in TABLE_ENDINGS:
             for file in group:
                 if not _is_about_the_dataset(file):
-                    _sort_table(draft, file, found)
+                    _sort_table(collected, file, found)
         elif extension in ("xlsx", "xls", "parquet", "mat"):
             found.unread += group
     # Empty label files prove nothing alone, and belong to the others if there are any.
@@ -80,10 +82,10 @@ def _heads(files: list[str]) -> Iterator[str]:
             continue
 
 
-def _sort_text(draft: Draft, files: list[str], found: Survey) -> None:
-    paired = [file for file in files if draft.finder.beside(file)]
+def _sort_text(collected: Collected, files: list[str], found: Survey) -> None:
+    paired = [file for file in files if collected.matcher.beside(file)]
     filled = [file for file in paired if os.path.isfile(file) and os.path.getsize(file) > 2]
-    in_labels = paired and "labels" in draft.finder.relative(paired[0]).split("/")
+    in_labels = paired and "labels" in collected.matcher.relative(paired[0]).split("/")
     if any(map(looks_like_labels, _heads(filled))) or (in_labels and filled):
         own = set(paired)
         found.files["yolo"] += [f for f in files if f in own or any(map(looks_like_labels, _heads([f])))]
@@ -93,8 +95,8 @@ def _sort_text(draft: Draft, files: list[str], found: Survey) -> None:
         found.unread += files
 
 
-def _sort_json(draft: Draft, files: list[str], found: Survey) -> None:
-    paired = [file for file in files if draft.finder.beside(file)]
+def _sort_json(collected: Collected, files: list[str], found: Survey) -> None:
+    paired = [file for file in files if collected.matcher.beside(file)]
     kinds = [kind for file in _spread(paired) if isinstance(kind := _json_kind(file), str)]
     # One COCO file for each image is still COCO.
     kind = next((name for name in ("labelme", "coco") if name in kinds), "json")
@@ -108,7 +110,7 @@ def _sort_json(draft: Draft, files: list[str], found: Survey) -> None:
             else:
                 found.doubtful[file] = own
         elif own == "table":
-            _sort_table(draft, file, found)
+            _sort_table(collected, file, found)
         else:
             (found.files[own] if own else found.unread).append(file)
 
@@ -169,14 +171,14 @@ def kind_of_file(file: str) -> str:
     return {"xml": "voc", "yaml": "yolo", "yml": "yolo"}.get(extension, "table")
 
 
-def _sort_table(draft: Draft, file: str, found: Survey) -> None:
+def _sort_table(collected: Collected, file: str, found: Survey) -> None:
     try:
         try:
-            table = load_table(draft, file, _HEAD)
+            table = load_table(collected, file, _HEAD)
         except Fault:  # the cut may have fallen inside a quoted cell
-            table = load_table(draft, file)
+            table = load_table(collected, file)
         keys = keys_of(table)
-        if draft.options.image_column in keys or image_columns(draft, table):
+        if collected.options.image_column in keys or image_columns(collected, table):
             found.files["table"].append(file)
             return
         if not keys and table.rows and isinstance(fault := table.rows[0][1], Fault):
@@ -187,8 +189,8 @@ def _sort_table(draft: Draft, file: str, found: Survey) -> None:
         if not suggestive and not any(map(is_image_key, keys)):
             found.unread.append(file)
             return
-        table = load_table(draft, file)
-        if image_columns(draft, table):
+        table = load_table(collected, file)
+        if image_columns(collected, table):
             found.files["table"].append(file)
             return
         if not table.rows:
@@ -196,7 +198,7 @@ def _sort_table(draft: Draft, file: str, found: Survey) -> None:
         if any(map(is_image_key, keys)):
             found.unmatched.append(file)
         raise Fault(
-            f"none of its columns ({', '.join(keys[:20])}) names images under {draft.finder.top}. "
+            f"none of its columns ({', '.join(keys[:20])}) names images under {collected.matcher.top}. "
             "Pass --image-column, or give the folder that holds the images as the source."
         )
     except Fault as fault:

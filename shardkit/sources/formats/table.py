@@ -6,13 +6,13 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from shardkit.errors import ShardkitError, some
-from shardkit.sources.collected import Draft, Entry
+from shardkit.sources.collected import Annotation, Collected
 from shardkit.sources.files.listing import IMAGE_ENDINGS, ending
 from shardkit.sources.files.naming import in_mask_folder, name_of, stem_of
 from shardkit.sources.files.text import Fault, lines_of, parse_json, read_text, shown
 from shardkit.sources.formats.csv import parse_delimited
-from shardkit.sources.interpret.keys import MASK_KEYS, interpret, take_mask
 from shardkit.sources.interpret.objects import pick
+from shardkit.sources.interpret.records import MASK_KEYS, interpret, take_mask
 from shardkit.sources.values.classes import class_name
 from shardkit.sources.values.columns import Dialect, is_missing, storable
 
@@ -24,7 +24,7 @@ _ROWS_TO_TRY = 200
 
 class Table(NamedTuple):
     file: str
-    rows: list[tuple[int | str, dict[str, Any] | Fault]]  # each with its place
+    rows: list[tuple[int | str, dict[str, Any] | Fault]]  # each with its where
     dialect: Dialect
     note: str = ""
 
@@ -33,18 +33,18 @@ def is_image_key(name: str) -> bool:
     return bool(_IMAGE_NAME.fullmatch(re.sub(r"[\W_]", "", name.lower())))
 
 
-def read_tables(draft: Draft, files: list[str]) -> None:
+def read_tables(collected: Collected, files: list[str]) -> None:
     tables = []
     for file in files:
         try:
-            tables.append(load_table(draft, file))
+            tables.append(load_table(collected, file))
         except Fault as fault:
             raise fault.fatal(file) from None
-    draft.description = f"a table ({some(map(draft.finder.relative, files))})"
-    _read(draft, tables)
+    collected.description = f"a table ({some(map(collected.matcher.relative, files))})"
+    _read(collected, tables)
 
 
-def read_data_frame(draft: Draft, frame: Any) -> None:
+def read_data_frame(collected: Collected, frame: Any) -> None:
     if any(name is not None for name in frame.index.names):
         frame = frame.reset_index(drop=any(name in frame.columns for name in frame.index.names))
     elif len(frame) and isinstance(frame.index[0], str):
@@ -59,25 +59,25 @@ def read_data_frame(draft: Draft, frame: Any) -> None:
             [None if gone else storable(v) for v, gone in zip(series.tolist(), series.isna().tolist())]
         )
     rows: list[Any] = [(f"row {at}", dict(zip(names, cells))) for at, cells in enumerate(zip(*columns))]
-    draft.description = "a table (a DataFrame)"
-    _read(draft, [Table(DATA_FRAME, rows, Dialect(table=True))])
+    collected.description = "a table (a DataFrame)"
+    _read(collected, [Table(DATA_FRAME, rows, Dialect(table=True))])
 
 
-def load_table(draft: Draft, file: str, limit: int = -1) -> Table:
+def load_table(collected: Collected, file: str, limit: int = -1) -> Table:
     """The rows of a file. With `limit`, a file of lines is read only up to that many bytes."""
     text = read_text(file, -1 if ending(file) == "json" else limit)
     if len(text) * 4 >= limit > 0 and ending(file) != "json":
         text = text[: max(text.rfind("\n"), text.rfind("\r"))]
     if ending(file) in ("json", "jsonl", "ndjson"):
         return Table(file, _json_rows(text, ending(file) != "json"), Dialect())
-    stated = draft.options.image_column
+    stated = collected.options.image_column
     sheet = parse_delimited(
         text,
         lambda cell: cell == stated or is_image_key(cell),
-        lambda cell: bool(draft.finder.matches(cell, file)),
+        lambda cell: bool(collected.matcher.matches(cell, file)),
     )
     names, width = sheet.names, len(sheet.names)
-    rows: list[Any] = sheet.rows  # changed in place, so that a million rows are not held twice
+    rows: list[Any] = sheet.rows  # changed in where, so that a million rows are not held twice
     for at, (line, cells) in enumerate(rows):
         if len(cells) > width and any(cells[width:]):
             cause = f"it has {len(cells)} cells and the header has {width}. Quote any cell with a comma."
@@ -140,16 +140,16 @@ def keys_of(table: Table) -> list[str]:
     return list(dict.fromkeys(chain.from_iterable(row for _, row in table.rows if isinstance(row, dict))))
 
 
-def image_columns(draft: Draft, table: Table) -> list[str]:
+def image_columns(collected: Collected, table: Table) -> list[str]:
     """The columns that best name images. More than one means that they cannot be told apart."""
     rows = [row for _, row in table.rows[:: len(table.rows) // _ROWS_TO_TRY + 1] if isinstance(row, dict)]
     scores = {}
     hits: dict[str, list[list[str]]] = {}
     for key in dict.fromkeys(chain.from_iterable(rows)):
-        if key.lower() in MASK_KEYS or key == draft.options.label_column:
+        if key.lower() in MASK_KEYS or key == collected.options.label_column:
             continue
         cells = [_stated_name(row.get(key)) for row in rows]
-        hits[key] = [draft.finder.matches(cell, table.file) if cell else [] for cell in cells]
+        hits[key] = [collected.matcher.matches(cell, table.file) if cell else [] for cell in cells]
         found = [paths[0] for paths in hits[key] if paths]
         spelled = any(ending(cell) in IMAGE_ENDINGS for cell in cells)
         # The labels 1 and 2 also name the images 1.jpg and 2.jpg.
@@ -175,14 +175,14 @@ def _stated_name(value: Any) -> str:
     return "" if is_missing(value) or isinstance(value, list | dict) else class_name(value)
 
 
-def _image_column(draft: Draft, table: Table, keys: list[str]) -> str:
-    if stated := draft.options.image_column:
+def _image_column(collected: Collected, table: Table, keys: list[str]) -> str:
+    if stated := collected.options.image_column:
         if stated not in keys:
             raise ShardkitError(
                 f"--image-column {stated}: {table.file} has only the columns {some(keys, 20)}."
             )
         return stated
-    found = image_columns(draft, table) or [key for key in keys if is_image_key(key)][:1]
+    found = image_columns(collected, table) or [key for key in keys if is_image_key(key)][:1]
     if len(found) > 1:
         raise ShardkitError(
             f"{table.file}: the columns {shown(found[0])} and {shown(found[1])} both name images. "
@@ -190,55 +190,61 @@ def _image_column(draft: Draft, table: Table, keys: list[str]) -> str:
         )
     if not found:
         raise ShardkitError(
-            f"{table.file}: none of the columns {some(keys, 20)} names images under {draft.finder.top}. "
+            f"{table.file}: none of the columns {some(keys, 20)} names images under {collected.matcher.top}. "
             "Pass --image-column, or give the folder of the images as the source and this as --annotations."
         )
     return found[0]
 
 
-def _read(draft: Draft, tables: list[Table]) -> None:
+def _read(collected: Collected, tables: list[Table]) -> None:
     marks = {table.dialect.decimal for table in tables} - {""}
-    draft.dialect = max(table.dialect for table in tables)._replace(
+    collected.dialect = max(table.dialect for table in tables)._replace(
         decimal=marks.pop() if len(marks) == 1 else ""
     )
     for table in tables:
         if not table.rows:
             raise ShardkitError(f"{table.file} has no rows. Export it again.")
         keys = keys_of(table)
-        column = _image_column(draft, table, keys) if keys else ""
+        column = _image_column(collected, table, keys) if keys else ""
         mask = pick([key for key in keys if key != column], MASK_KEYS)
-        for place, row in table.rows:
+        for where, row in table.rows:
             try:
                 if isinstance(row, Fault):
                     raise row
                 if not (name := _stated_name(row.pop(column, None))):
                     raise Fault(f"{shown(column)} names no image. Fill it in, or remove the row.")
-                entry = Entry(draft.finder.find(name, table.file), table.file, place, row)
+                annotation = Annotation(collected.matcher.find(name, table.file), table.file, where, row)
             except Fault as fault:
-                draft.problem(table.file, place, fault)
+                collected.problem(table.file, where, fault)
                 continue
-            draft.entries.append(entry)
+            collected.annotations.append(annotation)
             if mask in row:
-                take_mask(draft, entry, mask or "")
-        draft.notes += filter(None, [table.note])
+                take_mask(collected, annotation, mask or "")
+        collected.notes += filter(None, [table.note])
     if all(name_of(table.file) == "_classes.csv" for table in tables):
-        _label_one_hot(draft, draft.entries)
-    interpret(draft, "xywh" if all(stem_of(table.file) == "metadata" for table in tables) else None)
+        _label_one_hot(collected, collected.annotations)
+    interpret(collected, "xywh" if all(stem_of(table.file) == "metadata" for table in tables) else None)
 
 
-def _label_one_hot(draft: Draft, entries: Iterable[Entry]) -> None:
+def _label_one_hot(collected: Collected, annotations: Iterable[Annotation]) -> None:
     """Roboflow writes a column of 0 and 1 for each class."""
-    chosen = [[key for key, cell in entry.extra.items() if cell not in ("0", "0.0")] for entry in entries]
-    if draft.options.label_column or not chosen:
+    chosen = [
+        [key for key, cell in annotation.extra.items() if cell not in ("0", "0.0")]
+        for annotation in annotations
+    ]
+    if collected.options.label_column or not chosen:
         return
     if any(
-        len(keys) != 1 or entry.extra[keys[0]] not in ("1", "1.0") for entry, keys in zip(entries, chosen)
+        len(keys) != 1 or annotation.extra[keys[0]] not in ("1", "1.0")
+        for annotation, keys in zip(annotations, chosen)
     ):
-        draft.notes.append(
+        collected.notes.append(
             "Not every image has exactly one class, so there is no label: each class is a field"
         )
         return
-    draft.classes = list(dict.fromkeys(class_name(key) for entry in entries for key in entry.extra))
-    for entry, keys in zip(entries, chosen):
-        entry.label = class_name(keys[0])
-    draft.notes.append("The label is the column that holds the 1; the columns are kept as well")
+    collected.classes = list(
+        dict.fromkeys(class_name(key) for annotation in annotations for key in annotation.extra)
+    )
+    for annotation, keys in zip(annotations, chosen):
+        annotation.label = class_name(keys[0])
+    collected.notes.append("The label is the column that holds the 1; the columns are kept as well")

@@ -8,8 +8,8 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from shardkit.errors import ShardkitError, counted, some
-from shardkit.sources.collected import Draft, Entry
-from shardkit.sources.files import naming as names
+from shardkit.sources.collected import Annotation, Collected
+from shardkit.sources.files import naming
 from shardkit.sources.files.listing import ending
 from shardkit.sources.files.naming import folder_of, name_of, split_of_folder, stem_of
 from shardkit.sources.files.text import Fault, lines_of, parse_yaml, read_text, shown
@@ -62,7 +62,7 @@ def read_config(file: str) -> Config | None:
 def is_label_file(path: str) -> bool:
     """Whether its name allows a text file to be the labels of one image."""
     stem = stem_of(path).lower()
-    about_all = is_class_file(path) or stem.startswith(("readme", "licen")) or names.split_named(stem)
+    about_all = is_class_file(path) or stem.startswith(("readme", "licen")) or naming.split_named(stem)
     return ending(path) == "txt" and not about_all and "ImageSets/" not in path
 
 
@@ -70,73 +70,77 @@ def looks_like_labels(text: str) -> bool:
     return bool(re.match(r"\s*[\w.-]+(?:[ \t,;]+[-+]?[\d.,]+(?:[eE][-+]?\d+)?){4}", text))
 
 
-def read_yolo(draft: Draft, files: list[str], given_config: str | None) -> None:
-    finder = draft.finder
-    draft.dialect = Dialect(strict=False)
-    files, tag, other_tags = _one_label_set(draft, files, given_config)
-    config = read_config(given_config) if given_config else _find_config(draft, tag, other_tags)
+def read_yolo(collected: Collected, files: list[str], given_config: str | None) -> None:
+    matcher = collected.matcher
+    collected.dialect = Dialect(strict=False)
+    files, tag, other_tags = _one_label_set(collected, files, given_config)
+    config = read_config(given_config) if given_config else _find_config(collected, tag, other_tags)
     if given_config and not config:
         raise ShardkitError(
             f'{given_config} has no "names", so it is not a YOLO data file. Check --annotations.'
         )
-    draft.description = f"YOLO ({describe_files(draft, files)})"
+    collected.description = f"YOLO ({describe_files(collected, files)})"
     classes, origin = (config.names, config.file) if config else ({}, "")
-    if not classes and not draft.options.has_classes and (lists := draft.class_files()):
+    if not classes and not collected.options.has_classes and (lists := collected.class_files()):
         classes, origin = dict(enumerate(read_class_file(lists[0]))), lists[0]
     if classes:
-        draft.classes = list(classes.values())
-        draft.notes.append(f"Classes from {finder.relative(origin)}")
-    elif not draft.options.has_classes:
-        draft.notes.append("The classes have only numbers: pass --classes to name them")
+        collected.classes = list(classes.values())
+        collected.notes.append(f"Classes from {matcher.relative(origin)}")
+    elif not collected.options.has_classes:
+        collected.notes.append("The classes have only numbers: pass --classes to name them")
     for file in files:
         try:
-            entry = Entry(finder.find_beside(file), file, relative=True)
-            _add_objects(draft, entry, classes, origin, config.keypoints if config else 0)
-            draft.entries.append(entry)
+            annotation = Annotation(matcher.find_beside(file), file, relative=True)
+            _add_objects(collected, annotation, classes, origin, config.keypoints if config else 0)
+            collected.annotations.append(annotation)
         except Fault as fault:
-            draft.problem(file, "", fault)
-            draft.accounted.update(finder.beside(file))
-    _add_backgrounds(draft)
+            collected.problem(file, "", fault)
+            collected.accounted.update(matcher.beside(file))
+    _add_backgrounds(collected)
     if config and config.splits:
-        _apply_splits(draft, config)
-    elif not any(split_of_folder(folder_of(entry.image)) for entry in draft.entries):
+        _apply_splits(collected, config)
+    elif not any(split_of_folder(folder_of(annotation.image)) for annotation in collected.annotations):
         lists_of = {
-            stem_of(p): [p] for p in finder.listing.others if ending(p) == "txt" and stem_of(p) in _SPLITS
+            stem_of(p): [p] for p in matcher.listing.others if ending(p) == "txt" and stem_of(p) in _SPLITS
         }
         if len(lists_of) > 1 and not any(
-            map(finder.beside, (finder.path(p) for [p] in lists_of.values()))
+            map(matcher.beside, (matcher.path(p) for [p] in lists_of.values()))
         ):  # Darknet
-            _apply_splits(draft, Config(finder.path(min(lists_of.values())[0]), {}, lists_of, "", 0))
+            _apply_splits(collected, Config(matcher.path(min(lists_of.values())[0]), {}, lists_of, "", 0))
 
 
-def _one_label_set(draft: Draft, files: list[str], config: str | None) -> tuple[list[str], str, set[str]]:
+def _one_label_set(
+    collected: Collected, files: list[str], config: str | None
+) -> tuple[list[str], str, set[str]]:
     """The files of one labels folder, what follows `labels` in its name, and what follows it in others'."""
 
     def tag_of(path: str) -> str:
         match = _LABEL_SET.search(path)
         tag = (match[1] or "")[1:] if match else ""
-        return "" if names.split_named(tag) else tag
+        return "" if naming.split_named(tag) else tag
 
     sets = defaultdict(list)
     for file in files:
-        sets[tag_of(draft.finder.relative(file))].append(file)
+        sets[tag_of(collected.matcher.relative(file))].append(file)
     tag = next(
         (tag for tag in sets if tag and config and stem_of(config).endswith(tag)), min(sets, default="")
     )
     if tag and len(sets) > 1 and not config:
         return files, "", set()
     for other in sorted(sets.keys() - {tag}):
-        folder = names.common_folder(folder_of(draft.finder.relative(file)) for file in sets[other])
-        draft.notes.append(f"Not read: {folder}. Pass it as --annotations to read it instead")
-    return sets[tag], tag, set(map(tag_of, draft.finder.listing.folders)) - {tag, ""}
+        folder = naming.common_folder(folder_of(collected.matcher.relative(file)) for file in sets[other])
+        collected.notes.append(f"Not read: {folder}. Pass it as --annotations to read it instead")
+    return sets[tag], tag, set(map(tag_of, collected.matcher.listing.folders)) - {tag, ""}
 
 
-def _find_config(draft: Draft, tag: str, other_tags: set[str]) -> Config | None:
+def _find_config(collected: Collected, tag: str, other_tags: set[str]) -> Config | None:
     """`config-seg.yaml` goes with `labels-seg/`."""
-    paths = [path for path in draft.other_files() if ending(path) in ("yaml", "yml")]
+    paths = [path for path in collected.other_files() if ending(path) in ("yaml", "yml")]
     paths = [path for path in paths if not stem_of(path).endswith(tuple(other_tags))]
     for best in (lambda stem: tag and stem.endswith(tag), lambda stem: stem in ("data", "dataset"), bool):
-        configs = [c for path in paths if best(stem_of(path)) and (c := read_config(draft.finder.path(path)))]
+        configs = [
+            c for path in paths if best(stem_of(path)) and (c := read_config(collected.matcher.path(path)))
+        ]
         if rival := next((config for config in configs if config.names != configs[0].names), None):
             raise ShardkitError(
                 f"{configs[0].file} and {rival.file} name the classes differently. Pass --annotations with "
@@ -147,10 +151,12 @@ def _find_config(draft: Draft, tag: str, other_tags: set[str]) -> Config | None:
     return None
 
 
-def _add_objects(draft: Draft, entry: Entry, classes: dict[int, str], origin: str, keypoints: int) -> None:
-    entry.boxes, entry.labels, entry.shapes = [], [], []
+def _add_objects(
+    collected: Collected, annotation: Annotation, classes: dict[int, str], origin: str, keypoints: int
+) -> None:
+    annotation.boxes, annotation.labels, annotation.shapes = [], [], []
     rest: list[Any] = []
-    for line, text in enumerate(lines_of(read_text(entry.file)), 1):
+    for line, text in enumerate(lines_of(read_text(annotation.file)), 1):
         words = text.partition("#")[0].split()
         if len(words) == 1 or any(word.endswith(",") for word in words):
             words = re.findall(r"[^\s,;]+", " ".join(words))
@@ -176,100 +182,108 @@ def _add_objects(draft: Draft, entry: Entry, classes: dict[int, str], origin: st
                     f"{shown(text)} is not in fractions of the image. Divide by its width and height."
                 )
             shape = () if is_box else (parse_polygon(numbers),)
-            box = bounds(shape) if shape else to_corners(numbers[:4], draft.options.box_format or "cxcywh")
+            box = (
+                bounds(shape) if shape else to_corners(numbers[:4], collected.options.box_format or "cxcywh")
+            )
         except Fault as fault:
-            draft.reject(entry, fault, line)
+            collected.reject(annotation, fault, line)
             continue
-        entry.boxes.append(box)
-        entry.labels.append(classes.get(int(number)) or str(int(number)))
-        entry.shapes.append(shape)
+        annotation.boxes.append(box)
+        annotation.labels.append(classes.get(int(number)) or str(int(number)))
+        annotation.shapes.append(shape)
         rest.append(numbers[4:] if keypoints else numbers[4] if len(numbers) == 5 else None)
     if any(value is not None for value in rest):
-        entry.per_object = {"keypoints" if keypoints else "confidence": rest}
+        annotation.per_object = {"keypoints" if keypoints else "confidence": rest}
 
 
-def _add_backgrounds(draft: Draft) -> None:
+def _add_backgrounds(collected: Collected) -> None:
     """To YOLO, an image with no label file shows no objects."""
-    homes = {folder_of(entry.image): entry.file for entry in draft.entries}
-    known = draft.accounted.union(entry.image for entry in draft.entries)
+    homes = {folder_of(annotation.image): annotation.file for annotation in collected.annotations}
+    known = collected.accounted.union(annotation.image for annotation in collected.annotations)
     bare = [
-        image for image in draft.finder.listing.images if image not in known and folder_of(image) in homes
+        image
+        for image in collected.matcher.listing.images
+        if image not in known and folder_of(image) in homes
     ]
     for image in bare:
         file = os.path.join(os.path.dirname(homes[folder_of(image)]), stem_of(image) + ".txt")
-        draft.entries.append(Entry(image, file, boxes=[]))
+        collected.annotations.append(Annotation(image, file, boxes=[]))
     if bare:
-        draft.notes.append(
+        collected.notes.append(
             f"{counted(len(bare), 'image')} with no label file, taken to show nothing: {some(bare)}"
         )
 
 
-def _apply_splits(draft: Draft, config: Config) -> None:
+def _apply_splits(collected: Collected, config: Config) -> None:
     by_image = defaultdict(list)
-    for entry in draft.entries:
-        by_image[entry.image].append(entry)
+    for annotation in collected.annotations:
+        by_image[annotation.image].append(annotation)
     members: dict[str, set[str]] = {}
     for split, paths in config.splits.items():
-        images = {image for path in paths for image in _images_at(draft, config, path)}
+        images = {image for path in paths for image in _images_at(collected, config, path)}
         if same := next((name for name, others in members.items() if images and others == images), None):
-            draft.notes.append(
+            collected.notes.append(
                 f"{name_of(config.file)} gives {split} the images of {same}, so they are written once"
             )
         elif images:
             folders = {split_of_folder(folder_of(image)) or "" for image in images}
             own = folders.pop() if len(folders) == 1 else ""
-            members[own if names.family(own) == names.family(split) else split] = images  # `valid/` stays so
+            members[own if naming.family(own) == naming.family(split) else split] = (
+                images  # `valid/` stays so
+            )
         else:
-            draft.notes.append(f"{name_of(config.file)} puts {split} in {some(paths)}, which holds no images")
+            collected.notes.append(
+                f"{name_of(config.file)} puts {split} in {some(paths)}, which holds no images"
+            )
     listed = [
-        replace(entry, split=split)
+        replace(annotation, split=split)
         for split, images in members.items()
         for image in sorted(images)
-        for entry in by_image.get(image, ())
+        for annotation in by_image.get(image, ())
     ]
     if not listed:
         return
     for split, images in members.items():
-        if by_image.keys().isdisjoint(images) and not draft.options.has_annotations:
-            listed += [Entry(image, split=split) for image in sorted(images)]
-            draft.notes.append(
+        if by_image.keys().isdisjoint(images) and not collected.options.has_annotations:
+            listed += [Annotation(image, split=split) for image in sorted(images)]
+            collected.notes.append(
                 f"{split}: {counted(len(images), 'image')} with no annotation, written without"
             )
     unlisted = []
     for image in sorted(by_image.keys() - set().union(*members.values())):
         own = split_of_folder(folder_of(image)) or ""
-        if own and names.family(own) not in map(names.family, members):
-            listed += [replace(entry, split=own) for entry in by_image[image]]
+        if own and naming.family(own) not in map(naming.family, members):
+            listed += [replace(annotation, split=own) for annotation in by_image[image]]
         else:
             unlisted.append(image)
     if unlisted:
-        draft.notes.append(
+        collected.notes.append(
             f"Left out {counted(len(unlisted), 'image')} that no split names: {some(unlisted)}"
         )
-    draft.accounted.update(unlisted)
-    draft.entries = listed
+    collected.accounted.update(unlisted)
+    collected.annotations = listed
 
 
-def _images_at(draft: Draft, config: Config, stated: str) -> list[str]:
+def _images_at(collected: Collected, config: Config, stated: str) -> list[str]:
     """Data files keep the paths of the machine that made them, so try ever shorter ends of the path."""
-    finder = draft.finder
-    near = folder_of(finder.relative(config.file))
+    matcher = collected.matcher
+    near = folder_of(matcher.relative(config.file))
     parts = posixpath.normpath(posixpath.join(config.base.replace("\\", "/"), stated)).split("/")
     for tail in ("/".join(parts[start:]) for start in range(len(parts))):
         for path in dict.fromkeys(map(posixpath.normpath, (near + tail, tail or "."))):
-            if path == "." or path + "/" in finder.listing.folders:
+            if path == "." or path + "/" in matcher.listing.folders:
                 return [
-                    image for image in finder.listing.images if path == "." or image.startswith(path + "/")
+                    image for image in matcher.listing.images if path == "." or image.startswith(path + "/")
                 ]
-            if ending(path) == "txt" and path in finder.listing.others:
+            if ending(path) == "txt" and path in matcher.listing.others:
                 try:
-                    lines = [line.strip() for line in lines_of(read_text(finder.path(path)))]
+                    lines = [line.strip() for line in lines_of(read_text(matcher.path(path)))]
                 except Fault as fault:
-                    raise fault.fatal(finder.path(path)) from None
+                    raise fault.fatal(matcher.path(path)) from None
                 found = [
-                    finder.matches(line, finder.path(folder_of(path) + "list")) for line in lines if line
+                    matcher.matches(line, matcher.path(folder_of(path) + "list")) for line in lines if line
                 ]
                 if lost := sum(len(paths) != 1 for paths in found):
-                    draft.notes.append(f"{counted(lost, 'line')} of {path} with no image")
+                    collected.notes.append(f"{counted(lost, 'line')} of {path} with no image")
                 return [paths[0] for paths in found if len(paths) == 1]
     return []

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from shardkit.errors import OptionError, ShardkitError
-from shardkit.sources.collected import Draft, Entry
+from shardkit.sources.collected import Annotation, Collected
 from shardkit.sources.files.listing import image_sizes
 from shardkit.sources.files.text import Fault, locate, shown
 from shardkit.sources.values.columns import to_number
@@ -78,60 +78,72 @@ def _plain(box: Iterable[float]) -> str:
     return f"[{', '.join(f'{v:g}' for v in box)}]"
 
 
-def settle_boxes(draft: Draft, allowed: Sequence[str], usual: str | None = None) -> None:
-    """Turn the draft's boxes into corners. `usual` is what the tool that made the files writes."""
-    entries = [entry for entry in draft.good() if entry.boxes]
-    if not entries:
+def settle_boxes(collected: Collected, allowed: Sequence[str], usual: str | None = None) -> None:
+    """Turn the collected's boxes into corners. `usual` is what the tool that made the files writes."""
+    annotations = [annotation for annotation in collected.good() if annotation.boxes]
+    if not annotations:
         return
-    boxes = [box for entry in entries for box in entry.boxes or ()]
+    boxes = [box for annotation in annotations for box in annotation.boxes or ()]
     if all(max(box) <= LARGEST_FRACTION for box in boxes) and any(v % 1 for box in boxes for v in box):
-        draft.notes.append("Boxes are read as fractions of the image's width and height")
-        for entry in entries:
-            entry.relative = True
-    chosen = draft.options.box_format
+        collected.notes.append("Boxes are read as fractions of the image's width and height")
+        for annotation in annotations:
+            annotation.relative = True
+    chosen = collected.options.box_format
     if chosen and allowed and chosen not in allowed:
         raise OptionError(f"--box-format {chosen}: the boxes' own names say {' or '.join(allowed)}. Drop it.")
     if not chosen:
-        chosen = allowed[0] if len(allowed) == 1 else _infer(draft, entries, allowed or BOX_FORMATS, usual)
-    for entry in entries:
+        chosen = (
+            allowed[0] if len(allowed) == 1 else _infer(collected, annotations, allowed or BOX_FORMATS, usual)
+        )
+    for annotation in annotations:
         corners = []
-        for number, box in enumerate(entry.boxes or (), 1):
+        for number, box in enumerate(annotation.boxes or (), 1):
             try:
                 corners.append(to_corners(box, chosen))
             except Fault as fault:
-                draft.reject(entry, f"in object {number}, {fault.cause}")
-        entry.boxes = corners
+                collected.reject(annotation, f"in object {number}, {fault.cause}")
+        annotation.boxes = corners
 
 
-def _infer(draft: Draft, entries: list[Entry], allowed: Sequence[str], usual: str | None) -> str:
+def _infer(
+    collected: Collected, annotations: list[Annotation], allowed: Sequence[str], usual: str | None
+) -> str:
     ruled_out: dict[str, str] = {}
     overhanging = set()
-    stride = len(entries) // _IMAGES_TO_TRY + 1
-    for tried, entry in enumerate(entry for start in range(stride) for entry in entries[start::stride]):
+    stride = len(annotations) // _IMAGES_TO_TRY + 1
+    for tried, annotation in enumerate(
+        annotation for start in range(stride) for annotation in annotations[start::stride]
+    ):
         if tried >= _IMAGES_TO_TRY and len(ruled_out) >= len(allowed) - 1:
             break
         try:
-            size = (1, 1) if entry.relative else entry.size or image_sizes(draft.finder.path(entry.image))[0]
+            size = (
+                (1, 1)
+                if annotation.relative
+                else annotation.size or image_sizes(collected.matcher.path(annotation.image))[0]
+            )
         except Fault:
             continue  # the writer reports it
         for name in set(allowed) - ruled_out.keys():
-            share, box = max((_overhang(box, name, size), box) for box in entry.boxes or ())
+            share, box = max((_overhang(box, name, size), box) for box in annotation.boxes or ())
             if share > 0:
                 overhanging.add(name)
             if share > _USUAL_OVERHANG:
-                where = locate(draft.finder.relative(entry.file), entry.place)
+                where = locate(collected.matcher.relative(annotation.file), annotation.where)
                 ruled_out[name] = f"as {name}, {_plain(box)} ({where}) does not lie in its image"
     fitting = [name for name in allowed if name not in ruled_out]
     # Boxes that hang over the right or lower edge as xywh often fit as cxcywh, so that proves nothing.
     if (exact := [name for name in fitting if name not in overhanging]) in (["xyxy"], ["xywh"]):
         fitting = exact
     if len(fitting) == 1:
-        draft.notes.append(f"Boxes are read as {fitting[0]}, the only format that fits the images")
+        collected.notes.append(f"Boxes are read as {fitting[0]}, the only format that fits the images")
         return fitting[0]
     if usual in fitting and "xyxy" not in fitting:
-        draft.notes.append(f"Boxes are read as {usual}, as is usual in these files; --box-format overrides")
+        collected.notes.append(
+            f"Boxes are read as {usual}, as is usual in these files; --box-format overrides"
+        )
         return str(usual)
-    first = entries[0]
+    first = annotations[0]
     found = (
         f"could be {' or '.join(fitting)}"
         if fitting

@@ -13,10 +13,10 @@ from PIL import Image
 
 from shardkit.errors import DamageError, ShardkitError, counted, some
 from shardkit.images.pillow import MAX_PIXELS, open_image
-from shardkit.sources.collected import Draft, Entry
-from shardkit.sources.files import naming as names
+from shardkit.sources.collected import Annotation, Collected
+from shardkit.sources.files import naming
 from shardkit.sources.files.listing import Listing, ending, find_images, image_sizes, opened
-from shardkit.sources.files.matcher import Finder
+from shardkit.sources.files.matcher import ImageMatcher
 from shardkit.sources.files.naming import folder_of, name_of, stem_of
 from shardkit.sources.files.text import Fault, read_text
 
@@ -92,26 +92,26 @@ def _wrong_size(what: str, size: tuple[int, ...], image: tuple[int, int]) -> str
     )
 
 
-def match_size(draft: Draft, entry: Entry, size: tuple[int, int], what: str) -> None:
+def match_size(collected: Collected, annotation: Annotation, size: tuple[int, int], what: str) -> None:
     """Check a mask's size against its image's header. It also tells which way up the annotations are."""
     try:
-        sizes = image_sizes(draft.finder.path(entry.image))
+        sizes = image_sizes(collected.matcher.path(annotation.image))
     except Fault:
         return  # the writer reports it
-    if entry.size in sizes:
-        sizes = [entry.size]
+    if annotation.size in sizes:
+        sizes = [annotation.size]
     if size not in sizes:
         raise Fault(_wrong_size(what, size, sizes[0]))
-    entry.size = entry.size or size
+    annotation.size = annotation.size or size
 
 
 def separate_masks(listing: Listing, given: Path | None) -> list[str]:
     """Take the masks out of a listing, and return their paths. With no folder given, only clear cases."""
     if given is None:
-        masks = {path for path in listing.images if names.in_mask_folder(folder_of(path))}
+        masks = {path for path in listing.images if naming.in_mask_folder(folder_of(path))}
         others = {folder_of(path) for path in listing.images if path not in masks}
         plain = all(
-            not f or names.is_image_folder(name_of(f[:-1])) or names.split_of_folder(f) for f in others
+            not f or naming.is_image_folder(name_of(f[:-1])) or naming.split_of_folder(f) for f in others
         )
         stems = {stem_of(path) for path in listing.images if path not in masks}
         paired = sum(not stems.isdisjoint(_image_stems(path)) for path in masks)
@@ -145,12 +145,14 @@ def _image_stems(mask: str) -> list[str]:
     return list(dict.fromkeys((stem, _SUFFIX.sub("", stem), *others, cityscapes)))
 
 
-def pair_masks(finder: Finder, masks: list[str]) -> tuple[dict[str, list[str]], list[str]]:
+def pair_masks(matcher: ImageMatcher, masks: list[str]) -> tuple[dict[str, list[str]], list[str]]:
     """The masks of each image, and those that have no image."""
     paired: dict[str, list[str]] = {}
     alone = []
     for mask in masks:
-        found = next(filter(None, (finder.beside(mask, s) for s in _image_stems(finder.relative(mask)))), [])
+        found = next(
+            filter(None, (matcher.beside(mask, s) for s in _image_stems(matcher.relative(mask)))), []
+        )
         for image in found:
             paired.setdefault(image, []).append(mask)
         if not found:
@@ -158,54 +160,64 @@ def pair_masks(finder: Finder, masks: list[str]) -> tuple[dict[str, list[str]], 
     return paired, alone
 
 
-def attach_masks(draft: Draft, masks: list[str]) -> None:
-    paired, alone = pair_masks(draft.finder, masks)
+def attach_masks(collected: Collected, masks: list[str]) -> None:
+    paired, alone = pair_masks(collected.matcher, masks)
     if not paired:
         raise ShardkitError(
-            f"no mask, such as {masks[0]}, is named after an image under {draft.finder.top}. "
+            f"no mask, such as {masks[0]}, is named after an image under {collected.matcher.top}. "
             "Name each as its image, or NAME_mask.png."
         )
     owner: dict[str, str] = {}
-    for entry in draft.entries:
-        found = paired.get(entry.image, [])
+    for annotation in collected.annotations:
+        found = paired.get(annotation.image, [])
         if len(found) > 1:
-            draft.reject(entry, f"it has the masks {' and '.join(found[:2])}. Pass --masks with one folder.")
-        elif found and owner.setdefault(found[0], entry.image) != entry.image:
-            draft.reject(entry, f"the mask {found[0]} could also be that of {owner[found[0]]}. Rename one.")
+            collected.reject(
+                annotation, f"it has the masks {' and '.join(found[:2])}. Pass --masks with one folder."
+            )
+        elif found and owner.setdefault(found[0], annotation.image) != annotation.image:
+            collected.reject(
+                annotation, f"the mask {found[0]} could also be that of {owner[found[0]]}. Rename one."
+            )
         elif found:
-            entry.mask = MaskFile(found[0])
+            annotation.mask = MaskFile(found[0])
     if alone:
-        draft.notes.append(
+        collected.notes.append(
             f"Left out {counted(len(alone), 'mask')} with no image: {some(map(name_of, alone))}"
         )
 
 
-def check_mask_files(draft: Draft) -> None:
+def check_mask_files(collected: Collected) -> None:
     """Check each file's size and kind, and give the colours of RGB masks their ids."""
     colours: dict[str, set[Colour]] = {}  # by file
-    by_mode: dict[str, Entry] = {}
-    files = [(entry, entry.mask) for entry in draft.good() if isinstance(entry.mask, MaskFile)]
-    for entry, mask in files:
+    by_mode: dict[str, Annotation] = {}
+    files = [
+        (annotation, annotation.mask)
+        for annotation in collected.good()
+        if isinstance(annotation.mask, MaskFile)
+    ]
+    for annotation, mask in files:
         try:
             with opened(mask.path) as image:
                 if image.format in ("JPEG", "MPO"):
                     raise Fault(f"the mask {mask.path} is a JPEG, which blurs ids. Save the masks as PNG.")
-                match_size(draft, entry, image.size[::-1], f"the mask {mask.path}")
-                by_mode.setdefault(image.mode, entry)
+                match_size(collected, annotation, image.size[::-1], f"the mask {mask.path}")
+                by_mode.setdefault(image.mode, annotation)
                 if image.mode in ("RGB", "RGBA"):
                     colours[mask.path] = _colours_in(image, mask.path)
                 elif image.mode not in ("1", "L", "LA", "P", "PA", "F") and not image.mode.startswith("I"):
                     raise Fault(f"the mask {mask.path} is {image.mode}. Save it as a grey or palette PNG.")
         except Fault as fault:
-            draft.reject(entry, fault)
-    files = [(entry, mask) for entry, mask in files if not entry.rejected]
-    palette = _palette(draft, colours, [mask.path for _, mask in files])
-    for entry, mask in files:
+            collected.reject(annotation, fault)
+    files = [(annotation, mask) for annotation, mask in files if not annotation.rejected]
+    palette = _palette(collected, colours, [mask.path for _, mask in files])
+    for annotation, mask in files:
         status = os.stat(mask.path)
-        entry.mask = replace(mask, version=(status.st_size, status.st_mtime_ns), colours=palette)
+        annotation.mask = replace(mask, version=(status.st_size, status.st_mtime_ns), colours=palette)
     if not palette:
-        spread = [entry for entry, _ in files[:: len(files) // _FILES_TO_SCAN + 1]]
-        _note_two_values(draft, [*spread, *(entry for entry in by_mode.values() if not entry.rejected)])
+        spread = [annotation for annotation, _ in files[:: len(files) // _FILES_TO_SCAN + 1]]
+        _note_two_values(
+            collected, [*spread, *(annotation for annotation in by_mode.values() if not annotation.rejected)]
+        )
 
 
 def _colours_in(image: Image.Image, path: str) -> set[Colour]:
@@ -221,10 +233,10 @@ def _colours_in(image: Image.Image, path: str) -> set[Colour]:
     return {colour for _, colour in found}
 
 
-def _palette(draft: Draft, colours: dict[str, set[Colour]], paths: list[str]) -> tuple[Colour, ...]:
+def _palette(collected: Collected, colours: dict[str, set[Colour]], paths: list[str]) -> tuple[Colour, ...]:
     """The colours by id, or none where the masks are grey."""
     used = set().union(*colours.values())
-    for path in draft.class_files() if used else ():
+    for path in collected.class_files() if used else ():
         listed = [(int(r), int(g), int(b)) for r, g, b in re.findall(r":(\d+),(\d+),(\d+):", read_text(path))]
         if used <= set(listed) and len(listed) < 256:  # CVAT's labelmap.txt
             return tuple(listed)
@@ -239,14 +251,14 @@ def _palette(draft: Draft, colours: dict[str, set[Colour]], paths: list[str]) ->
             "not classes. Save them as grey or palette PNGs."
         )
     ids = (f"{number} = #{r:02x}{g:02x}{b:02x}" for number, (r, g, b) in enumerate(palette))
-    draft.notes.append(f"The masks are RGB, so their colours were numbered: {', '.join(ids)}")
+    collected.notes.append(f"The masks are RGB, so their colours were numbered: {', '.join(ids)}")
     return palette
 
 
-def _note_two_values(draft: Draft, entries: list[Entry]) -> None:
+def _note_two_values(collected: Collected, annotations: list[Annotation]) -> None:
     examples: dict[frozenset[int], str] = {}  # by the ids other than 0
-    for entry in entries:
-        mask, size = entry.mask, entry.size
+    for annotation in annotations:
+        mask, size = annotation.mask, annotation.size
         if isinstance(mask, MaskFile) and size and size[0] * size[1] <= _MOST_PIXELS_TO_SCAN >> 3:
             try:
                 ids = frozenset(np.flatnonzero(np.bincount(mask(*size).ravel())).tolist()) - {0}
@@ -257,9 +269,11 @@ def _note_two_values(draft: Draft, entries: list[Entry]) -> None:
             examples.setdefault(ids, name_of(mask.path))
     white, one = examples.get(frozenset({255})), examples.get(frozenset({1}))
     if white and one:
-        draft.notes.append(
+        collected.notes.append(
             f"Some masks hold 0 and 1 ({one}) and others 0 and 255 ({white}). Ids are kept, and 255 also "
             'means "no mask": if both are the object, save all masks one way'
         )
     elif white and frozenset({1, 255}) not in examples:
-        draft.notes.append("The masks seem to hold only 0 and 255. Ids are kept: `mask == 255` is the object")
+        collected.notes.append(
+            "The masks seem to hold only 0 and 255. Ids are kept: `mask == 255` is the object"
+        )

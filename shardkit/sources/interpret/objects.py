@@ -9,13 +9,13 @@ import numpy as np
 
 from shardkit.errors import some
 from shardkit.fields.rle import to_runs
-from shardkit.sources.collected import Draft, Entry
+from shardkit.sources.collected import Annotation, Collected
 from shardkit.sources.files.text import Fault, parse_json, shown
 from shardkit.sources.interpret.boxes import BOX_FORMATS, box_keys, four_numbers
 from shardkit.sources.interpret.masks import match_size
 from shardkit.sources.values.classes import class_name
 from shardkit.sources.values.columns import is_missing
-from shardkit.sources.values.shapes import Shape, parse_runs, parse_shape, size_of
+from shardkit.sources.values.shapes import Shape, parse_rle, parse_shape, size_of
 
 BOX_KEYS = ("bboxes", "boxes", "bbox", "box", "bounding_boxes", "bounding_box", "bndbox", "box2d")
 LABEL_KEYS = (
@@ -34,37 +34,43 @@ def pick(keys: Any, wanted: tuple[str, ...]) -> str | None:
     return next((spelled[name] for name in wanted if name in spelled), None)
 
 
-def take_objects(draft: Draft, keys: list[str]) -> tuple[str, ...] | None:
-    """Move boxes, and all that goes with them, out of each entry's `extra`. Returns their possible formats."""
-    finder = _Objects(draft, [key for key in keys if key not in draft.options.field_types])
-    if finder.find():
-        finder.take_lists()
-        finder.take_labels_and_masks()
-        return finder.formats
+def take_objects(collected: Collected, keys: list[str]) -> tuple[str, ...] | None:
+    """Move boxes, and all that goes with them, out of each annotation's `extra`. Returns their possible formats."""
+    matcher = _Objects(collected, [key for key in keys if key not in collected.options.field_types])
+    if matcher.find():
+        matcher.take_lists()
+        matcher.take_labels_and_masks()
+        return matcher.formats
     return None
 
 
 class _Objects:
-    def __init__(self, draft: Draft, keys: list[str]) -> None:
-        self.draft, self.keys = draft, keys
+    def __init__(self, collected: Collected, keys: list[str]) -> None:
+        self.collected, self.keys = collected, keys
         self.formats: tuple[str, ...] = BOX_FORMATS
 
     def find(self) -> bool:
-        entries = self.draft.good()
+        annotations = self.collected.good()
         listed = [key for name in BOX_KEYS for key in self.keys if key.lower() == name]
-        listed = [key for key in listed if any(_is_collection(entry.extra.get(key)) for entry in entries)]
-        found = listed + [key for key in self.keys if key not in listed and _any_objects(entries, key)]
-        found.sort(key=lambda key: not any(parse_cell(entry.extra.get(key)) for entry in entries))
+        listed = [
+            key
+            for key in listed
+            if any(_is_collection(annotation.extra.get(key)) for annotation in annotations)
+        ]
+        found = listed + [key for key in self.keys if key not in listed and _any_objects(annotations, key)]
+        found.sort(
+            key=lambda key: not any(parse_cell(annotation.extra.get(key)) for annotation in annotations)
+        )
         if found:
-            joined = self._join([entry.extra for entry in entries], found)
+            joined = self._join([annotation.extra for annotation in annotations], found)
             self._take(found[0], self._nested if joined.isdisjoint(listed) else self._listed)
             return True
         if named := box_keys(tuple(self.keys)):
             columns, self.formats = named
-            for entry in entries:
-                if columns[0] in entry.extra:
-                    cells = [entry.extra.pop(column, None) for column in columns]
-                    entry.extra[columns[0]] = [] if all(map(is_missing, cells)) else cells
+            for annotation in annotations:
+                if columns[0] in annotation.extra:
+                    cells = [annotation.extra.pop(column, None) for column in columns]
+                    annotation.extra[columns[0]] = [] if all(map(is_missing, cells)) else cells
             self._take(columns[0], self._listed)
             return True
         return False
@@ -77,7 +83,9 @@ class _Objects:
             if all(is_missing(record.get(keys[0])) for record in having):
                 joined.add(key)
                 if any(parse_cell(record[key]) for record in having):
-                    self.draft.notes.append(f'"{key}" in some records is read as "{keys[0]}" in the others')
+                    self.collected.notes.append(
+                        f'"{key}" in some records is read as "{keys[0]}" in the others'
+                    )
                 for record in having:
                     record[keys[0]] = record[key]
                 for record in records:
@@ -86,26 +94,26 @@ class _Objects:
 
     def _take(self, key: str, read: Any) -> None:
         single = True
-        for entry in self.draft.entries:
-            if key in entry.extra and not entry.rejected:
+        for annotation in self.collected.annotations:
+            if key in annotation.extra and not annotation.rejected:
                 try:
-                    single &= read(entry, parse_cell(entry.extra.pop(key)))
+                    single &= read(annotation, parse_cell(annotation.extra.pop(key)))
                 except Fault as fault:
-                    self.draft.reject(entry, fault.cause)
+                    self.collected.reject(annotation, fault.cause)
         if single:
             self._merge_rows()
 
-    def _listed(self, entry: Entry, value: Any) -> bool:
+    def _listed(self, annotation: Annotation, value: Any) -> bool:
         """Read a list of boxes, or one. Returns whether it was at most one."""
         if holds_objects(value) or (isinstance(value, list) and value and isinstance(value[0], dict)):
-            return self._nested(entry, value)
+            return self._nested(annotation, value)
         if is_missing(value):
             value = []
         many = isinstance(value, list) and any(isinstance(item, list) for item in value)
-        entry.boxes = self._boxes(value if many or value == [] else [value])
+        annotation.boxes = self._boxes(value if many or value == [] else [value])
         return not many
 
-    def _nested(self, entry: Entry, value: Any) -> bool:
+    def _nested(self, annotation: Annotation, value: Any) -> bool:
         """Read a list of objects, or Hugging Face's dict of lists."""
         if is_missing(value) or not value:
             value = []
@@ -113,7 +121,7 @@ class _Objects:
             key = pick(value, BOX_KEYS)
             boxes = value[key] or [] if key else None
             if not isinstance(boxes, list) or (boxes and not isinstance(boxes[0], list | dict)):
-                return self._nested(entry, [value])
+                return self._nested(annotation, [value])
             columns = {name: items or [] for name, items in value.items() if name != key}
             for name, items in columns.items():
                 _check_length(name, items, len(boxes))
@@ -124,7 +132,7 @@ class _Objects:
             columns = {name: [item.get(name) for item in items] for name in names}
         else:
             raise Fault(f"{shown(value)} is not a list of objects, as in the other records. Fix it.")
-        entry.boxes, entry.per_object = self._boxes(boxes), columns
+        annotation.boxes, annotation.per_object = self._boxes(boxes), columns
         return False
 
     def _boxes(self, values: list[Any]) -> list[list[float]]:
@@ -134,7 +142,7 @@ class _Objects:
                 value = [value[key] for key in named[0]]
                 self.formats = tuple(name for name in self.formats if name in named[1])
             try:
-                boxes.append(four_numbers(value, self.draft.dialect.decimal))
+                boxes.append(four_numbers(value, self.collected.dialect.decimal))
             except Fault as fault:
                 raise Fault(
                     f"in object {number}, {fault.cause}" if len(values) > 1 else fault.cause
@@ -144,10 +152,10 @@ class _Objects:
     def _merge_rows(self) -> None:
         """A row a box: join the rows of each image. A column that never varies within one is the image's."""
         groups = defaultdict(list)
-        for entry in self.draft.entries:
-            groups[entry.file, entry.image].append(entry)
-        label = self.draft.options.label_column or pick(self.keys, LABEL_KEYS)
-        keys = dict.fromkeys(key for entry in self.draft.entries for key in entry.extra)
+        for annotation in self.collected.annotations:
+            groups[annotation.file, annotation.image].append(annotation)
+        label = self.collected.options.label_column or pick(self.keys, LABEL_KEYS)
+        keys = dict.fromkeys(key for annotation in self.collected.annotations for key in annotation.extra)
         varying = [
             key
             for key in keys
@@ -156,8 +164,8 @@ class _Objects:
                 row.extra.get(key) != rows[0].extra.get(key) for rows in groups.values() for row in rows[1:]
             )
         ]
-        one_each = len(groups) == len(self.draft.entries)
-        self.draft.entries = []
+        one_each = len(groups) == len(self.collected.annotations)
+        self.collected.annotations = []
         for rows in groups.values():
             first, boxed = rows[0], [row for row in rows if row.boxes]
             first.rejected = any(row.rejected for row in rows)  # an image is never written with a box missing
@@ -166,66 +174,74 @@ class _Objects:
                 first.boxes, first.per_object = [box for row in boxed for box in row.boxes or ()], columns
             labels_image = one_each and len(boxed) == 1 and label == "label"
             first.extra = {k: v for k, v in first.extra.items() if k not in varying or labels_image}
-            self.draft.entries.append(first)
-        if not all(label in entry.extra for entry in self.draft.good() if entry.boxes is not None):
-            for entry in self.draft.entries:
-                entry.extra.pop(label or "", None)
+            self.collected.annotations.append(first)
+        if not all(
+            label in annotation.extra for annotation in self.collected.good() if annotation.boxes is not None
+        ):
+            for annotation in self.collected.annotations:
+                annotation.extra.pop(label or "", None)
 
     def take_lists(self) -> None:
         """A key that always has one value a box belongs to the boxes."""
-        entries = self.draft.good()
-        label = self.draft.options.label_column or pick(self.keys, LABEL_KEYS[:2])
+        annotations = self.collected.good()
+        label = self.collected.options.label_column or pick(self.keys, LABEL_KEYS[:2])
         found = []
         for key in self.keys:
-            if self.draft.dialect.cells and not any(str(e.extra.get(key))[0:1] == "[" for e in entries[:100]):
+            if self.collected.dialect.cells and not any(
+                str(e.extra.get(key))[0:1] == "[" for e in annotations[:100]
+            ):
                 continue
-            held = [(e, parse_cell(e.extra[key])) for e in entries if not is_missing(e.extra.get(key))]
+            held = [(e, parse_cell(e.extra[key])) for e in annotations if not is_missing(e.extra.get(key))]
             if (
                 not held
                 or not all(isinstance(value, list) for _, value in held)
                 or _OF_THE_IMAGE.fullmatch(key)
             ):
                 continue
-            fits = [len(value) == len(entry.boxes or ()) for entry, value in held]
+            fits = [len(value) == len(annotation.boxes or ()) for annotation, value in held]
             if key == label or (all(fits) and any(value for _, value in held)):
                 found.append(key)
-                for entry, value in held:
+                for annotation, value in held:
                     try:
-                        _check_length(key, value, len(entry.boxes or ()))
-                        entry.per_object = {**(entry.per_object or {}), key: value}
+                        _check_length(key, value, len(annotation.boxes or ()))
+                        annotation.per_object = {**(annotation.per_object or {}), key: value}
                     except Fault as fault:
-                        self.draft.reject(entry, f"{fault.cause[:-1]}, or pass --field {key}:value.")
-                for entry in entries:
-                    entry.extra.pop(key, None)
+                        self.collected.reject(annotation, f"{fault.cause[:-1]}, or pass --field {key}:value.")
+                for annotation in annotations:
+                    annotation.extra.pop(key, None)
         if others := [key for key in found if key != label]:
-            self.draft.notes.append(f"One value a box, which goes when its box does: {some(others, 10)}")
+            self.collected.notes.append(f"One value a box, which goes when its box does: {some(others, 10)}")
 
     def take_labels_and_masks(self) -> None:
-        entries = [entry for entry in self.draft.good() if entry.boxes]
-        records = [entry.per_object for entry in entries if entry.per_object]
-        seen = set().union(*records) - self.draft.options.field_types.keys()
-        for names in (SHAPE_KEYS, () if self.draft.options.label_column else _NAMED_LABELS):
+        annotations = [annotation for annotation in self.collected.good() if annotation.boxes]
+        records = [annotation.per_object for annotation in annotations if annotation.per_object]
+        seen = set().union(*records) - self.collected.options.field_types.keys()
+        for names in (SHAPE_KEYS, () if self.collected.options.label_column else _NAMED_LABELS):
             self._join(records, [key for name in names for key in sorted(seen) if key.lower() == name])
-        keys = dict.fromkeys(key for entry in entries for key in entry.per_object or ())
-        free = [key for key in keys if key not in self.draft.options.field_types]
-        stated = self.draft.options.label_column
+        keys = dict.fromkeys(key for annotation in annotations for key in annotation.per_object or ())
+        free = [key for key in keys if key not in self.collected.options.field_types]
+        stated = self.collected.options.label_column
         label = next((key for key in keys if stated in (key, f"objects.{key}")), None) or pick(
             free, LABEL_KEYS
         )
         mask = pick(free, SHAPE_KEYS)
-        if mask and not any(is_shape(v) for entry in entries for v in (entry.per_object or {}).get(mask, ())):
+        if mask and not any(
+            is_shape(v) for annotation in annotations for v in (annotation.per_object or {}).get(mask, ())
+        ):
             mask = None
-        for entry in self.draft.good():
-            columns, blank = entry.per_object or {}, [None] * len(entry.boxes or ())
+        for annotation in self.collected.good():
+            columns, blank = annotation.per_object or {}, [None] * len(annotation.boxes or ())
             try:
                 if label:
-                    entry.labels = [_object_class(value, label) for value in columns.pop(label, blank)]
+                    annotation.labels = [_object_class(value, label) for value in columns.pop(label, blank)]
                 if mask:
-                    entry.shapes = [object_shape(parse_cell(value)) for value in columns.pop(mask, blank)]
-                    for size in size_of(entry.shapes):
-                        match_size(self.draft, entry, size, "an object's mask")
+                    annotation.shapes = [
+                        object_shape(parse_cell(value)) for value in columns.pop(mask, blank)
+                    ]
+                    for size in size_of(annotation.shapes):
+                        match_size(self.collected, annotation, size, "an object's mask")
             except Fault as fault:
-                self.draft.reject(entry, fault)
+                self.collected.reject(annotation, fault)
 
 
 def parse_cell(value: Any) -> Any:
@@ -249,8 +265,8 @@ def _is_collection(value: Any) -> bool:
     return isinstance(parse_cell(value), list | dict)
 
 
-def _any_objects(entries: list[Entry], key: str) -> bool:
-    values: list[Any] = [entry.extra.get(key) for entry in entries]
+def _any_objects(annotations: list[Annotation], key: str) -> bool:
+    values: list[Any] = [annotation.extra.get(key) for annotation in annotations]
     types = set(map(type, values))
     if types == {str} and "{" not in "".join(values):
         return False
@@ -308,5 +324,5 @@ def object_shape(value: Any) -> Shape:
         for row in rows
     ):
         pixels = np.array(rows) != 0
-        return (parse_runs({"size": pixels.shape, "counts": to_runs(pixels)}),)
+        return (parse_rle({"size": pixels.shape, "counts": to_runs(pixels)}),)
     return parse_shape(value)

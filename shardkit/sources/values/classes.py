@@ -103,9 +103,9 @@ def given_classes(classes: Any, storage_options: Mapping[str, Any] | None) -> li
 
 def _of_dataset(location: str, storage_options: Mapping[str, Any] | None) -> list[str]:
     folder = open_folder(location, storage_options)
-    for place in (folder, *map(folder.child, ("train", "val", "valid", "test"))):  # splits share one list
+    for split_dir in (folder, *map(folder.child, ("train", "val", "valid", "test"))):  # splits share one list
         try:
-            return parse_manifest(place.read(MANIFEST_NAME), place.describe(MANIFEST_NAME)).classes
+            return parse_manifest(split_dir.read(MANIFEST_NAME), split_dir.describe(MANIFEST_NAME)).classes
         except MissingFileError:
             continue
     raise OptionError(

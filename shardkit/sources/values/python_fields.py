@@ -25,14 +25,14 @@ _MAX_CLASS = 1 << 20
 
 
 @dataclass
-class Column:
+class ValuesSeen:
     """What has been seen under one key."""
 
     present: int = 0
     types: set[type] = field(default_factory=set)
     layouts: set[tuple[str, tuple[int, ...]]] = field(default_factory=set)  # of arrays; two tell enough
     element_types: set[type] = field(default_factory=set)
-    per_object: int = 0  # rows that have objects, and one entry for each
+    per_object: int = 0  # rows that have objects, and one annotation for each
     mismatched: bool = False
     class_values: set[int | str] = field(default_factory=set)
 
@@ -107,7 +107,7 @@ class Field:
 
 
 def decide_fields(
-    columns: Mapping[str, Column], rows: int, with_objects: int, label_key: str, types: Mapping[str, str]
+    columns: Mapping[str, ValuesSeen], rows: int, with_objects: int, label_key: str, types: Mapping[str, str]
 ) -> list[Field]:
     """`with_objects` is the number of rows that have a box, or -1 where none has even an empty list."""
     for key, name in types.items():
@@ -148,7 +148,7 @@ def decide_classes(values: set[int | str], known: list[str] | None) -> tuple[lis
     return known, by_name | {place: place for place in range(len(known))}
 
 
-def _kind(column: Column, rows: int, per_object: bool) -> Kind:
+def _kind(column: ValuesSeen, rows: int, per_object: bool) -> Kind:
     if per_object and not column.mismatched:
         if column.element_types <= {int, bool}:
             return Kind.OBJECT_INT if int in column.element_types else Kind.OBJECT_VALUE

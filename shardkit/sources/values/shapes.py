@@ -19,7 +19,7 @@ _FARTHEST = 1e7
 _LONGEST_OUTLINE = 20_000_000
 
 
-class Runs(NamedTuple):
+class Rle(NamedTuple):
     height: int
     width: int
     counts: "str | array[int]"  # as in the file: compressed or not
@@ -35,7 +35,7 @@ class Bitmap(NamedTuple):
 
 
 Polygon: TypeAlias = "array[float]"  # x, y, x, y...
-Shape: TypeAlias = "Sequence[Polygon | Runs | Bitmap]"  # the union of its parts
+Shape: TypeAlias = "Sequence[Polygon | Rle | Bitmap]"  # the union of its parts
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,7 +63,7 @@ class ShapeMask:
 def parse_shape(value: Any) -> Shape:
     """RLE, a polygon (flat, or as points), or a list of those."""
     if isinstance(value, dict):
-        return (parse_runs(value),)
+        return (parse_rle(value),)
     if not value and not isinstance(value, int | float):
         return ()
     if not isinstance(value, list):
@@ -72,7 +72,7 @@ def parse_shape(value: Any) -> Shape:
         return (parse_polygon(value[0]),)
     if not isinstance(value[0], list | dict) or _is_point(value[0]):
         return (parse_polygon(value),)
-    return tuple(parse_runs(p) if isinstance(p, dict) and "counts" in p else parse_polygon(p) for p in value)
+    return tuple(parse_rle(p) if isinstance(p, dict) and "counts" in p else parse_polygon(p) for p in value)
 
 
 def _is_point(value: Any) -> bool:
@@ -101,7 +101,7 @@ def parse_polygon(value: Any) -> Polygon:
     raise Fault(f"the polygon {shown(value)} is not pairs of x and y in the image. Fix it.")
 
 
-def parse_runs(value: dict[str, Any]) -> Runs:
+def parse_rle(value: dict[str, Any]) -> Rle:
     try:
         height, width = map(int, value["size"])
         counts = value["counts"]
@@ -111,7 +111,7 @@ def parse_runs(value: dict[str, Any]) -> Runs:
             if float in map(type, counts):
                 counts = [int(n) if isinstance(n, float) and n.is_integer() else n for n in counts]
             counts = array("q", counts)
-        runs = Runs(height, width, counts)
+        runs = Rle(height, width, counts)
         lengths = _lengths(runs)
     except (TypeError, ValueError, KeyError, OverflowError):
         raise Fault(f'{shown(value)} is not RLE with a "size" and valid "counts". Fix it.') from None
@@ -123,7 +123,7 @@ def parse_runs(value: dict[str, Any]) -> Runs:
     return runs
 
 
-def _lengths(runs: Runs) -> NDArray[np.int64]:
+def _lengths(runs: Rle) -> NDArray[np.int64]:
     if not isinstance(runs.counts, str):
         return np.asarray(runs.counts, np.int64)
     # Five bits a character, low bits first; bit 5 says that more follow, and the last bit 4 is the sign.
@@ -143,7 +143,7 @@ def _lengths(runs: Runs) -> NDArray[np.int64]:
 
 def size_of(shapes: Sequence[Shape]) -> set[tuple[int, int]]:
     """The image sizes that these shapes state."""
-    return {part[:2] for shape in shapes for part in shape if isinstance(part, Runs)}
+    return {part[:2] for shape in shapes for part in shape if isinstance(part, Rle)}
 
 
 def bounds(shape: Shape) -> list[float]:
@@ -154,7 +154,7 @@ def bounds(shape: Shape) -> list[float]:
         if isinstance(part, Bitmap):
             xs += part.left, part.left + part.width
             ys += part.top, part.top + len(zlib.decompress(part.pixels)) // part.width
-        elif not isinstance(part, Runs):
+        elif not isinstance(part, Rle):
             xs += part[0::2]
             ys += part[1::2]
         elif len(edges := _edges(part, part.height, part.width, False)):
@@ -172,9 +172,9 @@ def draw(shape: Shape, height: int, width: int, relative: bool = False) -> list[
     return np.diff(np.concatenate(([0], edges, [height * width]))).tolist()
 
 
-def _edges(part: "Polygon | Runs | Bitmap", height: int, width: int, relative: bool) -> NDArray[np.int64]:
+def _edges(part: "Polygon | Rle | Bitmap", height: int, width: int, relative: bool) -> NDArray[np.int64]:
     """Where each run of ones starts and stops, counting pixels down the columns."""
-    if isinstance(part, Runs):
+    if isinstance(part, Rle):
         if part[:2] != (height, width):
             raise ShardkitError(
                 f"an RLE mask is {part.height}x{part.width} and its image is {height}x{width}. "
@@ -193,8 +193,8 @@ def _edges(part: "Polygon | Runs | Bitmap", height: int, width: int, relative: b
     else:
         points = np.asarray(part).reshape(-1, 2)
         flips = _crossings(points * (width, height) if relative else points, height, width)
-    places, times = np.unique(flips[flips < height * width], return_counts=True)
-    edges = places[times & 1 == 1]
+    positions, times = np.unique(flips[flips < height * width], return_counts=True)
+    edges = positions[times & 1 == 1]
     return np.append(edges, height * width) if len(edges) & 1 else edges
 
 

@@ -1,0 +1,287 @@
+"""What the keys of free-form records mean: rows of a table, or the JSON files of single images."""
+
+import functools
+import re
+from collections import Counter
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from shardkit.errors import OptionError, ShardkitError, counted, some
+from shardkit.fields.rle import to_runs
+from shardkit.sources.collected import Annotation, Collected
+from shardkit.sources.files.listing import IMAGE_ENDINGS, ending
+from shardkit.sources.files.naming import folders_of, name_of, split_of_folder
+from shardkit.sources.files.text import Fault, locate, shown
+from shardkit.sources.interpret.boxes import settle_boxes
+from shardkit.sources.interpret.masks import MaskFile, PackedMask, match_size
+from shardkit.sources.interpret.objects import parse_cell, pick, take_objects
+from shardkit.sources.values.classes import class_name
+from shardkit.sources.values.columns import is_missing, to_number
+from shardkit.sources.values.shapes import ShapeMask, parse_shape, size_of
+
+MASK_KEYS = ("mask", "mask_path", "mask_file", "mask_filename", "mask_file_name")
+_SIZE_PREFIXES = ("", "frame", "im", "img", "image")  # The last that is there wins.
+_SIZE_HOLDERS = ("size", "imagesize", "imgsize", "framesize", "dimensions", "resolution", "image")
+_NO_LABEL = ("", "nan", "NaN", "#N/A", "<NA>", "NULL")
+
+
+def interpret(collected: Collected, usual_box_format: str | None = None) -> None:
+    """Call this once every record has an annotation, and `take_mask` has seen each."""
+    keys = list(dict.fromkeys(chain.from_iterable(annotation.extra for annotation in collected.annotations)))
+    a_box = any(annotation.mask_a_box and not annotation.mask for annotation in collected.annotations)
+    for annotation in collected.annotations if a_box else ():
+        if annotation.mask_a_box and isinstance(
+            annotation.mask, PackedMask
+        ):  # A lone box's looks like the image's.
+            size = annotation.mask.size
+            annotation.extra["masks"] = [{"size": list(size), "counts": to_runs(annotation.mask(*size) != 0)}]
+            annotation.mask = None
+    if a_box or any(annotation.mask for annotation in collected.annotations):
+        _drop_empty_masks(collected, keys)
+    if (formats := take_objects(collected, keys)) is not None:
+        _take_sizes(collected)
+        settle_boxes(collected, formats, usual_box_format)
+    _take_label(collected, keys)
+    annotations = collected.good()
+    for annotation in annotations:
+        if annotation.boxes and annotation.labels is None:
+            annotation.labels = [annotation.label or "object"] * len(annotation.boxes)
+    images = {annotation.image for annotation in annotations}
+    repeats = Counter(
+        (annotation.file, annotation.image) for annotation in annotations if len(images) < len(annotations)
+    )
+    if repeated := [image for (_, image), count in repeats.items() if count > 1]:
+        collected.notes.append(
+            f"{counted(len(repeated), 'image')} in several rows, written once a row: {some(repeated)}"
+        )
+    if not any(annotation.label or annotation.boxes or annotation.mask for annotation in annotations):
+        _hint_at_labels(collected, keys)
+    elif not (
+        collected.options.has_annotations or collected.options.label_column or collected.options.has_format
+    ):
+        _compare_with_folders(collected, annotations)
+
+
+def _take_sizes(collected: Collected) -> None:
+    """Beside a row's box, a width and a height may be those of the box."""
+    for annotation in collected.annotations:
+        if annotation.boxes and annotation.size is None:
+            take_size(annotation)
+            x, y, a, b = annotation.boxes[0]
+            if (size := annotation.size) and any(
+                abs(size[0] - height) <= 1 and abs(size[1] - width) <= 1
+                for height, width in ((b, a), (b - y, a - x))
+            ):
+                annotation.size = None
+
+
+def take_size(annotation: Annotation) -> None:
+    holders = _size_keys(tuple(annotation.extra))[1]
+    for record in (annotation.extra, *(parse_cell(annotation.extra[key]) for key in holders)):
+        for height, width in _size_keys(tuple(record))[0] if isinstance(record, dict) else ():
+            annotation.size = stated_size(record[height], record[width]) or annotation.size
+
+
+@functools.lru_cache(maxsize=64)
+def _size_keys(keys: tuple[str, ...]) -> tuple[list[tuple[str, str]], list[str]]:
+    """The pairs of keys that give a height and a width, and the keys that may hold such a pair."""
+    plain = {re.sub(r"[\W_]", "", str(key).lower()): key for key in keys}
+    names = [(prefix + "height", prefix + "width") for prefix in _SIZE_PREFIXES]
+    names[1:1] = [(prefix + "h", prefix + "w") for prefix in _SIZE_PREFIXES[1:]]
+    pairs = [(plain[height], plain[width]) for height, width in names if height in plain and width in plain]
+    return pairs, [plain[name] for name in _SIZE_HOLDERS if name in plain]
+
+
+def stated_size(height: Any, width: Any) -> tuple[int, int] | None:
+    """Tools write 0 or nothing where they do not know."""
+    sides: list[Any] = [to_number(side) if isinstance(side, str) else side for side in (height, width)]
+    if all(type(side) in (int, float) and 1 <= side < 1 << 31 for side in sides):
+        return round(sides[0]), round(sides[1])
+    return None
+
+
+def take_mask(collected: Collected, annotation: Annotation, key: str) -> None:
+    """Turn `key` into the annotation's mask if it is one. Anything else stays an ordinary field."""
+    value = parse_cell(annotation.extra.get(key))
+    if key in collected.options.field_types:
+        return
+    try:
+        if isinstance(value, str) and ending(value) in IMAGE_ENDINGS:
+            path = collected.matcher.find(value, annotation.file, mask=True)
+            if path == annotation.image:
+                raise Fault(f"the mask {shown(value)} is the image itself. Name the mask's folder.")
+            collected.accounted.add(path)
+            annotation.mask = MaskFile(collected.matcher.path(path))
+        elif _is_a_mask_a_box(annotation, value):
+            annotation.mask_a_box = True
+            if len(value) == 1 and len(value[0]) > 2 and len(set(map(len, value[0]))) == 1:
+                _take_grid(collected, annotation, value)
+            if not annotation.mask:
+                annotation.extra.pop(key, None)
+                annotation.extra["masks"] = value
+        elif isinstance(value, dict | list) and value:
+            _take_drawn_mask(collected, annotation, value)
+    except Fault as fault:
+        collected.reject(annotation, fault)
+    if annotation.mask or annotation.rejected:
+        annotation.extra.pop(key, None)
+
+
+def _is_a_mask_a_box(annotation: Annotation, value: Any) -> bool:
+    """For each box, rows of pixels or a list of polygons. Lists of points are the polygons of one mask."""
+    if not isinstance(value, list) or len(value) != _boxes_in(annotation) or "masks" in annotation.extra:
+        return False
+    if not all(isinstance(item, list) and all(isinstance(row, list) for row in item) for item in value):
+        return False
+    return any(len(item[0]) > 2 for item in value if item)
+
+
+def _take_drawn_mask(collected: Collected, annotation: Annotation, value: Any) -> None:
+    first = value[0] if isinstance(value, list) else value
+    if isinstance(first, dict):
+        if "counts" not in first and not {"x", "y"} <= first.keys():
+            return
+    elif not any(isinstance(item, list) and item for item in value):
+        numbers = all(type(item) in (int, float) for item in value)
+        if (
+            not numbers
+            or len(value) < 6
+            or len(value) % 2
+            or max(value) <= 2
+            or len(value) == _boxes_in(annotation)
+        ):
+            return
+    elif _take_grid(collected, annotation, value):
+        return
+    shape = parse_shape(value)
+    for size in size_of([shape]):
+        match_size(collected, annotation, size, "the RLE mask")
+    polygons: list[Any] = [part for part in shape if not isinstance(part, tuple) and len(part)]
+    annotation.mask = ShapeMask(shape, relative=bool(polygons) and all(max(part) <= 1 for part in polygons))
+
+
+def _take_grid(collected: Collected, annotation: Annotation, rows: list[Any]) -> bool:
+    """Deal with a list of lists unless it is polygons, and return whether it was dealt with."""
+    try:
+        grid = np.array(rows)
+    except ValueError:
+        if len(rows) >= 8 and sum(isinstance(row, list) and len(set(map(str, row))) <= 2 for row in rows) > 4:
+            raise Fault("the rows of the mask differ in length. Save it at the image's size.") from None
+        return False
+    if not grid.size:
+        return True
+    if grid.dtype.kind not in "biuf":
+        if len(rows) != _boxes_in(annotation) and grid.size > 64:
+            raise Fault("the mask holds values that are not numbers. Save it as class ids.")
+        return not isinstance(grid.flat[0], dict)
+    if grid.ndim == 3 and 1 in (grid.shape[0], grid.shape[2]) and grid.shape[2] != 2:
+        grid = grid[0] if grid.shape[0] == 1 else grid[..., 0]
+    if grid.ndim != 2:
+        if grid.shape[-1] == 2:
+            return False
+        if len(rows) != _boxes_in(annotation):
+            raise Fault(f"the mask has the shape {grid.shape}, not (height, width). Save it as class ids.")
+        annotation.mask_a_box = True
+        annotation.extra["masks"] = annotation.extra.pop("mask", rows)  # one for each box
+        return True
+    try:
+        match_size(collected, annotation, (grid.shape[0], grid.shape[1]), "the mask")
+    except Fault:
+        height, width = grid.shape
+        whole = grid.dtype.kind != "f" or (np.floor(grid) == grid).all()
+        flags = whole and grid.max() <= 2
+        if height == _boxes_in(annotation) and (flags or width < 6):
+            return True
+        few_values = height >= 4 and grid.size >= 64 and len(np.unique(grid)) <= grid.size // 8
+        # Polygons seldom share a length unless they have few corners, and never lie within a few pixels.
+        like_ids = whole and (few_values or grid.max() < 8 or (height > 2 and width > 12))
+        if flags or (like_ids and width > 2) or width % 2 or width == 4:
+            raise
+        return False
+    annotation.mask = PackedMask.of(grid)
+    return True
+
+
+def _boxes_in(annotation: Annotation) -> int | None:
+    boxes = parse_cell(annotation.extra.get("bboxes", annotation.extra.get("boxes")))
+    return len(boxes) if isinstance(boxes, list) else None
+
+
+def _drop_empty_masks(collected: Collected, keys: list[str]) -> None:
+    key = pick(keys, MASK_KEYS)
+    outlines = {type(annotation.mask) for annotation in collected.annotations if annotation.mask} == {
+        ShapeMask
+    }
+    for annotation in collected.good() if key else ():
+        value = annotation.extra.pop(key or "", None)
+        if value in ([], [[]], "[]"):
+            annotation.mask = annotation.mask or (ShapeMask(()) if outlines else None)
+        elif not is_missing(value) and value != {}:
+            collected.reject(
+                annotation, f"the mask {shown(value)} is not a nested list, a path, RLE or polygons. Fix it."
+            )
+
+
+def _take_label(collected: Collected, keys: list[str]) -> None:
+    stated = collected.options.label_column
+    key = stated or pick([key for key in keys if key not in collected.options.field_types], ("label",))
+    annotations = [annotation for annotation in collected.good() if key in annotation.extra]
+    if key is None or not annotations:
+        if (
+            stated
+            and stated not in keys
+            and collected.good()
+            and not any(e.labels for e in collected.annotations)
+        ):
+            raise OptionError(
+                f"--label-column {stated}: no such column. There are: {some(keys, 20) or 'none'}."
+            )
+        return
+    if any(isinstance(annotation.extra[key], list | dict) for annotation in annotations):
+        if stated:
+            raise OptionError(
+                f"--label-column {stated} holds lists, and an image has one label. Drop the flag."
+            )
+        return
+    known: dict[Any, str | None] = {}
+    for annotation in annotations:
+        value = annotation.extra.pop(key)
+        if value not in known:
+            name = "" if value is None else class_name(value)
+            known[value] = None if name in _NO_LABEL else name
+        annotation.label = known[value]
+    if not any(known.values()):
+        collected.notes.append(f'"{key}" is empty throughout, so there are no labels')
+    numbers = [to_number(name, collected.dialect.decimal or ",") for name in known.values() if name]
+    if not stated and None not in numbers and (odd := next((n for n in numbers if n and n % 1), None)):
+        raise OptionError(
+            f'{annotations[0].file}: "{key}" holds numbers such as {odd}. Pass --field {key}:float to make it a '
+            f"regression target, or --label-column {key} to make each value a class."
+        )
+
+
+def _compare_with_folders(collected: Collected, annotations: list[Annotation]) -> None:
+    """Folders named after the labels are a second set of labels, which had better agree."""
+    folders = {name_of(folder[:-1]) for folder in folders_of(e.image for e in annotations if e.label)}
+    if len(folders) < 2 or not folders <= {annotation.label for annotation in annotations}:
+        return
+    for annotation in annotations:
+        if annotation.label and name_of(annotation.image.rpartition("/")[0]) != annotation.label:
+            raise ShardkitError(
+                f"{locate(annotation.file, annotation.where)} labels {annotation.image} as "
+                f"{shown(annotation.label)}, and its class folder says otherwise. Pass --annotations to go by "
+                "the annotations, or --format folders."
+            )
+
+
+def _hint_at_labels(collected: Collected, keys: list[str]) -> None:
+    if key := pick(
+        keys, ("class", "labels", "category", "species", "breed", "class_name", "class_id", "diagnosis")
+    ):
+        collected.notes.append(f'No labels: to make classes of "{key}", pass --label-column {key}')
+        return
+    folders = folders_of(annotation.image for annotation in collected.annotations)
+    if len(folders) > len(set(map(split_of_folder, folders))):
+        collected.notes.append("No labels: if the images' folders are classes, pass --format folders")
