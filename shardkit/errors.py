@@ -25,8 +25,12 @@ class ShardkitWarning(UserWarning):
     """Something works, but not as the user would assume."""
 
 
-def warn(message: str) -> None:
-    warnings.warn(message, ShardkitWarning, stacklevel=3)
+class SkippedWarning(ShardkitWarning):
+    """A write left out bad samples, which its summary lists."""
+
+
+def warn(message: str, category: type[ShardkitWarning] = ShardkitWarning) -> None:
+    warnings.warn(message, category, stacklevel=3)
 
 
 @functools.cache

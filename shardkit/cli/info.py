@@ -19,23 +19,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from shardkit.shards.catalog import open_catalog
-    from shardkit.shards.locate import SplitsError, is_pattern
+    from shardkit.shards.catalog import Catalog, open_parts
+    from shardkit.shards.locate import open_splits
 
-    def facts_of(data: Any) -> dict[str, Any]:
-        return _facts(open_catalog(data, storage_options=storage_options(args)))
-
-    try:
-        document = facts_of(args.data)
-    except SplitsError as error:
-        if len(args.data) > 1 or is_pattern(args.data[0]):
-            raise
-        document = _together({name: facts_of(f"{args.data[0].rstrip('/')}/{name}") for name in error.splits})
+    found = open_splits(args.data if len(args.data) > 1 else args.data[0], storage_options(args))
+    splits = {name: _facts(Catalog(open_parts(split))) for name, split in found.items()}
+    document = splits.get("") or _together(splits)
     if args.json:
         print_json(document)
     else:
-        datasets = document["splits"].values() if "splits" in document else [document]
-        print("\n\n".join("\n".join(map(printable, _lines(facts))) for facts in datasets))
+        print("\n\n".join("\n".join(map(printable, _lines(facts))) for facts in splits.values()))
 
 
 def _facts(catalog: "Catalog") -> dict[str, Any]:
@@ -101,7 +94,8 @@ def _lines(facts: dict[str, Any]) -> list[str]:
         else:
             common = ", ".join(f"{height}x{width} ({count:,})" for height, width, count in images["common"])
             lines.append(f"  sizes      height {low_h} to {high_h}, width {low_w} to {high_w}")
-            lines += [f"  commonest  {common}"] * bool(common)
+            if common:
+                lines.append(f"  commonest  {common}")
         kinds = [f"{name} {count:,}" for name, count in images["encodings"].items()]
         remarks = {"with a seek index": images["indexed"], "in 16 bits": images["sixteen_bit"]}
         extras = "".join(f"; {count:,} {what}" for what, count in remarks.items() if count)

@@ -6,7 +6,7 @@ import warnings
 from typing import Any
 
 from shardkit.cli.options import add_storage, positive, print_json, size, storage_options
-from shardkit.errors import OptionError
+from shardkit.errors import OptionError, SkippedWarning
 
 _OWN = ("run", "json", "dask", "anonymous", "field", "split")  # The rest go to `write` as they are.
 
@@ -61,7 +61,7 @@ def run(args: argparse.Namespace) -> None:
     options |= {"field_types": _once("--field", args.field), "split": _once("--split", args.split)}
     with dask_client(args.dask) if args.dask else contextlib.nullcontext() as client:
         if not args.json:  # The summary lists them.
-            warnings.filterwarnings("ignore", r"Skipped [\d,]+ bad sample")
+            warnings.simplefilter("ignore", SkippedWarning)
         summary = write(**options, executor=client, storage_options=storage_options(args))
     if args.json:
         print_json({**vars(summary), "skipped": [problem._asdict() for problem in summary.skipped]})

@@ -11,7 +11,7 @@ from shardkit.shards.cache import Cache, CachedPart
 from shardkit.shards.foreign.part import open_tars
 from shardkit.shards.format.index import checksum
 from shardkit.shards.format.part import AGAIN, Members, NativePart, Part, Recorder
-from shardkit.shards.locate import Data, Location, find
+from shardkit.shards.locate import Data, Found, Location, find
 
 
 class Catalog:
@@ -52,7 +52,7 @@ class Catalog:
         part, block, member = self.locate(sample)
         where = part.describe(block, member)
         key, filename = part.layout.identify(data) if data is not None else (None, None)
-        if key is not None and ", key " not in where:
+        if key is not None:
             where += f", key {key}"
         return f"{where} (from {filename!r})" if filename else where
 
@@ -82,11 +82,14 @@ def open_catalog(
     if cache is None and cache_size is not None:
         raise OptionError("cache_size needs cache, the folder to keep the blocks in.")
     kept = None if cache is None else Cache(cache, cache_size)
-    folders, tars = find(data, storage_options)
-    parts: list[Part] = [NativePart(folder) for folder in folders]
-    if tars:
-        parts.append(open_tars(tars))
+    parts = open_parts(find(data, storage_options))
     return Catalog(parts if kept is None else [CachedPart(part, kept) for part in parts])
+
+
+def open_parts(found: Found) -> list[Part]:
+    """A part for each dataset, then one for all the foreign tars."""
+    folders, tars = found
+    return [*map(NativePart, folders), *([open_tars(tars)] if tars else [])]
 
 
 def _refuse_disagreement(first: Part, other: Part) -> None:

@@ -22,6 +22,7 @@ from shardkit.storage.urls import is_web, local_path, redact, split_query
 
 Location = str | os.PathLike[str]
 Data = Location | Sequence[Location]
+Found = tuple[list[Folder], list[Tar]]  # the folders with a manifest, and the foreign tars
 
 TAR_SUFFIXES = (".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz", ".tar.zst")
 _PICTURES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm", ".avif")
@@ -34,15 +35,17 @@ _FOLDERS_LOOKED_IN = 24
 class NoShardsError(ShardkitError):
     """A place holds neither a manifest nor tars. It may still be a folder of images."""
 
+    finding = ""  # what the place holds, without the advice
+
 
 class SplitsError(ShardkitError):
     """A place holds several datasets, each in a folder of its own."""
 
-    splits: Sequence[str] = ()
+    splits: dict[str, Folder]  # by subfolder
 
 
-def find(data: Data, storage_options: Mapping[str, Any] | None) -> tuple[list[Folder], list[Tar]]:
-    """The folders with a manifest and the foreign tars, each in the order given."""
+def find(data: Data, storage_options: Mapping[str, Any] | None) -> Found:
+    """The datasets and the tars that `data` names, each in the order given."""
     locations = [data] if isinstance(data, str | os.PathLike) else data
     if not isinstance(locations, Sequence) or not all(isinstance(x, str | os.PathLike) for x in locations):
         raise OptionError(
@@ -61,7 +64,17 @@ def find(data: Data, storage_options: Mapping[str, Any] | None) -> tuple[list[Fo
                 f"{name} is given twice, so its samples would come twice an epoch. Give it once."
             )
         seen.add(real)
-    return [x for x in found if not isinstance(x, Tar)], [x for x in found if isinstance(x, Tar)]
+    return _by_kind(found)
+
+
+def open_splits(data: Data, storage_options: Mapping[str, Any] | None) -> dict[str, Found]:
+    """Like `find`, under the name "". One folder that holds several splits gives each under its own name."""
+    try:
+        return {"": find(data, storage_options)}
+    except SplitsError as error:
+        if not isinstance(data, str | os.PathLike) or (is_pattern(str(data)) and not os.path.exists(data)):
+            raise
+        return {name: _by_kind(_contents(folder)) for name, folder in error.splits.items()}
 
 
 def is_tar_name(name: str) -> bool:
@@ -70,6 +83,10 @@ def is_tar_name(name: str) -> bool:
 
 def is_pattern(text: str) -> bool:
     return bool(re.search(r"[*?]|\[.+\]|\{.*(,|\.\.).*\}", text))
+
+
+def _by_kind(found: Sequence[Folder | Tar]) -> Found:
+    return [x for x in found if not isinstance(x, Tar)], [x for x in found if isinstance(x, Tar)]
 
 
 class _Finder:
@@ -98,7 +115,7 @@ class _Finder:
 
     def _local(self, path: str) -> Sequence[Folder | Tar]:
         if os.path.isdir(path):
-            return contents(LocalFolder(path))
+            return _contents(LocalFolder(path))
         if not os.path.exists(path):
             raise ShardkitError(f"{LocalFolder(path).describe()} does not exist. Check the path.")
         parent, name = os.path.split(path)
@@ -129,7 +146,7 @@ class _Finder:
                 f"{folder.describe(MANIFEST_NAME)} does not exist. Check the URL. A web server cannot be "
                 "listed, so name tars with braces, as in train-{000..099}.tar."
             )
-        return contents(folder)
+        return _contents(folder)
 
     def _open(self, url: str) -> Folder:
         if url not in self._opened:
@@ -137,7 +154,7 @@ class _Finder:
         return self._opened[url]
 
 
-def contents(folder: Folder) -> Sequence[Folder | Tar]:
+def _contents(folder: Folder) -> Sequence[Folder | Tar]:
     """The dataset that a folder is, or its tars, or an error that says what it holds instead."""
     if _holds(folder):
         return [folder]
@@ -161,7 +178,7 @@ def contents(folder: Folder) -> Sequence[Folder | Tar]:
     if pictures > _FEW_PICTURES or (pictures and not tars and not holders):
         other = folder.describe("*.tar" if tars else holders[0]) if tars or holders else ""
         also = f" (for the shards that it also holds, give {other})" if other else ""
-        raise NoShardsError(f"{where} holds images, not shards{also}. Run: shardkit write {where} DEST")
+        raise _no_shards(f"{where} holds images, not shards{also}", f"Run: shardkit write {where} DEST")
     if tars:
         return tars
     if 0 < len(children) <= _MOST_SPLITS:
@@ -169,16 +186,22 @@ def contents(folder: Folder) -> Sequence[Folder | Tar]:
         found = in_parallel(lambda name: _is_dataset(folder.child(name)), children, folder.concurrency)
         holders = list(itertools.compress(children, list(found))) or holders
     if len(children) == 1 and holders == children:
-        return contents(folder.child(children[0]))
+        return _contents(folder.child(children[0]))
     if holders:
         raise _splits_error(folder, holders)
     if entries or children:
-        raise NoShardsError(
-            f"{where} holds no {MANIFEST_NAME} and no tars. Make shards with `shardkit write`."
+        raise _no_shards(
+            f"{where} holds no {MANIFEST_NAME} and no tars", "Make shards with `shardkit write`."
         )
     if isinstance(folder, LocalFolder):
-        raise NoShardsError(f"{where} is empty. Check the path, or make shards there with `shardkit write`.")
+        raise _no_shards(f"{where} is empty", "Check the path, or make shards there with `shardkit write`.")
     raise ShardkitError(f"There is nothing under {where}. Check the URL.")
+
+
+def _no_shards(finding: str, advice: str) -> NoShardsError:
+    error = NoShardsError(f"{finding}. {advice}")
+    error.finding = finding
+    return error
 
 
 def _splits_error(folder: Folder, splits: list[str]) -> SplitsError:
@@ -187,7 +210,7 @@ def _splits_error(folder: Folder, splits: list[str]) -> SplitsError:
         f"{folder.describe()} is not one dataset: it holds {some(splits, 12)}. Give one of them, such as "
         f"{example}, or a list of them."
     )
-    error.splits = splits
+    error.splits = {name: folder.child(name) for name in splits}
     return error
 
 

@@ -16,8 +16,7 @@ from shardkit.shards.foreign.part import ForeignPart
 from shardkit.shards.foreign.tar import Tar, concurrency_of
 from shardkit.shards.format.index import SAMPLE_ROW, index_name
 from shardkit.shards.format.part import NativePart
-from shardkit.shards.locate import Data, SplitsError, find
-from shardkit.storage import open_folder
+from shardkit.shards.locate import Data, open_splits
 from shardkit.storage.folder import Folder, TruncatedError
 from shardkit.storage.parallel import in_parallel
 
@@ -37,14 +36,10 @@ def verify(data: Data, storage_options: Mapping[str, Any] | None = None) -> Repo
     """Damage is listed. What stops the check itself, such as a refused key, is raised."""
     report, tars = Report(), list[Tar]()
     for location in [data] if isinstance(data, str | os.PathLike) else data:
-        try:
-            folders, found = find(location, storage_options)
-        except SplitsError as error:
-            top = open_folder(location, storage_options)
-            folders, found = find([top.describe(name) for name in error.splits], storage_options)
-        tars += found
-        for folder in folders:
-            _verify_folder(folder, report)
+        for folders, found in open_splits(location, storage_options).values():
+            tars += found
+            for folder in folders:
+                _verify_folder(folder, report)
     if tars:
         _verify_tars(tars, report)
     report.damage = list(dict.fromkeys(report.damage))

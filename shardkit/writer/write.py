@@ -7,7 +7,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from shardkit.errors import OptionError, counted, warn
+from shardkit.errors import OptionError, SkippedWarning, counted, warn
 from shardkit.images.pillow import MAX_PIXELS
 from shardkit.native import warn_if_missing
 from shardkit.options import one_of, parse_bytes, whole_number
@@ -114,5 +114,7 @@ def write(
         job = survey(found, options, seed, spool)
         summary = Run(found, job, recipe, crew, destination, shard_size, on_error == "skip").complete()
     if summary.skipped:
-        warn(f"Skipped {counted(len(summary.skipped), 'bad sample')}; the summary lists them.")
+        warn(
+            f"Skipped {counted(len(summary.skipped), 'bad sample')}; the summary lists them.", SkippedWarning
+        )
     return summary

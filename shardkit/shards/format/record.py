@@ -38,7 +38,7 @@ class Layout(Protocol):
         """At least the wanted fields. Raises `DamageError` with the cause alone; callers add the place."""
 
     def identify(self, data: memoryview) -> tuple[str | None, str | None]:
-        """The key and the source file's name, as far as they can be read from bytes that may be damaged."""
+        """The key, unless `Part.describe` gives it, and the source file's name. The bytes may be damaged."""
 
 
 def sample_key(position: int) -> str:
@@ -132,12 +132,10 @@ class NativeLayout:
             raise DamageError(f"its members cannot be read ({error})") from None
 
     def identify(self, data: memoryview) -> tuple[str | None, str | None]:
-        key = bytes(data[:100]).partition(b".")[0]
         try:
-            filename = str(self._unpack(_members(data)[b"mp"], ())["filename"])
+            return None, str(self._unpack(_members(data)[b"mp"], ())["filename"])
         except (ValueError, TypeError, KeyError, struct.error, msgpack.UnpackException):
-            filename = None
-        return key.decode() if key.isdigit() else None, filename
+            return None, None
 
     def _unpack(self, body: memoryview, wanted: Collection[str]) -> dict[str, Any]:
         values = dict(msgpack.unpackb(body, strict_map_key=False))

@@ -24,10 +24,9 @@ from shardkit.shards.format.index import Rows
 from shardkit.shards.format.manifest import MANIFEST_NAME
 from shardkit.shards.format.names import JOB_NAME
 from shardkit.shards.format.part import NativePart
-from shardkit.shards.locate import NoShardsError, SplitsError, find, is_pattern, is_tar_name
+from shardkit.shards.locate import NoShardsError, SplitsError, find, is_pattern, is_tar_name, open_splits
 from shardkit.sources.files.naming import family, split_of_file
 from shardkit.sources.sample import FileRange, Problem, Sample, Source
-from shardkit.storage import open_folder
 from shardkit.storage.folder import Folder
 from shardkit.storage.local import LocalFolder
 from shardkit.storage.parallel import in_parallel
@@ -64,17 +63,12 @@ def is_tars(source: Any) -> bool:
 def read_tars(source: Any, *, spool: Path, storage_options: Mapping[str, Any] | None = None) -> Source:
     """Remote and compressed tars are first copied into `spool`, since writing reads them in a new order."""
     try:
-        places = {"": find(source, storage_options)}
+        places = open_splits(source, storage_options)
     except NoShardsError as error:
         raise ShardkitError(
-            f"{str(error).partition('. ')[0]}. A source in an object store must be tars or a shardkit "
+            f"{error.finding}. A source in an object store must be tars or a shardkit "
             "dataset: copy other files to a disk first."
         ) from None
-    except SplitsError as error:
-        if not isinstance(source, str | os.PathLike) or is_pattern(os.fspath(source)):
-            raise
-        top = open_folder(source, storage_options)
-        places = {name: find(top.describe(name), storage_options) for name in error.splits}
     reader = _Reader(spool)
     if "" in places and not places[""][0]:
         tars = places[""][1]

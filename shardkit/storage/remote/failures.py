@@ -29,6 +29,7 @@ class Failure(NamedTuple):
     code: str = ""
     transient: bool = False
     unreachable: bool = False  # no connection was made
+    misdirected: bool = False  # the bucket is in another region
     region: str = ""  # where the server says that the bucket is
 
     @property
@@ -39,17 +40,13 @@ class Failure(NamedTuple):
     def expired(self) -> bool:
         return self.code in _EXPIRED
 
-    @property
-    def misdirected(self) -> bool:
-        return self.cause == _REGION
-
 
 def diagnose(error: BaseException) -> Failure:
     text = str(error)
     if status := _find(r"non-2xx status code: (\d{3})", text):
         return _answer(int(status), _find(r"<Code>(\w+)</Code>", text), text)
     if "BareRedirect" in text:
-        return Failure(_REGION, 301)
+        return Failure(_REGION, 301, misdirected=True)
     if "NotPartial" in text or "RangeNotSupported" in text:
         return Failure("the server does not answer range requests. Download the files, or use another server")
     if "CredentialsError" in text:
@@ -77,7 +74,7 @@ def diagnose(error: BaseException) -> Failure:
 def _answer(status: int, code: str, text: str) -> Failure:
     region = _find(r"<Region>([\w-]+)</Region>", text)
     if code in ("AuthorizationHeaderMalformed", "IllegalLocationConstraintException", "PermanentRedirect"):
-        return Failure(_REGION, status, code, region=region)
+        return Failure(_REGION, status, code, misdirected=True, region=region)
     if code in _BY_CODE:
         return Failure(_BY_CODE[code], status, code)
     if status in (401, 403):
