@@ -65,3 +65,8 @@ class Folder(Protocol):
 
     def remove(self, name: str) -> None:
         """Delete a file, if it exists."""
+
+
+def write_file(folder: Folder, name: str, data: bytes) -> None:
+    with folder.create(name) as file:
+        file.write(data)

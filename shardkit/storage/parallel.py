@@ -1,12 +1,11 @@
 """Many reads at once, in order, with a progress bar where a person is waiting."""
 
-import itertools
 import threading
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+from shardkit.executors import ordered_map
 from shardkit.storage import cancel
 
 T = TypeVar("T")
@@ -20,7 +19,7 @@ def in_parallel(work: Callable[[T], R], items: Sequence[T], threads: int, title:
     class Bar(tqdm):
         monitor_interval = 0  # tqdm's monitor thread would outlive the work.
 
-    stop, waiting = threading.Event(), iter(items)
+    stop = threading.Event()
 
     def run(item: T) -> R:
         with cancel.scope(stop):
@@ -29,10 +28,7 @@ def in_parallel(work: Callable[[T], R], items: Sequence[T], threads: int, title:
     pool = ThreadPoolExecutor(threads, "shardkit-read")
     try:
         with Bar(desc=title, total=len(items), delay=1, leave=False, disable=None if title else True) as bar:
-            futures = deque(pool.submit(run, item) for item in itertools.islice(waiting, 2 * threads))
-            while futures:
-                result = futures.popleft().result()
-                futures.extend(pool.submit(run, item) for item in itertools.islice(waiting, 1))
+            for result in ordered_map(pool, run, items, ahead=2 * threads + 1):
                 bar.update()
                 yield result
     finally:

@@ -21,7 +21,7 @@ from shardkit.shards.format.names import (
     is_partial,
 )
 from shardkit.shards.format.side_files import splits_written
-from shardkit.storage.folder import Folder
+from shardkit.storage.folder import Folder, write_file
 from shardkit.storage.local import LocalFolder
 from shardkit.writer.job import Job
 
@@ -198,8 +198,7 @@ class Destination:
         return record if isinstance(record, dict) else {}
 
     def _put(self, place: str, record: dict[str, Any]) -> None:
-        with self.folder.create(join(place, JOB_NAME)) as file:
-            file.write(json.dumps(record).encode())
+        write_file(self.folder, join(place, JOB_NAME), json.dumps(record).encode())
 
     def _other_job(self, place: str, begun: dict[str, Any], record: dict[str, Any]) -> ShardkitError:
         before = begun.get("options", record["options"])

@@ -15,10 +15,9 @@ from shardkit.fields.kinds import Kind
 from shardkit.shards.format.index import BLOCKS_NAME, SAMPLE_ROW, Rows, checksum, cut_blocks, index_name
 from shardkit.shards.format.manifest import ImageSummary, Manifest, Shard, fingerprint
 from shardkit.shards.format.names import receipt_name, shard_name
-from shardkit.shards.format.record import sample_key
-from shardkit.shards.format.tar import TRAILER, pack, packed_length
+from shardkit.shards.format.record import TRAILER, pack, packed_length, sample_key
 from shardkit.sources.sample import Problem
-from shardkit.storage.folder import Folder
+from shardkit.storage.folder import Folder, write_file
 from shardkit.writer.prepare import Prepared
 
 _COMMON = 5
@@ -132,7 +131,7 @@ class Packer:
         """Write all that the manifest vouches for, and return it."""
         self._check_still_ours()
         blocks = b"".join(rows.tobytes() for rows in self._blocks)
-        put(self.folder, BLOCKS_NAME, blocks)
+        write_file(self.folder, BLOCKS_NAME, blocks)
         counts = [self.tally.classes[number] for number in range(len(classes))]
         return Manifest(
             classes, counts, fields, self.shards, self.tally.images(), fingerprint(blocks, classes, fields)
@@ -158,19 +157,14 @@ class Packer:
     def _finish(self, opened: contextlib.ExitStack, number: int, rows: Rows, size: int, tally: Tally) -> None:
         with opened:
             self._check_still_ours()
-            put(self.folder, index_name(shard_name(number)), rows.tobytes())
+            write_file(self.folder, index_name(shard_name(number)), rows.tobytes())
             receipt = {"size": size, "index": checksum(rows.tobytes()), "tally": tally.to_plain()}
-            put(self.folder, receipt_name(number), json.dumps(receipt).encode())
+            write_file(self.folder, receipt_name(number), json.dumps(receipt).encode())
 
     def _count(self, rows: Rows, size: int, tally: Tally) -> None:
         self._blocks.append(cut_blocks(rows, len(self.shards)))
         self.shards.append(Shard(shard_name(len(self.shards)), len(rows), size))
         self.tally.merge(tally)
-
-
-def put(folder: Folder, name: str, data: bytes) -> None:
-    with folder.create(name) as file:
-        file.write(data)
 
 
 def _next_sample(results: Iterator[Prepared | Problem], tally: Tally) -> Prepared | None:

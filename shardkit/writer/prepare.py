@@ -14,8 +14,7 @@ from shardkit.errors import DamageError, ShardkitError
 from shardkit.fields.kinds import Kind
 from shardkit.fields.move import Frame
 from shardkit.images.jpeg import JPEG_LIBRARY, unrotated_size
-from shardkit.shards.format.record import to_members
-from shardkit.shards.format.tar import MAX_MEMBER
+from shardkit.shards.format.record import MAX_MEMBER, to_members
 from shardkit.sources.sample import FileRange, Problem, Sample
 from shardkit.writer.annotations import draw_masks, place
 from shardkit.writer.image import read_frame, store_picture

@@ -13,7 +13,7 @@ from shardkit.cores import usable_cores
 from shardkit.errors import OptionError
 from shardkit.executors import as_executor, ordered_map, parallelism
 from shardkit.options import whole_number
-from shardkit.shards.format.tar import packed_length
+from shardkit.shards.format.record import packed_length
 from shardkit.writer.job import Job, Split
 from shardkit.writer.prepare import Item, Prepared
 

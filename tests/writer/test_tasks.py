@@ -11,7 +11,7 @@ import pytest
 import shardkit as sk
 from shardkit.cli import main
 from shardkit.storage.local import LocalFolder
-from shardkit.writer import run
+from shardkit.writer import write
 from tests.writer.samples import contents, make_photos, picture
 
 OPTIONS = {"resize": 32, "shard_size": "40kB"}
@@ -77,7 +77,7 @@ def test_a_bad_image_on_a_worker_is_named(client, photos, dest):
 
 
 def test_workers_with_other_encoders_are_refused(client, photos, dest, monkeypatch):
-    monkeypatch.setattr(run, "encoders", lambda: "Pillow 1.0")
+    monkeypatch.setattr(write, "encoders", lambda: "Pillow 1.0")
     with pytest.raises(sk.ShardkitError, match=r"Pillow 1\.0.*same versions"):
         sk.write(photos, dest, executor=client)
 

@@ -19,7 +19,7 @@ from shardkit.shards.foreign.members import Trait
 from shardkit.shards.foreign.scan import scan
 from shardkit.shards.foreign.tar import Tar
 from shardkit.shards.format.index import BLOCK_ROW, SAMPLE_ROW, Rows, checksum, cut_blocks
-from shardkit.storage.folder import Entry, Folder, ReplacedError, RequestError
+from shardkit.storage.folder import Entry, Folder, ReplacedError, RequestError, write_file
 from shardkit.storage.local import LocalFolder
 from shardkit.storage.lock import locked
 
@@ -96,8 +96,7 @@ def save_index(tar: Tar) -> TarIndex:
     entry = tar.entry or tar.folder.stat(tar.name)
     data = build(tar, entry)
     index = _cache(tar, entry, data)
-    with tar.folder.create(tar.name + SUFFIX) as file:
-        file.write(data)
+    write_file(tar.folder, tar.name + SUFFIX, data)
     return index
 
 
@@ -175,8 +174,7 @@ def _cached(tar: Tar, entry: Entry, home: tuple[Folder, str]) -> TarIndex | None
 def _cache(tar: Tar, entry: Entry, data: bytes) -> TarIndex:
     index, (folder, name) = parse(tar, data), _cache_home(tar, entry)
     try:
-        with folder.create(name) as file:
-            file.write(data)
+        write_file(folder, name, data)
     except ShardkitError:
         warn_once(
             f"Cannot keep indexes in {folder.describe()}, so the tars are scanned at each start. Run "

@@ -19,6 +19,14 @@ _OBJECT_TYPES = {Kind.OBJECT_CLASS: np.int64, Kind.OBJECT_INT: np.int64, Kind.OB
 _PLAIN = frozenset(kind for kind in Kind if not kind.geometric and kind not in _OBJECT_TYPES)
 _ARRAYS = (Kind.ARRAY, Kind.TENSOR)
 _name_and_size = struct.Struct("32s92x11s").unpack_from  # Our names are short.
+_TAR_BLOCK = 512
+TRAILER = bytes(2 * _TAR_BLOCK)
+MAX_MEMBER = 8**11 - 1
+# The parts of a USTAR header that are the same for every member, in every run.
+_OWNER = b"0000644\0" + b"0000000\0" * 2  # mode, user and group
+_TIME = b"00000000000\0"
+_REST = (b"0" + bytes(100) + b"ustar\x0000").ljust(_TAR_BLOCK - 156, b"\0")  # a regular file
+_FIXED_SUM = sum(_OWNER + _TIME + b" " * 8 + _REST)
 
 
 class Record(NamedTuple):
@@ -70,6 +78,29 @@ def to_members(fields: Mapping[str, Kind], values: Mapping[str, Any]) -> dict[st
         Image.fromarray(values["mask"]).save(png, "PNG", compress_level=3)
         members["mask.png"] = png.getvalue()
     return members
+
+
+def pack(key: str, members: Mapping[str, bytes]) -> bytes:
+    """One sample, headers and padding included. `tarfile` is too slow for the one thread that packs."""
+    parts: list[bytes] = []
+    for extension, body in members.items():
+        name, size = f"{key}.{extension}".encode(), b"%011o\0" % len(body)
+        check = b"%06o\0 " % (_FIXED_SUM + sum(name) + sum(size))
+        parts += (
+            name.ljust(100, b"\0"),
+            _OWNER,
+            size,
+            _TIME,
+            check,
+            _REST,
+            body,
+            bytes(-len(body) % _TAR_BLOCK),
+        )
+    return b"".join(parts)
+
+
+def packed_length(members: Mapping[str, bytes]) -> int:
+    return sum(_TAR_BLOCK + len(body) + -len(body) % _TAR_BLOCK for body in members.values())
 
 
 def to_arrays(
