@@ -15,13 +15,13 @@ import numpy as np
 from shardkit.errors import DamageError, OptionError, ShardkitError, warn_once
 from shardkit.options import parse_bytes
 from shardkit.shards.format.index import BLOCK_BYTES, SAMPLE_ROW, Rows, checksum
-from shardkit.shards.format.part import Allocate, Members, Part, Recorder, read_rows
+from shardkit.shards.format.part import Allocate, FetchBuffer, Members, Part, read_rows
 from shardkit.storage.local import LocalFolder
 from shardkit.storage.lock import locked
 from shardkit.storage.urls import local_path, redact
 
 _SPARE_SHARE, _SPARE_BYTES = 0.1, 10 << 30  # With no limit given, the lesser of these stays free.
-_SEAL = 8
+_CHECKSUM_BYTES = 8
 
 
 class Cache:
@@ -98,13 +98,13 @@ class CachedPart:
 
     def fetch(self, block: int, members: Members, allocate: Allocate) -> Rows:
         name, count = f"{self.fingerprint}/{block}", int(self.counts[block])
-        buffer = Recorder(allocate)
+        buffer = FetchBuffer(allocate)
         if (rows := self._cached(name, count, members, buffer)) is not None:
             return rows
         if buffer.view is None and not self._cache.has_room(name):
             return self.part.fetch(block, members, allocate)
         direct = buffer.view is None and len(members) == count
-        whole = buffer if direct else Recorder()
+        whole = buffer if direct else FetchBuffer()
         try:
             rows = self.part.fetch(block, np.arange(count), whole)
         except DamageError:
@@ -112,25 +112,27 @@ class CachedPart:
                 raise
             return self.part.fetch(block, members, allocate)  # The wanted samples may still be there.
         assert whole.view is not None
-        if _sound(rows, whole.view):
+        if _checksums_match(rows, whole.view):
             # Packed end to end, an entry is the same whatever kind of storage it came from.
             packed, body = _packed(rows, whole.view)
-            packed["offset"] += _SEAL + rows.nbytes
-            self._cache.store(name, _seal(name, packed.tobytes()) + packed.tobytes(), body)
+            packed["offset"] += _CHECKSUM_BYTES + rows.nbytes
+            self._cache.store(name, _entry_checksum(name, packed.tobytes()) + packed.tobytes(), body)
         if direct:
             return rows
         rows, body = _packed(rows[members], whole.view)
         (buffer.view if buffer.view is not None else allocate(len(body)))[: len(body)] = body
         return rows
 
-    def _cached(self, name: str, count: int, members: Members, buffer: Recorder) -> Rows | None:
-        head, folder = bytearray(_SEAL + count * SAMPLE_ROW.itemsize), self._cache.folder
+    def _cached(self, name: str, count: int, members: Members, buffer: FetchBuffer) -> Rows | None:
+        head, folder = bytearray(_CHECKSUM_BYTES + count * SAMPLE_ROW.itemsize), self._cache.folder
         try:
             folder.read_into(name, 0, memoryview(head))
-            if head[:_SEAL] != _seal(name, bytes(head[_SEAL:])):
+            if head[:_CHECKSUM_BYTES] != _entry_checksum(name, bytes(head[_CHECKSUM_BYTES:])):
                 return None
-            rows = read_rows(folder, name, np.frombuffer(head, SAMPLE_ROW, offset=_SEAL)[members], buffer)
-            if buffer.view is not None and _sound(rows, buffer.view):
+            rows = read_rows(
+                folder, name, np.frombuffer(head, SAMPLE_ROW, offset=_CHECKSUM_BYTES)[members], buffer
+            )
+            if buffer.view is not None and _checksums_match(rows, buffer.view):
                 return rows
         except ShardkitError:
             if buffer.view is None:
@@ -139,12 +141,12 @@ class CachedPart:
         return None
 
 
-def _seal(name: str, rows: bytes) -> bytes:
+def _entry_checksum(name: str, rows: bytes) -> bytes:
     """Ties the rows to the entry's name, so that an entry in the wrong place is a miss."""
-    return checksum(name.encode() + rows).to_bytes(_SEAL, "little")
+    return checksum(name.encode() + rows).to_bytes(_CHECKSUM_BYTES, "little")
 
 
-def _sound(rows: Rows, data: memoryview) -> bool:
+def _checksums_match(rows: Rows, data: memoryview) -> bool:
     return all(checksum(data[at : at + length]) == expected for at, length, expected in rows.tolist())
 
 

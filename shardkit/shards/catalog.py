@@ -10,7 +10,7 @@ from shardkit.errors import DamageError, OptionError, ShardkitError, some, warn
 from shardkit.shards.cache import Cache, CachedPart
 from shardkit.shards.foreign.part import open_tars
 from shardkit.shards.format.index import checksum
-from shardkit.shards.format.part import AGAIN, Members, NativePart, Part, Recorder
+from shardkit.shards.format.part import REPAIR_ADVICE, FetchBuffer, Members, NativePart, Part
 from shardkit.shards.locate import Data, Found, Location, find
 
 
@@ -57,7 +57,7 @@ class Catalog:
         return f"{where} (from {filename!r})" if filename else where
 
     def damage(self, sample: int, cause: object, data: memoryview | None = None) -> DamageError:
-        return DamageError(f"{self.describe(sample, data)}: {str(cause).rstrip('.')}. {AGAIN}")
+        return DamageError(f"{self.describe(sample, data)}: {str(cause).rstrip('.')}. {REPAIR_ADVICE}")
 
 
 def check_sample(data: memoryview, expected: int) -> None:
@@ -67,7 +67,7 @@ def check_sample(data: memoryview, expected: int) -> None:
 
 def read_block(part: Part, block: int, members: Members | None = None) -> list[tuple[memoryview, int]]:
     """The bytes and the expected checksum of some of a block's samples, or of all."""
-    buffer = Recorder()
+    buffer = FetchBuffer()
     rows = part.fetch(block, np.arange(part.counts[block]) if members is None else members, buffer)
     return [(buffer.sample(at, length), expected) for at, length, expected in rows.tolist()]
 

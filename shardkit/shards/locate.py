@@ -25,21 +25,21 @@ Data = Location | Sequence[Location]
 Found = tuple[list[Folder], list[Tar]]  # the folders with a manifest, and the foreign tars
 
 TAR_SUFFIXES = (".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz", ".tar.zst")
-_PICTURES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm", ".avif")
-_FEW_PICTURES = 3  # as a dataset's card has; more make it a folder of images, whatever tars lie in it
+_IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm", ".avif")
+_FEW_IMAGES = 3  # as a dataset's card has; more make it a folder of images, whatever tars lie in it
 _MOST_NAMES = 1_000_000
 _MOST_SPLITS = 1000
 _FOLDERS_LOOKED_IN = 24
 
 
 class NoShardsError(ShardkitError):
-    """A place holds neither a manifest nor tars. It may still be a folder of images."""
+    """A location holds neither a manifest nor tars. It may still be a folder of images."""
 
-    finding = ""  # what the place holds, without the advice
+    finding = ""  # what the location holds, without the advice
 
 
 class SplitsError(ShardkitError):
-    """A place holds several datasets, each in a folder of its own."""
+    """A location holds several datasets, each in a folder of its own."""
 
     splits: dict[str, Folder]  # by subfolder
 
@@ -54,11 +54,11 @@ def find(data: Data, storage_options: Mapping[str, Any] | None) -> Found:
         )
     if not locations or not all(map(os.fspath, locations)):
         raise OptionError("data is empty. Give at least one folder, URL or pattern of tars.")
-    finder = _Finder(storage_options)
-    found = [place for location in locations for place in finder.expand(os.fspath(location))]
+    expander = _Expander(storage_options)
+    found = [location for given in locations for location in expander.expand(os.fspath(given))]
     seen = set()
-    for place in found:
-        name = place.describe()
+    for location in found:
+        name = location.describe()
         if (real := name if "://" in name else os.path.realpath(name)) in seen:
             raise OptionError(
                 f"{name} is given twice, so its samples would come twice an epoch. Give it once."
@@ -89,7 +89,7 @@ def _by_kind(found: Sequence[Folder | Tar]) -> Found:
     return [x for x in found if not isinstance(x, Tar)], [x for x in found if isinstance(x, Tar)]
 
 
-class _Finder:
+class _Expander:
     def __init__(self, storage_options: Mapping[str, Any] | None) -> None:
         self._options = storage_options
         self._opened: dict[str, Folder] = {}
@@ -128,7 +128,7 @@ class _Finder:
         ]
         if not paths:
             raise ShardkitError(f"No tar or folder matches {pattern}. Check the pattern.")
-        return [place for path in paths for place in self._local(path)]
+        return [location for path in paths for location in self._local(path)]
 
     def _remote(self, url: str, query: str) -> Sequence[Folder | Tar]:
         steps = url.rstrip("/").split("/")
@@ -158,10 +158,10 @@ def _contents(folder: Folder) -> Sequence[Folder | Tar]:
     """The dataset that a folder is, or its tars, or an error that says what it holds instead."""
     if _holds(folder):
         return [folder]
-    where, entries, pictures = folder.describe(), {}, 0
+    where, entries, images = folder.describe(), {}, 0
     for entry in folder.entries():
         entries[entry.name] = entry
-        if (pictures := pictures + _is_picture(entry.name)) > _FEW_PICTURES:
+        if (images := images + _is_image(entry.name)) > _FEW_IMAGES:
             break  # There may be millions more.
     if JOB_NAME in entries:
         raise ShardkitError(
@@ -173,10 +173,10 @@ def _contents(folder: Folder) -> Sequence[Folder | Tar]:
             f"{where} holds shards and no {MANIFEST_NAME}, so it may not be whole. Copy or write it again."
         )
     tars = [Tar(folder, name, entries[name]) for name in sorted(entries) if _is_visible_tar(name)]
-    children = [] if pictures > _FEW_PICTURES else _children(folder)
-    pictures, holders = _look_around(folder, pictures, children)
-    if pictures > _FEW_PICTURES or (pictures and not tars and not holders):
-        other = folder.describe("*.tar" if tars else holders[0]) if tars or holders else ""
+    children = [] if images > _FEW_IMAGES else _children(folder)
+    images, with_shards = _sample_subfolders(folder, images, children)
+    if images > _FEW_IMAGES or (images and not tars and not with_shards):
+        other = folder.describe("*.tar" if tars else with_shards[0]) if tars or with_shards else ""
         also = f" (for the shards that it also holds, give {other})" if other else ""
         raise _no_shards(f"{where} holds images, not shards{also}", f"Run: shardkit write {where} DEST")
     if tars:
@@ -184,11 +184,11 @@ def _contents(folder: Folder) -> Sequence[Folder | Tar]:
     if 0 < len(children) <= _MOST_SPLITS:
         # One that has lost its manifest is still a split, and opening it says what is wrong.
         found = in_parallel(lambda name: _is_dataset(folder.child(name)), children, folder.concurrency)
-        holders = list(itertools.compress(children, list(found))) or holders
-    if len(children) == 1 and holders == children:
+        with_shards = list(itertools.compress(children, list(found))) or with_shards
+    if len(children) == 1 and with_shards == children:
         return _contents(folder.child(children[0]))
-    if holders:
-        raise _splits_error(folder, holders)
+    if with_shards:
+        raise _splits_error(folder, with_shards)
     if entries or children:
         raise _no_shards(
             f"{where} holds no {MANIFEST_NAME} and no tars", "Make shards with `shardkit write`."
@@ -214,20 +214,20 @@ def _splits_error(folder: Folder, splits: list[str]) -> SplitsError:
     return error
 
 
-def _look_around(folder: Folder, pictures: int, children: list[str]) -> tuple[int, list[str]]:
-    """A count of pictures that stops early, and the subfolders that hold tars."""
-    holders, waiting = [], children[::-1]
+def _sample_subfolders(folder: Folder, images: int, children: list[str]) -> tuple[int, list[str]]:
+    """A count of images that stops early, and the subfolders that hold tars."""
+    with_shards, waiting = [], children[::-1]
     for _ in range(_FOLDERS_LOOKED_IN):
-        if not waiting or pictures > _FEW_PICTURES:
+        if not waiting or images > _FEW_IMAGES:
             break
         child = folder.child(path := waiting.pop())
         names = [entry.name for entry in itertools.islice(child.entries(), 1000)]
-        pictures += sum(map(_is_picture, names))
+        images += sum(map(_is_image, names))
         if any(map(_is_visible_tar, names)):
-            holders.append(path)
-        if pictures <= _FEW_PICTURES:
+            with_shards.append(path)
+        if images <= _FEW_IMAGES:
             waiting += [f"{path}/{name}" for name in _children(child)[::-1]]
-    return pictures, holders
+    return images, with_shards
 
 
 def _children(folder: Folder) -> list[str]:
@@ -238,8 +238,8 @@ def _is_dataset(folder: Folder) -> bool:
     return _holds(folder) or _holds(folder, BLOCKS_NAME)
 
 
-def _is_picture(name: str) -> bool:
-    return name.lower().endswith(_PICTURES) and not name.startswith(".")
+def _is_image(name: str) -> bool:
+    return name.lower().endswith(_IMAGE_SUFFIXES) and not name.startswith(".")
 
 
 def _is_visible_tar(name: str) -> bool:

@@ -24,7 +24,7 @@ _LONGEST_END = 1 << 20  # of the zeros after a shard's last sample
 
 
 @dataclass
-class Report:
+class VerifyReport:
     shards: int = 0
     samples: int = 0
     sound: int = 0  # samples that were read and found right
@@ -32,9 +32,9 @@ class Report:
     damage: list[str] = field(default_factory=list)
 
 
-def verify(data: Data, storage_options: Mapping[str, Any] | None = None) -> Report:
+def verify(data: Data, storage_options: Mapping[str, Any] | None = None) -> VerifyReport:
     """Damage is listed. What stops the check itself, such as a refused key, is raised."""
-    report, tars = Report(), list[Tar]()
+    report, tars = VerifyReport(), list[Tar]()
     for location in [data] if isinstance(data, str | os.PathLike) else data:
         for folders, found in open_splits(location, storage_options).values():
             tars += found
@@ -46,7 +46,7 @@ def verify(data: Data, storage_options: Mapping[str, Any] | None = None) -> Repo
     return report
 
 
-def _verify_folder(folder: Folder, report: Report) -> None:
+def _verify_folder(folder: Folder, report: VerifyReport) -> None:
     try:
         part = NativePart(folder)
     except DamageError as error:
@@ -86,7 +86,7 @@ def _check_files(part: NativePart, number: int) -> list[str]:
     return damage
 
 
-def _verify_tars(tars: list[Tar], report: Report) -> None:
+def _verify_tars(tars: list[Tar], report: VerifyReport) -> None:
     def index(tar: Tar) -> tuple[TarIndex | None, list[str]]:
         damage: list[str] = []
         try:
@@ -104,7 +104,7 @@ def _verify_tars(tars: list[Tar], report: Report) -> None:
         _check_blocks(Catalog([ForeignPart(indexes)]), report)
 
 
-def _check_blocks(catalog: Catalog, report: Report) -> None:
+def _check_blocks(catalog: Catalog, report: VerifyReport) -> None:
     report.samples += catalog.samples
     threads = max(catalog.parts[0].concurrency, min(16, os.cpu_count() or 1))
     blocks = range(len(catalog.counts))

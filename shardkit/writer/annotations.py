@@ -41,7 +41,7 @@ def draw_masks(sample: Sample, frame: Frame) -> tuple[dict[str, Any], bool]:
             raise error from None
 
 
-def place(
+def fit_annotations(
     sample: Sample, fields: Mapping[str, Kind], frame: Frame, size: tuple[int, int], events: Counter[str]
 ) -> dict[str, Any]:
     """The sample's values for a record whose image is upright and has this size."""

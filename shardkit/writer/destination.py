@@ -23,17 +23,17 @@ from shardkit.shards.format.names import (
 from shardkit.shards.format.side_files import splits_written
 from shardkit.storage.folder import Folder, write_file
 from shardkit.storage.local import LocalFolder
-from shardkit.writer.job import Job
+from shardkit.writer.job import WriteJob
 
 
 class Destination:
-    """Every folder that a job writes to holds its job file until the manifests are in place."""
+    """Every folder that a job writes to holds its job file until the manifests are written."""
 
     def __init__(self, folder: Folder, *, overwrite: bool) -> None:
         self.folder = folder
         self._overwrite = overwrite
         self._run = uuid.uuid4().hex
-        self._places: list[str] = []
+        self._split_dirs: list[str] = []
         self._existed = not isinstance(folder, LocalFolder) or folder.path.exists()
 
     def refuse_if_taken(self) -> None:
@@ -51,61 +51,61 @@ class Destination:
     def refuse_if_inside(self, roots: Iterable[Path], splits: Iterable[str]) -> None:
         if not isinstance(self.folder, LocalFolder):
             return
-        for place in {"", *splits}:
-            path = (self.folder.path / place).resolve()
+        for split_dir in {"", *splits}:
+            path = (self.folder.path / split_dir).resolve()
             for root in roots:
                 # Tars are sources too, and those in the destination could be taken for an old dataset.
                 holder = root.resolve().parent if is_output(root.name) else root.resolve()
                 if path == holder or path.is_relative_to(root.resolve()):
                     raise ShardkitError(
-                        f"The destination {self.folder.describe(place)} lies inside the source {root}. "
+                        f"The destination {self.folder.describe(split_dir)} lies inside the source {root}. "
                         "Choose a folder outside it."
                     )
 
-    def claim(self, job: Job, roots: Iterable[Path], rehearse: Callable[[], None]) -> None:
-        """`rehearse` runs before any shard is removed, and raises if the source would not be written."""
-        self._places = list(dict.fromkeys(["", *(split.name for split in job.splits)]))
-        record = {"options": job.options, "source": job.source, "folders": self._places, "run": self._run}
+    def claim(self, job: WriteJob, roots: Iterable[Path], dry_run: Callable[[], None]) -> None:
+        """`dry_run` runs before any shard is removed, and raises if the source would not be written."""
+        self._split_dirs = list(dict.fromkeys(["", *(split.name for split in job.splits)]))
+        record = {"options": job.options, "source": job.source, "folders": self._split_dirs, "run": self._run}
         record = json.loads(json.dumps(record))
         begun = self._record("")
         if begun == {} and all(basename(name) == JOB_NAME for name in self._names()):
             begun = record  # A kill or a full disk cut the claim itself short.
         if begun is not None and all(begun.get(key) == record[key] for key in ("options", "source")):
-            self._refuse_strangers(record)
+            self._refuse_other_jobs(record)
         elif self._overwrite:
-            self._clear(begun, roots, rehearse)
+            self._clear(begun, roots, dry_run)
         elif begun is not None:
             raise self._other_job("", begun, record)
         else:
             self.refuse_if_taken()
-            for place in self._places:
-                if not self.folder.child(place).claim(JOB_NAME, json.dumps(record).encode()):
-                    raise self._other_job(place, self._record(place) or {}, record)
+            for split_dir in self._split_dirs:
+                if not self.folder.child(split_dir).claim(JOB_NAME, json.dumps(record).encode()):
+                    raise self._other_job(split_dir, self._record(split_dir) or {}, record)
             return
-        for place in self._places:
-            self._put(place, record)
+        for split_dir in self._split_dirs:
+            self._put(split_dir, record)
         for name in self._names():
-            if is_partial(name) and dirname(name) in self._places:
+            if is_partial(name) and dirname(name) in self._split_dirs:
                 self.folder.remove(name)
 
-    def check_still_ours(self, place: str) -> None:
-        if not self._is_ours(place):
+    def check_still_ours(self, split_dir: str) -> None:
+        if not self._is_ours(split_dir):
             raise ShardkitError(
-                f"Another write has taken over {self.folder.describe(place)}, so this one stops. "
+                f"Another write has taken over {self.folder.describe(split_dir)}, so this one stops. "
                 "Run one write at a time for each destination."
             )
 
     def release(self) -> None:
         """The datasets are whole. Receipts go from the last, so that a kill here leaves a run to continue."""
         for name in sorted(self._names(), reverse=True):
-            if name.endswith(".receipt") and is_output(name) and dirname(name) in self._places:
+            if name.endswith(".receipt") and is_output(name) and dirname(name) in self._split_dirs:
                 self.folder.remove(name)
-        for place in reversed(self._places):
-            self.folder.remove(join(place, JOB_NAME))
+        for split_dir in reversed(self._split_dirs):
+            self.folder.remove(join(split_dir, JOB_NAME))
 
     def abandon(self) -> bool:
         """After a failure: with no shard finished, leave no trace. Returns whether there is work to keep."""
-        ours = [place for place in self._places if self._is_ours(place)]
+        ours = [split_dir for split_dir in self._split_dirs if self._is_ours(split_dir)]
         if not ours:
             return False
         names = [name for name in self._names() if is_output(name) and dirname(name) in ours]
@@ -116,29 +116,29 @@ class Destination:
             self._prune("")
         return False
 
-    def _is_ours(self, place: str) -> bool:
-        return (self._record(place) or {}).get("run") == self._run
+    def _is_ours(self, split_dir: str) -> bool:
+        return (self._record(split_dir) or {}).get("run") == self._run
 
-    def _refuse_strangers(self, record: dict[str, Any]) -> None:
-        for place in self._places[1:]:
-            found = self._record(place)
+    def _refuse_other_jobs(self, record: dict[str, Any]) -> None:
+        for split_dir in self._split_dirs[1:]:
+            found = self._record(split_dir)
             if found and found.get("source") != record["source"] and not self._overwrite:
-                raise self._other_job(place, found, record)
+                raise self._other_job(split_dir, found, record)
 
     def _clear(
-        self, begun: dict[str, Any] | None, roots: Iterable[Path], rehearse: Callable[[], None]
+        self, begun: dict[str, Any] | None, roots: Iterable[Path], dry_run: Callable[[], None]
     ) -> None:
         names = self._names()
         old = self._written(names, begun or {})
         for name in sorted(names - old):
-            if is_output(name) and dirname(name) in self._places:
+            if is_output(name) and dirname(name) in self._split_dirs:
                 raise ShardkitError(
                     f"{self.folder.describe(name)} is not part of a dataset that shardkit wrote, and a write "
                     "could replace it. Move it, or choose another destination."
                 )
         self.refuse_if_inside(roots, {dirname(name) for name in old})
         if any(name.endswith(".tar") for name in old):
-            rehearse()
+            dry_run()
         # Once the manifests are gone, only this list tells a later run which files are shardkit's.
         self._put("", {"leftovers": sorted(old), "run": self._run})
         self._remove(old - {JOB_NAME})
@@ -147,24 +147,24 @@ class Destination:
         """The files of the dataset that is here, whole or not. Datasets in other subfolders are not its."""
         outputs = {name for name in names if is_output(name) or is_partial(name)}
         old = outputs & set(map(str, begun.get("leftovers", ())))
-        places = {*self._places, *map(str, begun.get("folders", ()))}
+        split_dirs = {*self._split_dirs, *map(str, begun.get("folders", ()))}
         if TIMM_NAME in names and (splits := splits_written(self.folder.read(TIMM_NAME))) is not None:
-            places.update(splits)
+            split_dirs.update(splits)
             old |= names & {TIMM_NAME, HUGGING_FACE_NAME}
-        for place in places:
-            here = {name for name in outputs if dirname(name) == place}
-            if place in begun.get("folders", ()) or (place and join(place, JOB_NAME) in here):
+        for split_dir in split_dirs:
+            here = {name for name in outputs if dirname(name) == split_dir}
+            if split_dir in begun.get("folders", ()) or (split_dir and join(split_dir, JOB_NAME) in here):
                 old |= here
-            elif join(place, MANIFEST_NAME) in here:
-                listed = self._listed(place, here)
+            elif join(split_dir, MANIFEST_NAME) in here:
+                listed = self._listed(split_dir, here)
                 old |= here & {
-                    join(place, name) for name in (*FIXED_NAMES, *listed, *map(index_name, listed))
+                    join(split_dir, name) for name in (*FIXED_NAMES, *listed, *map(index_name, listed))
                 }
             old |= {name for name in here if is_partial(name) or basename(name) == JOB_NAME}
         return old
 
-    def _listed(self, place: str, here: set[str]) -> list[str]:
-        name = join(place, MANIFEST_NAME)
+    def _listed(self, split_dir: str, here: set[str]) -> list[str]:
+        name = join(split_dir, MANIFEST_NAME)
         try:
             return [s.url for s in parse_manifest(self.folder.read(name), self.folder.describe(name)).shards]
         except DamageError:  # Writing again is the cure for that, so go by the indexes.
@@ -177,30 +177,30 @@ class Destination:
         )
         for name in ordered:
             self.folder.remove(name)
-        for place in sorted({dirname(name) for name in ordered} - {""}, reverse=True):
-            self._prune(place)
+        for split_dir in sorted({dirname(name) for name in ordered} - {""}, reverse=True):
+            self._prune(split_dir)
 
-    def _prune(self, place: str) -> None:
+    def _prune(self, split_dir: str) -> None:
         if isinstance(self.folder, LocalFolder):
             with contextlib.suppress(OSError):
-                os.rmdir(self.folder.path / place)
+                os.rmdir(self.folder.path / split_dir)
 
     def _names(self) -> set[str]:
         return {entry.name for entry in self.folder.entries(recursive=True)}
 
-    def _record(self, place: str) -> dict[str, Any] | None:
+    def _record(self, split_dir: str) -> dict[str, Any] | None:
         try:
-            record = json.loads(self.folder.read(join(place, JOB_NAME)))
+            record = json.loads(self.folder.read(join(split_dir, JOB_NAME)))
         except MissingFileError:
             return None
         except ValueError:
             return {}
         return record if isinstance(record, dict) else {}
 
-    def _put(self, place: str, record: dict[str, Any]) -> None:
-        write_file(self.folder, join(place, JOB_NAME), json.dumps(record).encode())
+    def _put(self, split_dir: str, record: dict[str, Any]) -> None:
+        write_file(self.folder, join(split_dir, JOB_NAME), json.dumps(record).encode())
 
-    def _other_job(self, place: str, begun: dict[str, Any], record: dict[str, Any]) -> ShardkitError:
+    def _other_job(self, split_dir: str, begun: dict[str, Any], record: dict[str, Any]) -> ShardkitError:
         before = begun.get("options", record["options"])
         changes = [
             f"{name} was {before.get(name)!r} and is now {value!r}"
@@ -210,7 +210,7 @@ class Destination:
         if not changes and begun.get("source", record["source"]) != record["source"]:
             changes = ["the source, its classes or its splits have changed since"]
         return ShardkitError(
-            f"A different write has begun in {self.folder.describe(place)} and has not finished"
+            f"A different write has begun in {self.folder.describe(split_dir)} and has not finished"
             f"{': ' if changes else ''}{'; '.join(changes)}. Run that one again to finish it, choose another "
             "destination, or pass --overwrite to start afresh."
         )

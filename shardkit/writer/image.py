@@ -15,7 +15,7 @@ from shardkit.images.jpeg import build_index, check_length, decode_checked, enco
 from shardkit.images.pillow import check_pixels, open_image, orientation, to_array, turn_upright
 from shardkit.images.render import draft_factor, resize_natively
 from shardkit.images.view import View
-from shardkit.writer.options import DEFAULT_QUALITY, Recipe
+from shardkit.writer.options import DEFAULT_QUALITY, ImageOptions
 
 _KEPT = {"JPEG": "jpg", "MPO": "jpg", "PNG": "png", "WEBP": "webp"}
 _WANTED = {"jpeg": "jpg", "png": "png", "raw": "npy"}
@@ -23,7 +23,7 @@ _PNG_METADATA = (b"eXIf", b"Xtexif", b"Raw profile type exif", b"XML:com.adobe.x
 
 
 @dataclass
-class Picture:
+class StoredImage:
     extension: str
     data: bytes
     seek: bytes
@@ -33,42 +33,42 @@ class Picture:
     events: list[str]  # what happened to it, for the summary
 
 
-def read_frame(data: bytes, recipe: Recipe) -> Frame:
-    return _open(data, recipe)[0]
+def read_frame(data: bytes, options: ImageOptions) -> Frame:
+    return _open(data, options)[0]
 
 
-def store_picture(data: bytes, recipe: Recipe) -> Picture:
+def store_image(data: bytes, options: ImageOptions) -> StoredImage:
     """Raises `DamageError` with the cause alone."""
-    frame, found, image = _open(data, recipe)
-    size = recipe.size_for(*frame.upright)
+    frame, found, image = _open(data, options)
+    size = options.size_for(*frame.upright)
     events = [] if image is None else _losses(image)
     if frame.orientation != 1:
         events.append("rotated")
     if size != frame.upright:
         events.append("resized")
-    extension = _WANTED.get(recipe.encoding) or found or "png"
+    extension = _WANTED.get(options.encoding) or found or "png"
     as_it_is = frame.orientation == 1 and size == frame.upright
-    requantised = recipe.encoding == "jpeg" and recipe.quality is not None
+    requantised = options.encoding == "jpeg" and options.quality is not None
     if extension == found and as_it_is and not requantised:
         seek = build_index(data) if found == "jpg" else b""
         deep = not seek and _pixels(data, found, image).dtype != np.uint8
-        return Picture(extension, data, seek, frame, size, deep, events)
+        return StoredImage(extension, data, seek, frame, size, deep, events)
 
-    drafts = recipe.draft and found == "jpg"
+    drafts = options.draft and found == "jpg"
     scale = draft_factor(View.whole(*frame.upright).resized(*size, False)) if drafts else 1
     if scale == 1 or (pixels := _drafted(data, frame, size, scale)) is None:
         pixels = _resized(turn_upright(_pixels(data, found, image), frame.orientation), frame.upright, size)
     if extension == "jpg":
-        data = encode_jpeg(pixels, recipe.quality or DEFAULT_QUALITY)
+        data = encode_jpeg(pixels, options.quality or DEFAULT_QUALITY)
     elif extension == "npy":
         data = encode_npy(pixels)
     else:  # WebP too: a second lossy encoding of it would be a surprise.
         extension, data = "png", encode_png(pixels)
     seek = build_index(data) if extension == "jpg" else b""
-    return Picture(extension, data, seek, frame, size, pixels.dtype != np.uint8, [*events, "encoded"])
+    return StoredImage(extension, data, seek, frame, size, pixels.dtype != np.uint8, [*events, "encoded"])
 
 
-def _open(data: bytes, recipe: Recipe) -> tuple[Frame, str | None, Image.Image | None]:
+def _open(data: bytes, options: ImageOptions) -> tuple[Frame, str | None, Image.Image | None]:
     """The frame, the extension under which the bytes could be kept, and Pillow's image if it was needed."""
     image, found, turn = None, None, 1
     if data.startswith(NPY_MAGIC):
@@ -76,10 +76,10 @@ def _open(data: bytes, recipe: Recipe) -> tuple[Frame, str | None, Image.Image |
     elif size := unrotated_size(data):
         (height, width), found = size, "jpg"
     else:
-        image = open_image(data, page=recipe.page, max_pixels=sys.maxsize)
+        image = open_image(data, page=options.page, max_pixels=sys.maxsize)
         height, width, found = image.height, image.width, _KEPT.get(image.format or "")
     try:
-        check_pixels(height, width, recipe.max_pixels)
+        check_pixels(height, width, options.max_pixels)
     except DamageError as error:
         raise DamageError(f"{error}. If it is a real image, raise --max-pixels") from None
     if found == "jpg":

@@ -22,8 +22,8 @@ from shardkit.sources.sample import FileRange, Sample, Source
 from shardkit.writer.prepare import Item, read_image
 
 _MISSING = -1
-_SURVEYORS = 4  # On a network file system, each look at a file is a round trip.
-_RUN = 128
+_LISTING_THREADS = 4  # On a network file system, each digest_chunk at a file is a round trip.
+_LISTING_CHUNK = 128
 
 
 @dataclass
@@ -41,7 +41,7 @@ class Split:
 
 
 @dataclass
-class Job:
+class WriteJob:
     options: dict[str, Any]  # plain JSON
     source: str  # a digest of the samples, their files, the classes and the fields
     splits: list[Split]
@@ -59,31 +59,36 @@ class Job:
             yield Item(sample, None if length == _MISSING else length)
 
 
-def survey(source: Source, options: dict[str, Any], seed: int, spool: Path) -> Job:
+def plan_job(source: Source, options: dict[str, Any], seed: int, spool: Path) -> WriteJob:
     digest = xxhash.xxh3_128(repr(source.classes).encode())
     splits = []
-    with ThreadPoolExecutor(_SURVEYORS, "shardkit-survey") as threads:
+    with ThreadPoolExecutor(_LISTING_THREADS, "shardkit-list") as threads:
         for name, samples in source.splits.items():
             fields, lengths = source.fields_of(name), array("q")
             digest.update(repr((name, len(samples), fields)).encode())
-            runs = (range(len(samples))[start : start + _RUN] for start in range(0, len(samples), _RUN))
-            look = functools.partial(_look, samples, spool)
+            chunks = (
+                range(len(samples))[start : start + _LISTING_CHUNK]
+                for start in range(0, len(samples), _LISTING_CHUNK)
+            )
+            digest_chunk = functools.partial(_digest_chunk, samples, spool)
             with tqdm(total=len(samples), desc="listing", leave=False, disable=None, delay=1) as bar:
-                for run_digest, run_lengths in ordered_map(threads, look, runs, ahead=_SURVEYORS):
-                    digest.update(run_digest)
-                    lengths.extend(run_lengths)
-                    bar.update(len(run_lengths))
+                for chunk_digest, chunk_lengths in ordered_map(
+                    threads, digest_chunk, chunks, ahead=_LISTING_THREADS
+                ):
+                    digest.update(chunk_digest)
+                    lengths.extend(chunk_lengths)
+                    bar.update(len(chunk_lengths))
             if len(samples):
                 order = permutation(seed, 0, "write", len(samples))
                 splits.append(Split(name, fields, samples, lengths, order))
-    return Job(options, digest.hexdigest(), splits, spool)
+    return WriteJob(options, digest.hexdigest(), splits, spool)
 
 
-def _look(samples: Sequence[Sample], spool: Path, run: range) -> tuple[bytes, list[int]]:
+def _digest_chunk(samples: Sequence[Sample], spool: Path, chunk: range) -> tuple[bytes, list[int]]:
     """A digest, and the images' lengths. A file counts as unchanged while its size and its times are."""
     digest, lengths = xxhash.xxh3_128(), []
     stamp = functools.cache(_stamp)  # Samples of one tar come together.
-    for sample in map(samples.__getitem__, run):
+    for sample in map(samples.__getitem__, chunk):
         image = sample.image
         content: Any
         if isinstance(image, bytes) or _spooled(image, spool):
@@ -97,7 +102,7 @@ def _look(samples: Sequence[Sample], spool: Path, run: range) -> tuple[bytes, li
         lengths.append(length)
         # A mask's maker holds the size and time of the file that it will read.
         facts = (sample.filename, sample.values, sample.stated_size, sample.relative_boxes)
-        digest.update(_serial((facts, length, content)))
+        digest.update(_pickled((facts, length, content)))
     return digest.digest(), lengths
 
 
@@ -114,7 +119,7 @@ def _stamp(path: str) -> tuple[int, int, int] | None:
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-def _serial(value: Any) -> bytes:
+def _pickled(value: Any) -> bytes:
     """Bytes to hash, never to load."""
     out = io.BytesIO()
     pickler = pickle.Pickler(out, 4)

@@ -12,7 +12,7 @@ DEFAULT_QUALITY = 95
 
 
 @dataclass(frozen=True)
-class Recipe:
+class ImageOptions:
     """How each image is stored."""
 
     resize: int | tuple[int, int] | None
@@ -36,7 +36,9 @@ class Recipe:
         return (self.resize, long) if height <= width else (long, self.resize)
 
 
-def make_recipe(resize: Any, encoding: Any, quality: Any, page: Any, draft: Any, max_pixels: Any) -> Recipe:
+def check_image_options(
+    resize: Any, encoding: Any, quality: Any, page: Any, draft: Any, max_pixels: Any
+) -> ImageOptions:
     max_pixels = whole_number("max_pixels", max_pixels, 1)
     if isinstance(resize, tuple | list) and len(resize) == 2:
         resize = (whole_number("resize's height", resize[0], 1), whole_number("resize's width", resize[1], 1))
@@ -55,4 +57,4 @@ def make_recipe(resize: Any, encoding: Any, quality: Any, page: Any, draft: Any,
             raise OptionError(
                 f"quality is for JPEGs, and encoding {encoding!r} is lossless. Drop one of them."
             )
-    return Recipe(resize, encoding, quality, whole_number("page", page), bool(draft), max_pixels)
+    return ImageOptions(resize, encoding, quality, whole_number("page", page), bool(draft), max_pixels)

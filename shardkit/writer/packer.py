@@ -127,7 +127,7 @@ class Packer:
             finishing.result()
         self.tally.merge(tally)  # Samples that were skipped with none to follow them.
 
-    def describe(self, classes: list[str], fields: dict[str, Kind]) -> Manifest:
+    def make_manifest(self, classes: list[str], fields: dict[str, Kind]) -> Manifest:
         """Write all that the manifest vouches for, and return it."""
         self._check_still_ours()
         blocks = b"".join(rows.tobytes() for rows in self._blocks)

@@ -16,9 +16,9 @@ from shardkit.fields.move import Frame
 from shardkit.images.jpeg import JPEG_LIBRARY, unrotated_size
 from shardkit.shards.format.record import MAX_MEMBER, to_members
 from shardkit.sources.sample import FileRange, Problem, Sample
-from shardkit.writer.annotations import draw_masks, place
-from shardkit.writer.image import read_frame, store_picture
-from shardkit.writer.options import Recipe
+from shardkit.writer.annotations import draw_masks, fit_annotations
+from shardkit.writer.image import read_frame, store_image
+from shardkit.writer.options import ImageOptions
 
 Result = TypeVar("Result")
 _HEAD_BYTES = 32 << 10
@@ -46,7 +46,7 @@ def encoders() -> str:
 
 @dataclass(frozen=True)
 class Preparer:
-    recipe: Recipe
+    options: ImageOptions
     fields: Mapping[str, Kind]
     encoders: str
 
@@ -62,7 +62,7 @@ class Preparer:
         """Hold each sample's annotations against its image's header."""
         return [self._check(item) for item in items]
 
-    def rehearse(self, items: list[Item]) -> list[Problem | None]:
+    def dry_run(self, items: list[Item]) -> list[Problem | None]:
         return [result if isinstance(result, Problem) else None for result in self.prepare(items)]
 
     def _check(self, item: Item) -> Problem | None:
@@ -74,7 +74,7 @@ class Preparer:
             return None
 
         def fit(sample: Sample, data: bytes) -> None:
-            draw_masks(sample, read_frame(data, self.recipe))
+            draw_masks(sample, read_frame(data, self.options))
 
         with contextlib.suppress(OSError, ShardkitError):  # The full read below says what is wrong.
             if size := unrotated_size(read_image(sample.image, _HEAD_BYTES)):
@@ -83,26 +83,26 @@ class Preparer:
         return _attempt(fit, item._replace(sample=sample))
 
     def _prepared(self, sample: Sample, data: bytes) -> Prepared:
-        picture = store_picture(data, self.recipe)
-        events = Counter(picture.events)
-        if picture.sixteen_bit:
+        stored = store_image(data, self.options)
+        events = Counter(stored.events)
+        if stored.sixteen_bit:
             events["sixteen_bit"] = 1
         values = sample.values
         if "boxes" in self.fields or "mask" in self.fields:
-            values = place(sample, self.fields, picture.frame, picture.size, events)
-        if len(picture.data) > MAX_MEMBER:
+            values = fit_annotations(sample, self.fields, stored.frame, stored.size, events)
+        if len(stored.data) > MAX_MEMBER:
             raise DamageError(
                 f"it takes more than the {MAX_MEMBER:,} bytes that a tar member holds. Use --resize"
             )
-        members = {picture.extension: picture.data}
+        members = {stored.extension: stored.data}
         try:
             members |= to_members(self.fields, {**values, "filename": _as_text(sample.filename)})
         except (OverflowError, UnicodeError, TypeError, ValueError) as error:
             raise DamageError(f"one of its values cannot be stored ({error}). Change the value") from None
-        if self.recipe.holds_jpegs:
-            members["seek"] = picture.seek
+        if self.options.holds_jpegs:
+            members["seek"] = stored.seek
         classes = [values["label"]] if "label" in self.fields else values.get("labels") or []
-        return Prepared(members, picture.size, classes, events)
+        return Prepared(members, stored.size, classes, events)
 
 
 def read_image(image: str | bytes | FileRange, most: int | None = None) -> bytes:

@@ -21,12 +21,12 @@ from shardkit.sources.sample import Problem, Source
 from shardkit.storage import open_folder
 from shardkit.storage.folder import write_file
 from shardkit.writer.destination import Destination
-from shardkit.writer.job import Job, Split, survey
-from shardkit.writer.options import Recipe, make_recipe
+from shardkit.writer.job import Split, WriteJob, plan_job
+from shardkit.writer.options import ImageOptions, check_image_options
 from shardkit.writer.packer import Packer
 from shardkit.writer.prepare import Prepared, Preparer, encoders
 from shardkit.writer.summary import COUNTS, BadSourceError, Summary, refusal
-from shardkit.writer.tasks import Crew, hire
+from shardkit.writer.tasks import TaskRunner, open_runner
 
 
 def write(
@@ -88,13 +88,13 @@ def write(
         executor: A `concurrent.futures.Executor` or a Dask client to use in place of threads.
         storage_options: For object stores.
     """
-    recipe = make_recipe(resize, encoding, quality, page, draft, max_pixels)
+    image_options = check_image_options(resize, encoding, quality, page, draft, max_pixels)
     shard_size, seed = parse_bytes("shard_size", shard_size), whole_number("seed", seed)
     one_of("on_error", on_error, ("raise", "skip"))
     if not isinstance(dest, str | os.PathLike) or not os.fspath(dest):
         raise OptionError(f"dest must be a folder or a URL, not {dest!r}.")
     destination = Destination(open_folder(dest, storage_options), overwrite=overwrite)
-    with hire(workers, executor) as crew, tempfile.TemporaryDirectory(prefix="shardkit-") as scratch:
+    with open_runner(workers, executor) as runner, tempfile.TemporaryDirectory(prefix="shardkit-") as scratch:
         destination.refuse_if_taken()
         spool = Path(scratch)
         found = read_source(
@@ -115,11 +115,13 @@ def write(
             seed=seed,
         )
         destination.refuse_if_inside(found.roots, found.splits)
-        if recipe.holds_jpegs:
+        if image_options.holds_jpegs:
             warn_if_missing()
-        options = {**asdict(recipe), "seed": seed, "shard_size": shard_size, "software": encoders()}
-        job = survey(found, options, seed, spool)
-        summary = Run(found, job, recipe, crew, destination, shard_size, on_error == "skip").complete()
+        options = {**asdict(image_options), "seed": seed, "shard_size": shard_size, "software": encoders()}
+        job = plan_job(found, options, seed, spool)
+        summary = _Write(
+            found, job, image_options, runner, destination, shard_size, on_error == "skip"
+        ).complete()
     if summary.skipped:
         warn(
             f"Skipped {counted(len(summary.skipped), 'bad sample')}; the summary lists them.", SkippedWarning
@@ -128,11 +130,13 @@ def write(
 
 
 @dataclass
-class Run:
+class _Write:
+    """One run of a job: check the source, claim the destination, pack the shards, then commit them."""
+
     source: Source
-    job: Job
-    recipe: Recipe
-    crew: Crew
+    job: WriteJob
+    image_options: ImageOptions
+    runner: TaskRunner
     destination: Destination
     shard_size: int
     skip: bool
@@ -140,7 +144,7 @@ class Run:
     def complete(self) -> Summary:
         self._check_annotations()
         try:
-            self.destination.claim(self.job, self.source.roots, self._rehearse)
+            self.destination.claim(self.job, self.source.roots, self._dry_run)
             packers, continued = {}, 0
             for split in self.job.splits:
                 packers[split.name], recovered = self._pack(split)
@@ -171,15 +175,15 @@ class Run:
         if self.skip:
             return
         if any(kind.geometric for kind in self.source.fields.values()):
-            problems += filter(None, self._verdicts(Preparer.check_annotations))
+            problems += filter(None, self._check_all(Preparer.check_annotations))
         if problems:
             raise refusal(problems)
 
-    def _rehearse(self) -> None:
+    def _dry_run(self) -> None:
         """An image that fails after the old dataset has gone would leave the user with neither."""
         problems = []
-        with contextlib.closing(self._verdicts(Preparer.rehearse)) as verdicts:
-            for problem in verdicts:
+        with contextlib.closing(self._check_all(Preparer.dry_run)) as results:
+            for problem in results:
                 if problem:
                     problems.append(problem)
                 elif self.skip:
@@ -187,14 +191,14 @@ class Run:
         if problems:
             raise refusal(problems, can_skip=not self.skip)
 
-    def _verdicts(self, step: Callable[..., list[Problem | None]]) -> Generator[Problem | None, None, None]:
+    def _check_all(self, step: Callable[..., list[Problem | None]]) -> Generator[Problem | None, None, None]:
         for split in self.job.splits:
-            yield from self.crew.run(
+            yield from self.runner.run(
                 functools.partial(step, self._preparer(split)), self.job, split, "checking"
             )
 
     def _preparer(self, split: Split) -> Preparer:
-        return Preparer(self.recipe, split.fields, encoders())
+        return Preparer(self.image_options, split.fields, encoders())
 
     def _pack(self, split: Split) -> tuple[Packer, int]:
         still_ours = functools.partial(self.destination.check_still_ours, split.name)
@@ -203,15 +207,17 @@ class Run:
         recovered = len(packer.shards)
         if packer.tally.skipped and not self.skip:
             raise refusal(packer.tally.skipped)
-        work = self.crew.run(self._preparer(split).prepare, self.job, split, "writing", packer.tally.consumed)
+        work = self.runner.run(
+            self._preparer(split).prepare, self.job, split, "writing", packer.tally.consumed
+        )
         with contextlib.closing(work) as results:
-            packer.pack(results if self.skip else _strictly(results))
+            packer.pack(results if self.skip else _stop_at_problem(results))
         return packer, recovered
 
     def _commit(self, packers: dict[str, Packer]) -> None:
         """No split looks whole until all are."""
         classes, fields_of = self.source.classes, self.source.fields_of
-        manifests = {name: packer.describe(classes, fields_of(name)) for name, packer in packers.items()}
+        manifests = {name: packer.make_manifest(classes, fields_of(name)) for name, packer in packers.items()}
         for path, data in side_files({name: packer.shards for name, packer in packers.items()}).items():
             write_file(self.destination.folder, path, data)
         for name, packer in packers.items():
@@ -249,7 +255,7 @@ class Run:
         )
 
 
-def _strictly(results: Iterator[Prepared | Problem]) -> Iterator[Prepared]:
+def _stop_at_problem(results: Iterator[Prepared | Problem]) -> Iterator[Prepared]:
     for result in results:
         if isinstance(result, Problem):
             raise refusal([result])

@@ -6,8 +6,8 @@ from PIL import Image, ImageOps
 
 import shardkit as sk
 from shardkit.errors import ShardkitWarning
-from shardkit.writer.image import store_picture
-from shardkit.writer.options import make_recipe
+from shardkit.writer.image import store_image
+from shardkit.writer.options import check_image_options
 from tests.extension import switch_off
 from tests.writer.samples import by_name, encoded, manifest, opened, picture, pixels, psnr, stored
 
@@ -158,7 +158,7 @@ def test_the_limit_can_be_moved(dest, image):
 
 
 def stored_raw(data, resize, draft):
-    raw = store_picture(data, make_recipe(resize, "raw", None, 0, draft, 10**9)).data
+    raw = store_image(data, check_image_options(resize, "raw", None, 0, draft, 10**9)).data
     return pixels({"npy": raw})
 
 

@@ -15,7 +15,7 @@ import numpy as np
 import xxhash
 
 from shardkit.errors import DamageError, MissingFileError, ShardkitError, warn, warn_once
-from shardkit.shards.foreign.members import Trait
+from shardkit.shards.foreign.members import ExtensionStats
 from shardkit.shards.foreign.scan import scan
 from shardkit.shards.foreign.tar import Tar
 from shardkit.shards.format.index import BLOCK_ROW, SAMPLE_ROW, Rows, checksum, cut_blocks
@@ -38,7 +38,7 @@ class TarIndex:
     entry: Entry  # the tar as it was opened
     probe: int  # a checksum of its two ends
     blocks: Rows
-    traits: dict[str, Trait]
+    extensions: dict[str, ExtensionStats]
     strays: list[str]
     home: tuple[Folder, str] | bytes  # the index file, or its bytes
     rows_at: int
@@ -108,7 +108,7 @@ def build(tar: Tar, entry: Entry) -> bytes:
             "version": entry.version,
             "probe": _probe(tar, entry.size),
             "blocks": cut_blocks(found.rows, 0).tobytes(),
-            "traits": found.traits,
+            "traits": found.extensions,
             "strays": found.strays[:100],
         }
     )
@@ -129,8 +129,8 @@ def parse(tar: Tar, home: tuple[Folder, str] | bytes) -> TarIndex:
     try:
         head = msgpack.unpackb(data)
         size, blocks = int(head["size"]), np.frombuffer(head["blocks"], BLOCK_ROW)
-        traits = {
-            str(name): Trait(int(n), bool(regular), int(low), int(high))
+        extensions = {
+            str(name): ExtensionStats(int(n), bool(regular), int(low), int(high))
             for name, (n, regular, low, high) in head["traits"].items()
         }
         entry, strays = Entry(tar.name, size, str(head["version"])), [str(name) for name in head["strays"]]
@@ -138,7 +138,9 @@ def parse(tar: Tar, home: tuple[Folder, str] | bytes) -> TarIndex:
         for _, count, offset, span, _ in blocks.tolist():
             if not (end <= offset and 0 < count <= span // 512 and (end := offset + span) <= size < 1 << 62):
                 raise ValueError
-        return TarIndex(tar, entry, int(head["probe"]), blocks, traits, strays, home, _START.size + length)
+        return TarIndex(
+            tar, entry, int(head["probe"]), blocks, extensions, strays, home, _START.size + length
+        )
     except (ValueError, TypeError, KeyError, AttributeError, OverflowError, msgpack.UnpackException):
         raise DamageError("it is damaged") from None
 

@@ -25,7 +25,7 @@ _MOST_CLASSES = 1 << 20
 _MOST_UNZIPPED = 256 << 20
 
 
-class Trait(NamedTuple):
+class ExtensionStats(NamedTuple):
     """What a scan saw of the members with one extension."""
 
     members: int = 0
@@ -33,9 +33,9 @@ class Trait(NamedTuple):
     low: int = 0
     high: int = 0
 
-    def merged(self, other: "Trait") -> "Trait":
+    def merged(self, other: "ExtensionStats") -> "ExtensionStats":
         low, high = min(self.low, other.low), max(self.high, other.high)
-        return Trait(self.members + other.members, self.regular and other.regular, low, high)
+        return ExtensionStats(self.members + other.members, self.regular and other.regular, low, high)
 
 
 def split_name(name: str) -> tuple[str, str] | None:
@@ -60,16 +60,20 @@ def image_among(extensions: Collection[str]) -> str | None:
     return found[0] if found else None
 
 
-def trait_of(extension: str, body: memoryview) -> Trait:
+def stats_of(extension: str, body: memoryview) -> ExtensionStats:
     if extension == "mask.png":  # Byte 25 is the colour type: grey or palette.
-        return Trait(1, bytes(body[:4]) == b"\x89PNG" and bytes(body[25:26]) in (b"\0", b"\3"))
+        return ExtensionStats(1, bytes(body[:4]) == b"\x89PNG" and bytes(body[25:26]) in (b"\0", b"\3"))
     if _last(extension) not in _INTEGERS:
-        return Trait(1)
+        return ExtensionStats(1)
     try:
         number = int(bytes(body)) if len(body) < 64 else None
     except ValueError:
         number = None
-    return Trait(1, False) if number is None or abs(number) >= 1 << 63 else Trait(1, True, number, number)
+    return (
+        ExtensionStats(1, False)
+        if number is None or abs(number) >= 1 << 63
+        else ExtensionStats(1, True, number, number)
+    )
 
 
 @dataclass(frozen=True)
@@ -108,22 +112,22 @@ class ForeignLayout:
         return members[extension]
 
 
-def lay_out(traits: Mapping[str, Trait], samples: int) -> tuple[ForeignLayout, list[str]]:
+def infer_layout(extensions: Mapping[str, ExtensionStats], samples: int) -> tuple[ForeignLayout, list[str]]:
     """The layout and the classes of tars with these members. Tars name no classes, so numbers stand in."""
     names, fields, classes = {}, {"image": Kind.IMAGE, "filename": Kind.TEXT}, []
-    for extension, trait in sorted(traits.items()):
-        name, kind = extension, _kind(extension, trait, samples)
-        if extension == "cls" and trait.regular and trait.low >= -1 and trait.high < _MOST_CLASSES:
+    for extension, stats in sorted(extensions.items()):
+        name, kind = extension, _kind(extension, stats, samples)
+        if extension == "cls" and stats.regular and stats.low >= -1 and stats.high < _MOST_CLASSES:
             name, kind = "label", Kind.CLASS
-            classes = [str(number) for number in range(trait.high + 1)]
-        elif extension == "mask.png" and trait.regular and trait.members == samples:
+            classes = [str(number) for number in range(stats.high + 1)]
+        elif extension == "mask.png" and stats.regular and stats.members == samples:
             name, kind = "mask", Kind.MASK
-        elif extension == "txt" or (extension == "txt.gz" and "txt" not in traits):
+        elif extension == "txt" or (extension == "txt.gz" and "txt" not in extensions):
             name = "text"
         else:
             while name in fields or name in RESERVED or name == "target":
                 name += "_"
-            name += "_" * (name == "text" and ("txt" in traits or "txt.gz" in traits))
+            name += "_" * (name == "text" and ("txt" in extensions or "txt.gz" in extensions))
         names[extension], fields[name] = name, kind
     return ForeignLayout(names, fields), classes
 
@@ -137,10 +141,10 @@ def decode_mask(png: bytes) -> NDArray[Any]:
     return pixels.astype(np.uint8 if pixels.dtype == bool else pixels.dtype.newbyteorder("="))
 
 
-def _kind(extension: str, trait: Trait, samples: int) -> Kind:
+def _kind(extension: str, stats: ExtensionStats, samples: int) -> Kind:
     last = _last(extension.removesuffix(".gz"))
     if _last(extension) in _INTEGERS:
-        return Kind.TEXT if not trait.regular else Kind.INT if trait.members == samples else Kind.VALUE
+        return Kind.TEXT if not stats.regular else Kind.INT if stats.members == samples else Kind.VALUE
     if last in _TEXTS:
         return Kind.TEXT
     return Kind.ARRAY if last == "npy" or last in IMAGES else Kind.VALUE

@@ -8,11 +8,11 @@ import xxhash
 from shardkit.errors import DamageError, MissingFileError, ShardkitError, some, warn
 from shardkit.fields.kinds import Kind
 from shardkit.shards.foreign.index import TarIndex, open_index
-from shardkit.shards.foreign.members import Trait, lay_out
+from shardkit.shards.foreign.members import ExtensionStats, infer_layout
 from shardkit.shards.foreign.tar import Tar, concurrency_of
 from shardkit.shards.format.index import Rows, checksum
 from shardkit.shards.format.manifest import ImageSummary
-from shardkit.shards.format.part import Allocate, Members, Recorder, read_rows
+from shardkit.shards.format.part import Allocate, FetchBuffer, Members, read_rows
 from shardkit.shards.format.record import Layout
 from shardkit.storage.folder import ReplacedError
 from shardkit.storage.parallel import in_parallel
@@ -28,11 +28,11 @@ class ForeignPart:
         self.counts = np.concatenate([index.blocks["count"] for index in indexes]).astype(np.int64)
         if not len(self.counts):
             raise ShardkitError(f"There are no samples in {self.name}. A sample is a member such as KEY.jpg.")
-        traits: dict[str, Trait] = {}
+        extensions: dict[str, ExtensionStats] = {}
         for index in indexes:
-            for extension, trait in index.traits.items():
-                traits[extension] = trait.merged(traits.get(extension, Trait()))
-        layout, self.classes = lay_out(traits, int(self.counts.sum()))
+            for extension, stats in index.extensions.items():
+                extensions[extension] = stats.merged(extensions.get(extension, ExtensionStats()))
+        layout, self.classes = infer_layout(extensions, int(self.counts.sum()))
         self.layout: Layout = layout
         self.fields: Mapping[str, Kind] = layout.fields
         self.fingerprint = xxhash.xxh3_128_hexdigest(b"".join(index.blocks.tobytes() for index in indexes))
@@ -41,7 +41,7 @@ class ForeignPart:
 
     def fetch(self, block: int, members: Members, allocate: Allocate) -> Rows:
         index, inner = self.locate(block)
-        buffer = Recorder(allocate)
+        buffer = FetchBuffer(allocate)
         try:
             rows = read_rows(index.tar.folder, index.tar.name, index.rows(inner)[members], buffer)
         except DamageError:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shardkit.errors import DamageError, MissingFileError
-from shardkit.shards.foreign.members import Trait, image_among, split_name, trait_of
+from shardkit.shards.foreign.members import ExtensionStats, image_among, split_name, stats_of
 from shardkit.shards.foreign.tar import Member, walk
 from shardkit.shards.format.index import SAMPLE_ROW, Rows, checksum
 from shardkit.storage import cancel
@@ -18,14 +18,14 @@ _LARGEST_SAMPLE = 2 << 30
 
 class Scan(NamedTuple):
     rows: Rows
-    traits: dict[str, Trait]  # by extension, the images' left out
+    extensions: dict[str, ExtensionStats]  # by extension, the images' left out
     strays: list[str]  # members such as README.md, which are like no sample
 
 
 class _Group(NamedTuple):
     name: str
     row: tuple[int, int, int]
-    traits: dict[str, Trait] | None  # kept only where there is no image
+    extensions: dict[str, ExtensionStats] | None  # kept only where there is no image
 
 
 def scan(folder: Folder, name: str, size: int) -> Scan:
@@ -40,13 +40,13 @@ def scan(folder: Folder, name: str, size: int) -> Scan:
 class _Scanner:
     def __init__(self, folder: Folder, name: str, size: int) -> None:
         self._folder, self._name, self._size = folder, name, size
-        self._window, self._window_start = memoryview(b""), 0
+        self._read_buffer, self._read_buffer_start = memoryview(b""), 0
         self._members: dict[str, Member] = {}  # of the sample being read, by extension
         self._key = ""
         self._seen: dict[str, frozenset[str]] = {}
         self._shapes: dict[frozenset[str], frozenset[str]] = {}  # so that equal sets are held once
         self._groups: list[_Group] = []
-        self._traits: dict[str, Trait] = {}
+        self._extensions: dict[str, ExtensionStats] = {}
 
     def run(self) -> Scan:
         for member in walk(self._read, self._size):
@@ -59,7 +59,7 @@ class _Scanner:
                 raise DamageError(f"it holds {member.name!r} twice. Pack it again with each file once")
             self._members[split[1]] = member
         self._close_sample()
-        if self._groups and all(group.traits is not None for group in self._groups):
+        if self._groups and all(group.extensions is not None for group in self._groups):
             raise DamageError(
                 f"it holds no images (its first member is {self._groups[0].name!r}). Each sample needs a "
                 "member such as KEY.jpg or KEY.png; a dataset that shardkit wrote is opened by its folder"
@@ -67,11 +67,11 @@ class _Scanner:
         rows, strays = [], []
         for group in self._groups:
             # One that is like the samples has lost its image. It stays, and reading it is an error.
-            if group.traits is None or group.traits.keys() & self._traits.keys():
+            if group.extensions is None or group.extensions.keys() & self._extensions.keys():
                 rows.append(group.row)
             else:
                 strays.append(group.name)
-        return Scan(np.array(rows, SAMPLE_ROW), self._traits, strays)
+        return Scan(np.array(rows, SAMPLE_ROW), self._extensions, strays)
 
     def _close_sample(self) -> None:
         if not (members := self._members):
@@ -86,28 +86,28 @@ class _Scanner:
             image = image_among(members)
         except DamageError as error:
             raise DamageError(f"the sample {self._key!r}: {error}") from None
-        traits = {
-            extension: trait_of(extension, self._read(member.offset, member.size))
+        extensions = {
+            extension: stats_of(extension, self._read(member.offset, member.size))
             for extension, member in members.items()
             if extension not in (image, "seek")  # Nothing vouches for a seek index here.
         }
         if image:
-            for extension, trait in traits.items():
-                self._traits[extension] = trait.merged(self._traits.get(extension, Trait()))
-        if len(self._traits) > MOST_FIELDS:
+            for extension, stats in extensions.items():
+                self._extensions[extension] = stats.merged(self._extensions.get(extension, ExtensionStats()))
+        if len(self._extensions) > MOST_FIELDS:
             raise DamageError(
-                f"its members have over {MOST_FIELDS} extensions, such as .{next(iter(traits))}. A key ends "
+                f"its members have over {MOST_FIELDS} extensions, such as .{next(iter(extensions))}. A key ends "
                 "at the first dot of a name, so pack it again with no other dots in the names"
             )
         first, *_ = ordered = list(members.values())
         length = ordered[-1].end - first.start
         row = (first.start, length, checksum(self._read(first.start, length)))
-        self._groups.append(_Group("" if image else first.name, row, None if image else traits))
+        self._groups.append(_Group("" if image else first.name, row, None if image else extensions))
         self._members = {}
 
     def _read(self, offset: int, length: int) -> memoryview:
         """Reads ahead, and keeps the current sample, so that each byte is fetched once."""
-        start, stop = self._window_start, self._window_start + len(self._window)
+        start, stop = self._read_buffer_start, self._read_buffer_start + len(self._read_buffer)
         if offset < start or offset + length > stop:
             cancel.check()
             keep = min([offset, *(member.start for member in self._members.values())])
@@ -115,10 +115,10 @@ class _Scanner:
                 raise DamageError(f"the sample {self._key!r} is larger than {_LARGEST_SAMPLE >> 30} GiB")
             if start <= keep <= stop + self._folder.gap:
                 keep = min(keep, max(start, stop - 2048))  # The next sample's headers may lie just behind.
-            held = self._window[keep - start :] if start <= keep <= stop else memoryview(b"")
+            held = self._read_buffer[keep - start :] if start <= keep <= stop else memoryview(b"")
             end = min(self._size, max(offset + length, keep + len(held) + _READ_BYTES))
-            window = np.empty(end - keep, np.uint8).data
-            window[: len(held)] = held
-            self._folder.read_into(self._name, keep + len(held), window[len(held) :])
-            self._window, self._window_start = window, keep
-        return self._window[offset - self._window_start :][:length]
+            buffer = np.empty(end - keep, np.uint8).data
+            buffer[: len(held)] = held
+            self._folder.read_into(self._name, keep + len(held), buffer[len(held) :])
+            self._read_buffer, self._read_buffer_start = buffer, keep
+        return self._read_buffer[offset - self._read_buffer_start :][:length]

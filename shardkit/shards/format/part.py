@@ -16,7 +16,7 @@ from shardkit.storage.folder import Folder, ReplacedError
 
 Allocate = Callable[[int], memoryview]
 Members = NDArray[np.int64]  # samples by their place in a block, ascending
-AGAIN = "Copy or write the dataset again; `shardkit verify` lists all damage."
+REPAIR_ADVICE = "Copy or write the dataset again; `shardkit verify` lists all damage."
 
 
 class Part(Protocol):
@@ -39,7 +39,7 @@ class Part(Protocol):
         """Where a sample is stored, for a message."""
 
 
-class Recorder:
+class FetchBuffer:
     """An `Allocate` that keeps the one buffer that a fetch may ask for. By default it is ordinary memory."""
 
     def __init__(self, allocate: Allocate = lambda size: np.empty(size, np.uint8).data) -> None:

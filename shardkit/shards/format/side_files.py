@@ -28,8 +28,8 @@ def splits_written(info: bytes) -> list[str] | None:
         return None
 
 
-def _listings(place: str, splits: Mapping[str, tuple[str, Sequence[Shard]]]) -> dict[str, object]:
-    """`splits` has each split's folder, relative to `place`, and its shards."""
+def _listings(split_dir: str, splits: Mapping[str, tuple[str, Sequence[Shard]]]) -> dict[str, object]:
+    """`splits` has each split's folder, relative to `split_dir`, and its shards."""
     timm = {
         name: {
             "name": name,
@@ -45,6 +45,11 @@ def _listings(place: str, splits: Mapping[str, tuple[str, Sequence[Shard]]]) -> 
         for name, (folder, _) in splits.items()
     ]
     return {
-        join(place, TIMM_NAME): {"splits": timm, "shardkit_folders": [f for f, _ in splits.values() if f]},
-        join(place, HUGGING_FACE_NAME): {"configs": [{"config_name": "default", "data_files": data_files}]},
+        join(split_dir, TIMM_NAME): {
+            "splits": timm,
+            "shardkit_folders": [f for f, _ in splits.values() if f],
+        },
+        join(split_dir, HUGGING_FACE_NAME): {
+            "configs": [{"config_name": "default", "data_files": data_files}]
+        },
     }
