@@ -1,3 +1,5 @@
+"""Runs the `shardkit` command, as `python -m shardkit`."""
+
 import sys
 
 from shardkit.cli import main

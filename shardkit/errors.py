@@ -6,7 +6,10 @@ from collections.abc import Iterable
 
 
 class ShardkitError(Exception):
-    """Base of every error that bad input or storage can cause."""
+    """The base of every error that bad input, a bad option or storage can cause.
+
+    Its message names the file or option, the cause and the fix. An error in an option is also a `ValueError`.
+    """
 
 
 class OptionError(ShardkitError, ValueError):
@@ -14,7 +17,10 @@ class OptionError(ShardkitError, ValueError):
 
 
 class DamageError(ShardkitError):
-    """Stored bytes are wrong or gone. `on_error="skip"` passes over these, and over nothing else."""
+    """Stored bytes are wrong or gone. `on_error="skip"` passes over these, and over nothing else.
+
+    Code that does not know the file gives only the cause ("it is truncated"), and its caller adds the name.
+    """
 
 
 class MissingFileError(DamageError):
@@ -49,7 +55,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def some(names: Iterable[str], limit: int = 3) -> str:
-    """The first few of these."""
+    """The first few names, as in "a, b, c and 9 more"."""
     names = list(names)
     more = f" and {len(names) - limit:,} more" if len(names) > limit else ""
     return ", ".join(names[:limit]) + more

@@ -1,4 +1,4 @@
-"""Work spread over a user's executor or Dask cluster, with results in order."""
+"""Runs work on a user's executor or Dask cluster, and gives the results in order."""
 
 import contextlib
 import functools

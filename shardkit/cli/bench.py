@@ -50,7 +50,7 @@ def run(args: argparse.Namespace) -> None:
     print(f"{result['images_per_second']:,.0f} images a second with {result['workers']} worker(s).")
     print("".join(f"  {printable(line)}\n" for line in steps))
     for stage, rate in result["rates"].items():
-        mark = "  <- the bottleneck" * (stage == result["bottleneck"])
+        mark = "  <- the bottleneck" if stage == result["bottleneck"] else ""
         print(f"  {stage:<10}could sustain {rate:>11,.0f}{mark}")
     print(
         "\nWhat would help, measured on a sample:"
@@ -77,7 +77,7 @@ def _load_transform(reference: str) -> Any:
     sys.path.insert(0, os.path.dirname(os.path.abspath(path)))
     arguments, sys.argv = sys.argv, [path]
     try:
-        with contextlib.redirect_stdout(sys.stderr):  # Ours may be a JSON document.
+        with contextlib.redirect_stdout(sys.stderr):  # Our own output may be a JSON document.
             names = runpy.run_path(path, run_name="shardkit_transform")
             if name.isidentifier() and name not in names:
                 raise OptionError(f"{path} defines no {name} at its top level.")

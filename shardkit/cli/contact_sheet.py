@@ -1,4 +1,4 @@
-"""Samples drawn as tiles, and tiles as a contact sheet."""
+"""Draws samples as captioned tiles, and lays the tiles out as a contact sheet."""
 
 import colorsys
 import functools
@@ -49,8 +49,8 @@ def draw_tile(sample: Mapping[str, Any], classes: Sequence[str]) -> Image.Image:
     tile.paste(picture, ((SIDE - width) // 2, SIDE - height))
     draw = ImageDraw.Draw(tile)
     draw.text((0, SIDE + 2), _cut(_caption(sample, classes), tail=False), _INK, _font())
-    place = f"{sample.get('filename') or ''}  {image.height}x{image.width}".strip()
-    draw.text((0, SIDE + 2 + _LINE), _cut(place, tail=True), _FAINT, _font())
+    origin = f"{sample.get('filename') or ''}  {image.height}x{image.width}".strip()
+    draw.text((0, SIDE + 2 + _LINE), _cut(origin, tail=True), _FAINT, _font())
     return tile
 
 
@@ -64,7 +64,7 @@ def draw_sheet(tiles: Sequence[Image.Image]) -> Image.Image:
 
 
 def refuse_to_replace(path: Path) -> None:
-    """A slip of the shell's completion must not cost the user a photo. Only earlier sheets are replaced."""
+    """Only an earlier sheet may be replaced, so that a mistyped name cannot cost the user a photo."""
     if not path.exists() or (path.is_file() and not path.stat().st_size):
         return
     try:
@@ -126,7 +126,7 @@ def _class_name(number: int, classes: Sequence[str]) -> str:
 
 @functools.cache
 def _has_glyph(character: str) -> bool:
-    """A font draws one and the same box for all that it lacks, and no font has U+FFFF."""
+    """A font draws the same box for every character that it lacks, and every font lacks U+FFFF."""
     if character.isascii() or character.isspace():
         return True
     return bytes(_font().getmask(character)) != bytes(_font().getmask("\uffff"))

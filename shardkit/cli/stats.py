@@ -54,9 +54,8 @@ def run(args: argparse.Namespace) -> None:
     }
     document |= {name: getattr(stats, name) for name in ("mean", "std", "min", "max", "mean_image_std")}
     if args.limit:
-        unread = math.sqrt(
-            1 - job.samples / job.catalog.samples
-        )  # With all of it read, nothing is uncertain.
+        # The finite population correction: the error falls to 0 as the whole dataset is read.
+        unread = math.sqrt(1 - job.samples / job.catalog.samples)
         for name, errors in zip(("mean_error", "std_error"), stats._standard_errors()):
             document[name] = [None if math.isnan(error) else error * unread for error in errors]
     if args.json:

@@ -1,1 +1,1 @@
-"""The JPEG seek index, decoding, resizing and encoding."""
+"""Decodes, crops, resizes and encodes one image at a time, as NumPy arrays."""

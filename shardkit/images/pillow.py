@@ -1,4 +1,4 @@
-"""Any image that Pillow opens, as an array."""
+"""Opens any image that Pillow reads, and converts it to an array of a given mode."""
 
 import contextlib
 import io
@@ -109,7 +109,7 @@ def _sixteen_bit(values: NDArray[Any]) -> NDArray[np.uint16]:
 
 @contextlib.contextmanager
 def _reading() -> Iterator[None]:
-    """Make Pillow's many errors one."""
+    """Turn whatever Pillow raises into a `DamageError`."""
     try:
         with no_pixel_limit():
             yield

@@ -1,4 +1,4 @@
-"""The pixels of a view, from as little of the image as it needs."""
+"""Makes the pixels of a `View`, decoding as little of the image as it can."""
 
 import functools
 from time import perf_counter
@@ -21,7 +21,7 @@ _SCRATCH_LIMIT = 256 << 20
 
 
 class Piece(NamedTuple):
-    """A JPEG that covers what a view needs of another."""
+    """The part of a JPEG that a view needs, as a smaller JPEG, and where it lies in the whole image."""
 
     jpeg: Buffer
     top: int
@@ -30,26 +30,27 @@ class Piece(NamedTuple):
     width: int
     shrink: int  # to be decoded at 1/shrink of its size
     view: View
-    whole: Buffer
+    whole: Buffer  # the original, for Pillow to decode if simplejpeg refuses the piece
 
 
 class Renderer:
-    """Not for several threads: it reuses one decode buffer."""
+    """Renders a JPEG in two steps, `cut` then `from_piece`. It reuses a buffer, so one thread owns it."""
 
     def __init__(self, mode: str, *, draft: bool, native_resize: bool, seconds: dict[str, float]) -> None:
         self._mode = mode
         self._draft = draft and native.BUILT and mode != "I;16"
         self._native_resize = native_resize and native.BUILT and mode != "I;16"
-        self._seconds = seconds  # gains the time of each phase
+        self._seconds = seconds  # Each phase adds its time to this.
         self._scratch = np.empty(0, np.uint8)
 
     def cut(
         self, jpeg: Buffer, seek: Buffer, height: int, width: int, view: View, *, for_others: bool = False
     ) -> Piece:
+        """Splice out what the view needs. `for_others` says that another decoder will render it."""
         shrink = draft_factor(view) if self._draft else 1
         if shrink == 1 and self._native_resize and not for_others:
             region = view.reach()
-        else:  # Other resizes read the whole rectangle, and a draft's filter has another reach.
+        else:  # torch and the GPU read the whole rectangle, and a draft's filter reads other pixels.
             region = (view.top, view.left, view.top + view.height, view.left + view.width)
         start = perf_counter()
         part, top, left, bottom, right = splice(jpeg, seek, height, width, region)
@@ -57,6 +58,7 @@ class Renderer:
         return Piece(part, top, left, bottom - top, right - left, shrink, view, jpeg)
 
     def from_piece(self, piece: Piece, out: Pixels) -> None:
+        """Decode the piece, and write its view into `out`."""
         jpeg, top, left, height, width, shrink, view, whole = piece
         height, width = -(-height // shrink), -(-width // shrink)
         size = 3 * height * width
@@ -92,7 +94,7 @@ class Renderer:
 
 def draft_factor(view: View) -> int:
     """By how much libjpeg-turbo may shrink the image as it decodes: 1, 2, 4 or 8."""
-    if min(view.height, view.width) < 16:  # simplejpeg takes a size, which then fits several scales.
+    if min(view.height, view.width) < 16:  # simplejpeg picks the scale by size, and tiny sizes are ambiguous.
         return 1
     ratio = _shrinkage(view)
     return next((shrink for shrink, room in _DRAFT_HEADROOM.items() if ratio >= shrink * room), 1)

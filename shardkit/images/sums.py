@@ -1,4 +1,4 @@
-"""The exact integer sums that statistics are made of."""
+"""Takes an image's exact per-channel sums, from which statistics are computed."""
 
 from typing import Any
 

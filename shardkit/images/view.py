@@ -1,4 +1,4 @@
-"""Crops, flips and one resize, folded into a single description of which pixels are wanted."""
+"""`View`: any chain of crops and flips with one resize, as a single description of the wanted pixels."""
 
 from typing import Any, NamedTuple
 
@@ -9,9 +9,9 @@ _new = tuple.__new__  # Each sample makes several views, and the class's own con
 
 
 class View(NamedTuple):
-    """Take a rectangle of the image, mirror it, resize it, take a window of that, and mirror that.
+    """Take a rectangle of the image, mirror it, resize it, crop the `out_` rectangle, and mirror that.
 
-    The two mirrors stand apart because a resize's rounding is not symmetric.
+    There are two mirrors because a resize's rounding is not symmetric.
     """
 
     top: int
@@ -57,7 +57,7 @@ class View(NamedTuple):
         return self._replace(mirror_before=not self.mirror_before)
 
     def reach(self) -> tuple[int, int, int, int]:
-        """The (top, left, bottom, right) of the image's pixels that have a part in the result."""
+        """The (top, left, bottom, right) of the image's pixels that the result depends on."""
         top, bottom = self._reach(self.height, self.resized_height, self.out_top, self.out_height)
         left, right = self._reach(self.width, self.resized_width, self.out_left, self.out_width)
         if self.mirror_before:
@@ -93,5 +93,7 @@ Moves = list[View | Padding]  # It starts and ends with a view, and nearly alway
 
 
 class Encoded(NamedTuple):
+    """What a worker hands over in place of pixels when the device decodes."""
+
     data: NDArray[np.uint8]  # a JPEG's bytes, or (H, W, C) pixels where only the worker can decode the file
     view: View  # relative to `data`

@@ -1,1 +1,1 @@
-"""The format on disk: manifest, indexes, field kinds and records."""
+"""Finds, opens and reads datasets: shardkit's own shards, and other tools' WebDataset tars."""

@@ -1,8 +1,8 @@
 """Blocks kept on a local disk, so that later epochs need not fetch them.
 
 An entry is FINGERPRINT/BLOCK: a checksum, the block's rows, and its bytes. Whoever writes an entry writes
-the same bytes, and every read is checked, so entries are written in place with no lock: one that a kill left
-unfinished is only a miss. The file `used` counts the bytes that have been promised to entries.
+the same bytes, and every read is checked, so entries are written in place with no lock: one that a killed
+process left unfinished is only a miss. The file `used` counts the bytes that have been promised to entries.
 """
 
 import os
@@ -87,6 +87,8 @@ class Cache:
 
 
 class CachedPart:
+    """A `Part` that reads from the cache where it can, and stores the blocks that it has to fetch."""
+
     def __init__(self, part: Part, cache: Cache) -> None:
         self.part, self._cache = part, cache
         self.name, self.layout, self.classes, self.fields = part.name, part.layout, part.classes, part.fields
@@ -151,6 +153,7 @@ def _checksums_match(rows: Rows, data: memoryview) -> bool:
 
 
 def _packed(rows: Rows, data: memoryview) -> tuple[Rows, memoryview]:
+    """The samples end to end, without the gaps that a remote read leaves, and their rows."""
     packed = rows.copy()
     packed["offset"] = np.cumsum(rows["length"]) - rows["length"]
     if np.array_equal(packed["offset"], rows["offset"]):

@@ -1,4 +1,4 @@
-"""Whatever a user passes as `data`, opened as one numbered run of blocks."""
+"""Opens whatever a user passes as `data` as a `Catalog`: its parts, with blocks and samples numbered."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

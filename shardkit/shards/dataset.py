@@ -14,11 +14,13 @@ from shardkit.shards.locate import Data
 
 
 class Dataset:
-    """The samples of a dataset by position. Each is a read of its own, so train with `WebLoader`.
+    """Random access to a dataset's samples, for looking at them. Train with `WebLoader`, which is much faster.
+
+    `dataset[i]` reads one sample as a dict. `len(dataset)` and iteration work as they do for a list.
 
     Args:
         data: A folder, a URL, a brace pattern or glob of tars, or a list of those.
-        storage_options: For object stores.
+        storage_options: Settings for an object store, such as {"anonymous": True} or {"endpoint": URL}.
     """
 
     def __init__(self, data: Data, *, storage_options: Mapping[str, Any] | None = None) -> None:
@@ -31,20 +33,22 @@ class Dataset:
 
     @property
     def fields(self) -> dict[str, str]:
-        """The kind of each field, by its name."""
+        """The kind of each field by its name, such as {"image": "image", "label": "class"}."""
         return {name: kind.value for name, kind in self._catalog.fields.items()}
 
     def __len__(self) -> int:
+        """The number of samples."""
         return self._catalog.samples
 
     def __repr__(self) -> str:
         return f"Dataset({self._catalog.name!r}, {len(self):,} samples, fields: {', '.join(self.fields)})"
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
+        """Every sample, in stored order."""
         return map(self.__getitem__, range(len(self)))
 
     def __getitem__(self, index: SupportsIndex) -> dict[str, Any]:
-        """A dict like one row of a batch. The image is RGB, as a uint8 (3, H, W) tensor."""
+        """The sample at `index`, as a dict of its fields. Its image is an RGB uint8 (3, H, W) tensor."""
         from shardkit.images.codecs import decode
 
         sample = operator.index(index)

@@ -1,4 +1,4 @@
-"""What a user's `data` names: folders that shardkit wrote, and other people's tars."""
+"""Expands a user's `data` (paths, URLs and patterns) into shardkit datasets and foreign tars."""
 
 import fnmatch
 import glob
@@ -26,20 +26,20 @@ Found = tuple[list[Folder], list[Tar]]  # the folders with a manifest, and the f
 
 TAR_SUFFIXES = (".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz", ".tar.zst")
 _IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm", ".avif")
-_FEW_IMAGES = 3  # as a dataset's card has; more make it a folder of images, whatever tars lie in it
+_FEW_IMAGES = 3  # A dataset's README may have a few. With more, a folder counts as images, not tars.
 _MOST_NAMES = 1_000_000
 _MOST_SPLITS = 1000
 _FOLDERS_LOOKED_IN = 24
 
 
 class NoShardsError(ShardkitError):
-    """A location holds neither a manifest nor tars. It may still be a folder of images."""
+    """A folder holds neither a manifest nor tars. It may still be a folder of images."""
 
-    finding = ""  # what the location holds, without the advice
+    finding = ""  # what the folder holds, without the advice
 
 
 class SplitsError(ShardkitError):
-    """A location holds several datasets, each in a folder of its own."""
+    """A folder holds several datasets, each in a folder of its own."""
 
     splits: dict[str, Folder]  # by subfolder
 
@@ -215,7 +215,7 @@ def _splits_error(folder: Folder, splits: list[str]) -> SplitsError:
 
 
 def _sample_subfolders(folder: Folder, images: int, children: list[str]) -> tuple[int, list[str]]:
-    """A count of images that stops early, and the subfolders that hold tars."""
+    """Look in a few subfolders. Returns the images counted so far, and the subfolders that hold tars."""
     with_shards, waiting = [], children[::-1]
     for _ in range(_FOLDERS_LOOKED_IN):
         if not waiting or images > _FEW_IMAGES:

@@ -134,7 +134,7 @@ def _verdicts(catalog: Catalog, block: int) -> Iterator[str | None]:
         try:
             check_sample(data, expected)
             record = part.layout.parse(data, part.fields)
-            if not part.layout.upright:  # Our own images were decoded, or walked, when they were written.
+            if not part.layout.upright:  # shardkit checked its own images as it wrote them.
                 decode(record.image, None, upright=False)
             yield None
         except DamageError as error:

@@ -11,7 +11,7 @@ from shardkit.storage.urls import REMOTE_SCHEMES, local_path, redact
 
 
 def open_folder(location: str | os.PathLike[str], storage_options: Mapping[str, Any] | None = None) -> Folder:
-    """Nothing is read or checked yet, but a remote folder looks up its credentials."""
+    """The folder at a path or URL. Nothing is read yet, but a remote one looks up its credentials."""
     if storage_options is not None and not isinstance(storage_options, Mapping):
         raise OptionError(f"storage_options must be a dict, not {type(storage_options).__name__}.")
     if (path := local_path(location)) is not None:

@@ -11,7 +11,7 @@ _local = threading.local()
 
 
 class CancelledError(ShardkitError):
-    """Whoever wanted the bytes no longer does."""
+    """The read's result is no longer wanted."""
 
 
 @contextlib.contextmanager

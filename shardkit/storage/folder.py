@@ -1,4 +1,4 @@
-"""The one interface to a place that holds files."""
+"""The `Folder` protocol that every kind of storage implements, and the errors that it raises."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
@@ -34,7 +34,7 @@ class Folder(Protocol):
     """
 
     concurrency: int  # reads worth having in flight
-    gap: int  # unwanted bytes between two ranges that cost less than a second read
+    gap: int  # Two ranges are read as one if no more than this many bytes lie between them.
 
     def describe(self, name: str = "") -> str:
         """The path or URL to show in a message. It holds no secret."""

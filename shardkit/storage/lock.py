@@ -1,4 +1,4 @@
-"""A lock between threads and processes, which the system lets go of when its holder is killed."""
+"""A file lock between threads and processes, which the system releases if its holder is killed."""
 
 import contextlib
 import errno
@@ -13,7 +13,7 @@ from shardkit.storage import cancel
 
 @contextlib.contextmanager
 def locked(path: Path) -> Iterator[BinaryIO]:
-    """The file, made if need be, open to read and write. A file system with no locks gives it unlocked."""
+    """Open or create the file, and hold its lock. On a file system with no locks, go on without one."""
     with open(os.open(path, os.O_RDWR | os.O_CREAT | getattr(os, "O_BINARY", 0), 0o666), "r+b", 0) as file:
         pause = 0.001
         while not _set(file, held=True):

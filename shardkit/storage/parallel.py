@@ -1,4 +1,4 @@
-"""Many reads at once, in order, with a progress bar where a person is waiting."""
+"""Runs reads on threads and gives their results in order, with an optional progress bar."""
 
 import threading
 from collections.abc import Callable, Iterator, Sequence

@@ -1,4 +1,4 @@
-"""Splitting and showing URLs, whose logins, queries and options may be secret."""
+"""Tells URLs from paths, and keeps the secrets in URLs and options out of messages and child processes."""
 
 import os
 import re

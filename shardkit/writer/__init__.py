@@ -1,1 +1,1 @@
-"""Prepare samples, pack shards, commit the dataset."""
+"""Writes a source's samples as shards."""

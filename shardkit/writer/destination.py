@@ -1,4 +1,7 @@
-"""Whose the destination is: claiming it, continuing in it, and clearing an earlier dataset out of it."""
+"""Manages the destination folder: claims it for a job, resumes a job in it, or clears an old dataset.
+
+A `split_dir` is a split's folder, relative to the destination. The destination itself is "".
+"""
 
 import contextlib
 import json
@@ -37,7 +40,7 @@ class Destination:
         self._existed = not isinstance(folder, LocalFolder) or folder.path.exists()
 
     def refuse_if_taken(self) -> None:
-        """What can be told before the source is read, which may take minutes."""
+        """Refuse a folder that holds other files. This runs before the source is read, which is slow."""
         if isinstance(self.folder, LocalFolder) and self.folder.path.is_file():
             raise ShardkitError(f"{self.folder.describe()} is a file. Give a folder to write the shards in.")
         if self._record("") is None and not self._overwrite:
@@ -63,7 +66,10 @@ class Destination:
                     )
 
     def claim(self, job: WriteJob, roots: Iterable[Path], dry_run: Callable[[], None]) -> None:
-        """`dry_run` runs before any shard is removed, and raises if the source would not be written."""
+        """Put this run's job file in every folder of the job: afresh, to resume it, or over an old dataset.
+
+        `dry_run` is called before any shard is removed, and raises if the source cannot be written.
+        """
         self._split_dirs = list(dict.fromkeys(["", *(split.name for split in job.splits)]))
         record = {"options": job.options, "source": job.source, "folders": self._split_dirs, "run": self._run}
         record = json.loads(json.dumps(record))
@@ -96,7 +102,7 @@ class Destination:
             )
 
     def release(self) -> None:
-        """The datasets are whole. Receipts go from the last, so that a kill here leaves a run to continue."""
+        """Remove the receipts, then the job files. The last goes first, so that a killed run can resume."""
         for name in sorted(self._names(), reverse=True):
             if name.endswith(".receipt") and is_output(name) and dirname(name) in self._split_dirs:
                 self.folder.remove(name)
@@ -144,7 +150,7 @@ class Destination:
         self._remove(old - {JOB_NAME})
 
     def _written(self, names: set[str], begun: dict[str, Any]) -> set[str]:
-        """The files of the dataset that is here, whole or not. Datasets in other subfolders are not its."""
+        """The files of the old dataset, finished or not, leaving out datasets in other subfolders."""
         outputs = {name for name in names if is_output(name) or is_partial(name)}
         old = outputs & set(map(str, begun.get("leftovers", ())))
         split_dirs = {*self._split_dirs, *map(str, begun.get("folders", ()))}
@@ -167,7 +173,7 @@ class Destination:
         name = join(split_dir, MANIFEST_NAME)
         try:
             return [s.url for s in parse_manifest(self.folder.read(name), self.folder.describe(name)).shards]
-        except DamageError:  # Writing again is the cure for that, so go by the indexes.
+        except DamageError:  # A damaged dataset must be replaceable, so take the tars that have indexes.
             return [basename(name) for name in here if name.endswith(".tar") and index_name(name) in here]
 
     def _remove(self, names: Iterable[str]) -> None:
@@ -189,6 +195,7 @@ class Destination:
         return {entry.name for entry in self.folder.entries(recursive=True)}
 
     def _record(self, split_dir: str) -> dict[str, Any] | None:
+        """A folder's job file: None if there is none, and {} if it is damaged."""
         try:
             record = json.loads(self.folder.read(join(split_dir, JOB_NAME)))
         except MissingFileError:

@@ -1,4 +1,4 @@
-"""A source image, as the bytes that are stored: upright, at its final size, and proved whole."""
+"""Turns a source image into the bytes that are stored: upright, at its final size, and checked."""
 
 import math
 import sys
@@ -38,7 +38,7 @@ def read_frame(data: bytes, options: ImageOptions) -> Frame:
 
 
 def store_image(data: bytes, options: ImageOptions) -> StoredImage:
-    """Raises `DamageError` with the cause alone."""
+    """Keep the bytes if the options allow, and otherwise encode again. Bad images raise `DamageError`."""
     frame, found, image = _open(data, options)
     size = options.size_for(*frame.upright)
     events = [] if image is None else _losses(image)
@@ -62,7 +62,7 @@ def store_image(data: bytes, options: ImageOptions) -> StoredImage:
         data = encode_jpeg(pixels, options.quality or DEFAULT_QUALITY)
     elif extension == "npy":
         data = encode_npy(pixels)
-    else:  # WebP too: a second lossy encoding of it would be a surprise.
+    else:  # WebP becomes PNG too, to avoid a second lossy encoding.
         extension, data = "png", encode_png(pixels)
     seek = build_index(data) if extension == "jpg" else b""
     return StoredImage(extension, data, seek, frame, size, pixels.dtype != np.uint8, [*events, "encoded"])
@@ -93,7 +93,7 @@ def _open(data: bytes, options: ImageOptions) -> tuple[Frame, str | None, Image.
 
 
 def _losses(image: Image.Image) -> list[str]:
-    """What Pillow will leave out. The tiles that tell are gone once the image is loaded."""
+    """What Pillow's decode will lose, as keys of the summary. Call it before the image is loaded."""
     events = []
     if image.format == "TIFF":
         bits = image.tag_v2.get(258, ())  # type: ignore[attr-defined]
@@ -135,7 +135,7 @@ def _resized(pixels: Pixels, full: tuple[int, int], size: tuple[int, int], scale
 
 
 def _drafted(data: bytes, frame: Frame, size: tuple[int, int], scale: int) -> Pixels | None:
-    """The upright image at `size`, or None for a JPEG that needs the full decode's care."""
+    """The upright image at `size`, or None for a JPEG that must be decoded in full."""
     height, width = math.ceil(frame.height / scale), math.ceil(frame.width / scale)
     small = decode_checked(data, (height, width))
     if small is None or small.shape[:2] != (height, width):

@@ -1,4 +1,4 @@
-"""What a write is made from, so that a later run can tell whether it is the same one."""
+"""Lists a source's samples in writing order, with a digest by which a later run recognises the same job."""
 
 import dataclasses
 import functools
@@ -22,7 +22,7 @@ from shardkit.sources.sample import FileRange, Sample, Source
 from shardkit.writer.prepare import Item, read_image
 
 _MISSING = -1
-_LISTING_THREADS = 4  # On a network file system, each digest_chunk at a file is a round trip.
+_LISTING_THREADS = 4  # On a network file system, each stat is a round trip.
 _LISTING_CHUNK = 128
 
 
@@ -33,8 +33,8 @@ class Split:
     name: str
     fields: dict[str, Kind]
     samples: Sequence[Sample]
-    lengths: Sequence[int]
-    order: Any
+    lengths: Sequence[int]  # of each image, in bytes
+    order: Any  # indexes into `samples`
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -45,7 +45,7 @@ class WriteJob:
     options: dict[str, Any]  # plain JSON
     source: str  # a digest of the samples, their files, the classes and the fields
     splits: list[Split]
-    spool: Path
+    spool: Path  # the temporary folder for images that are not local files
 
     def items(self, split: Split, start: int, *, ship: bool) -> Iterator[Item]:
         """The split's samples from `start` on.
@@ -85,7 +85,7 @@ def plan_job(source: Source, options: dict[str, Any], seed: int, spool: Path) ->
 
 
 def _digest_chunk(samples: Sequence[Sample], spool: Path, chunk: range) -> tuple[bytes, list[int]]:
-    """A digest, and the images' lengths. A file counts as unchanged while its size and its times are."""
+    """A digest of some samples, and their images' lengths. A file is known by its size and times."""
     digest, lengths = xxhash.xxh3_128(), []
     stamp = functools.cache(_stamp)  # Samples of one tar come together.
     for sample in map(samples.__getitem__, chunk):
@@ -100,7 +100,7 @@ def _digest_chunk(samples: Sequence[Sample], spool: Path, chunk: range) -> tuple
             content = stamp(image)
             length = content[0] if content else _MISSING
         lengths.append(length)
-        # A mask's maker holds the size and time of the file that it will read.
+        # A mask that is read later is covered too: its callable holds the file's size and time.
         facts = (sample.filename, sample.values, sample.stated_size, sample.relative_boxes)
         digest.update(_pickled((facts, length, content)))
     return digest.digest(), lengths

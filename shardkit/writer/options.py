@@ -1,4 +1,4 @@
-"""The options that decide a dataset's bytes, checked."""
+"""Checks the options of `write` that decide how each image is stored."""
 
 from dataclasses import dataclass
 from numbers import Integral

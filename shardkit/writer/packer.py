@@ -1,4 +1,4 @@
-"""Prepared samples into shards, one folder's worth."""
+"""Packs one split's prepared samples into shards, and keeps the counts for its manifest."""
 
 import contextlib
 import json
@@ -20,11 +20,13 @@ from shardkit.sources.sample import Problem
 from shardkit.storage.folder import Folder, write_file
 from shardkit.writer.prepare import Prepared
 
-_COMMON = 5
+_COMMON = 5  # image sizes that a manifest lists
 
 
 @dataclass
 class Tally:
+    """Counts over written samples."""
+
     samples: int = 0
     skipped: list[Problem] = field(default_factory=list)
     classes: Counter[int] = field(default_factory=Counter)
@@ -83,7 +85,11 @@ class Tally:
 
 
 class Packer:
-    """A shard's index and receipt are in place before its tar takes its name, which finishes it."""
+    """Writes one folder's shards.
+
+    Each shard has a receipt with its size and counts, from which an interrupted write resumes. The tar takes
+    its final name after its index and receipt are written, so a tar that exists is a finished shard.
+    """
 
     def __init__(self, folder: Folder, shard_size: int, check_still_ours: Callable[[], None]) -> None:
         self.folder = folder
@@ -125,10 +131,10 @@ class Packer:
                 tally = Tally()
         if finishing:
             finishing.result()
-        self.tally.merge(tally)  # Samples that were skipped with none to follow them.
+        self.tally.merge(tally)  # This holds skipped samples, if no shard was written at all.
 
     def make_manifest(self, classes: list[str], fields: dict[str, Kind]) -> Manifest:
-        """Write all that the manifest vouches for, and return it."""
+        """Write the block index, and return the manifest for the caller to write."""
         self._check_still_ours()
         blocks = b"".join(rows.tobytes() for rows in self._blocks)
         write_file(self.folder, BLOCKS_NAME, blocks)

@@ -1,4 +1,4 @@
-"""The work done for each sample, in a thread, a process or on another machine."""
+"""Turns each sample into its tar members. This runs in a thread, a process or on another machine."""
 
 import contextlib
 from collections import Counter
@@ -37,7 +37,7 @@ class Item(NamedTuple):
 
 
 def encoders() -> str:
-    """What the bytes depend on, besides the source and the options."""
+    """The software that the stored bytes depend on, besides the source and the options."""
     built = "with" if native.BUILT else "without"
     return (
         f"shardkit {shardkit.__version__} {built} its C extension, Pillow {PIL.__version__}, {JPEG_LIBRARY}"
@@ -59,7 +59,7 @@ class Preparer:
         return [_attempt(self._prepared, item) for item in items]
 
     def check_annotations(self, items: list[Item]) -> list[Problem | None]:
-        """Hold each sample's annotations against its image's header."""
+        """Check that each sample's masks and stated size fit the size in its image's header."""
         return [self._check(item) for item in items]
 
     def dry_run(self, items: list[Item]) -> list[Problem | None]:
@@ -68,7 +68,7 @@ class Preparer:
     def _check(self, item: Item) -> Problem | None:
         sample = item.sample
         if sample.stated_size is not None or sample.relative_boxes:
-            # Outlines are slow to draw, and fit any size. Run lengths fit one, which is then the stated one.
+            # Checking the stated size is enough: polygons fit any size, and run lengths fit the stated one.
             sample = replace(sample, values={**sample.values, "masks": None})
         if sample.stated_size is None and sample.values.get("mask") is sample.values.get("masks") is None:
             return None
@@ -129,7 +129,7 @@ def _attempt(step: Callable[[Sample, bytes], Result], item: Item) -> Result | Pr
 
 
 def _read(item: Item) -> bytes | Problem:
-    """A file that was there when the write began and is now different is no reason to skip it."""
+    """The image's bytes. A file that has changed since the write began is an error, never a skip."""
     where = _where(item.sample)
     try:
         data = read_image(item.sample.image)

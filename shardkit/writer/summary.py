@@ -1,4 +1,4 @@
-"""What a write did, and what kept it from being done."""
+"""The `Summary` that a write returns, and the error that lists a source's bad samples."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from shardkit.errors import ShardkitError, counted, printable
 from shardkit.sources.sample import Problem
 
 _SHOWN = 20
-# By the name under which it is counted: what is counted, and what happened to it.
+# For each key of Summary.counts: the noun that is counted, and the rest of its line in the report.
 COUNTS = {
     "indexed": ("JPEG", "with a seek index"),
     "resized": ("image", "resized"),
@@ -27,18 +27,35 @@ COUNTS = {
 
 @dataclass(frozen=True, repr=False)
 class Summary:
+    """What `write` did. Print it for a report.
+
+    Attributes:
+        destination: The folder or URL that was written.
+        source: A description of the source, with the format that was found.
+        samples: The samples written, over all splits.
+        shards: The tar files written.
+        bytes: Their total size.
+        splits: The samples in each split's subfolder. Empty if the dataset has no splits.
+        classes: The class names, in the order of their numbers.
+        fields: The kind of each field, by its name.
+        counts: How often each thing happened, such as "resized" or "clipped_boxes".
+        notes: Things about the source that are worth checking.
+        skipped: The samples that on_error="skip" left out, each with `where` and `cause`.
+        continued: The shards that an earlier, interrupted run had finished.
+    """
+
     destination: str
-    source: str  # the format that was found
+    source: str
     samples: int
     shards: int
     bytes: int
-    splits: dict[str, int]  # samples by subfolder; empty where there are none
+    splits: dict[str, int]
     classes: list[str]
     fields: dict[str, str]
     counts: dict[str, int]  # every key of COUNTS
     notes: list[str]
     skipped: list[Problem]
-    continued: int  # shards that an earlier run had finished
+    continued: int
 
     def __repr__(self) -> str:
         lines = [
@@ -73,6 +90,7 @@ class BadSourceError(ShardkitError):
 
 
 def refusal(problems: Sequence[Problem], *, can_skip: bool = True) -> BadSourceError:
+    """The error that lists these problems. `can_skip` says whether --on-error skip would help."""
     lines = [printable(_line(problem)) for problem in problems[:_SHOWN]]
     if len(problems) > _SHOWN:
         lines.append(f"... and {len(problems) - _SHOWN:,} more.")

@@ -22,14 +22,14 @@ Result = TypeVar("Result")
 
 @dataclass
 class _TaskSizer:
-    """Cuts tasks of at most `count` samples, and of about `size` bytes both in and out.
+    """Groups samples into tasks of at most `count`, and of about `size` bytes both in and out.
 
     A small file can be a huge image, so tasks hold one sample until results show how much they grow.
     """
 
     count: int
     size: int
-    prepared_size: float = math.inf  # the bytes of a prepared sample, lately
+    prepared_size: float = math.inf  # the mean bytes of a sample in the latest results
 
     def cut(self, items: Iterator[Item]) -> Iterator[list[Item]]:
         task, held = [], 0.0
@@ -49,9 +49,9 @@ class _TaskSizer:
 
 @dataclass(frozen=True)
 class TaskRunner:
-    executor: Executor | None
+    executor: Executor | None  # None runs tasks in this thread
     parallelism: int  # tasks that run at once
-    remote: bool
+    remote: bool  # whether tasks may run in other processes
 
     def run(
         self,
@@ -61,6 +61,7 @@ class TaskRunner:
         label: str,
         start: int = 0,
     ) -> Generator[Result, None, None]:
+        """`step`'s result for each of the split's samples from `start` on, under a progress bar."""
         # A task on another process costs milliseconds to send, and one on a thread microseconds.
         count, size = (64, 4 << 20) if self.remote else (16, 1 << 20)
         sizer = _TaskSizer(min(count, (len(split) - start) // (4 * self.parallelism)), size)

@@ -1,4 +1,4 @@
-"""`shardkit.write`: a source to shards."""
+"""`shardkit.write`, and the steps of a write from start to end."""
 
 import contextlib
 import functools
@@ -64,8 +64,9 @@ def write(
 
     Args:
         source: A folder of images, a pattern of tars, a DataFrame, a torch dataset or an iterable of dicts.
-        annotations: The annotation file, folder or DataFrame, where it is not found by itself.
-        format: The annotations' format, where it is not told by itself.
+        dest: An empty or new folder, or a URL such as s3://bucket/prefix.
+        annotations: The annotation file, folder or DataFrame, if it is not found in the source.
+        format: The annotations' format, such as "coco" or "yolo", if it is not detected.
         classes: The class list: names, a text file, or another dataset.
         box_format: "xyxy", "xywh" or "cxcywh", for sources that do not say.
         image_column: The column or key that holds the image.
@@ -78,15 +79,21 @@ def write(
         resize: The short side, which never enlarges, or an exact (height, width).
         draft: Let `resize` decode JPEGs at a half, a quarter or an eighth: faster, and nearly the same.
         encoding: "keep", "jpeg", "png", or "raw" for decoded pixels.
-        quality: Of the JPEGs that are encoded; 95 unless given.
+        quality: The quality of the JPEGs that are encoded, from 1 to 100; 95 unless given.
         page: The page to take from TIFFs; -1 is the last.
         max_pixels: Larger images are refused before they are decoded.
         shard_size: The most bytes in a shard, as a number or as text such as "256MB".
         on_error: "raise", or "skip" to leave bad samples out and list them in the summary.
         overwrite: Replace a dataset that shardkit wrote in `dest`, once the source has been checked.
-        workers: Threads; one a core unless given, and 0 for none.
+        workers: The number of threads; one for each core unless given, and 0 for none.
         executor: A `concurrent.futures.Executor` or a Dask client to use in place of threads.
-        storage_options: For object stores.
+        storage_options: Settings for an object store, such as {"anonymous": True} or {"endpoint": URL}.
+
+    Returns:
+        A summary of what was written, with counts, notes and any skipped samples. Print it for a report.
+
+    Raises:
+        ShardkitError: An option is wrong, the source has bad samples, or `dest` cannot be written.
     """
     image_options = check_image_options(resize, encoding, quality, page, draft, max_pixels)
     shard_size, seed = parse_bytes("shard_size", shard_size), whole_number("seed", seed)
@@ -168,7 +175,7 @@ class _Write:
         return self._summary(packers, continued)
 
     def _check_annotations(self) -> None:
-        """What the source found, and what only the images' sizes can show, all in one error."""
+        """Raise one error that lists the source's problems, and any annotations that do not fit their images."""
         problems = list(self.source.problems)
         if not self.job.splits:
             raise refusal(problems, can_skip=False)
@@ -180,7 +187,7 @@ class _Write:
             raise refusal(problems)
 
     def _dry_run(self) -> None:
-        """An image that fails after the old dataset has gone would leave the user with neither."""
+        """Prepare samples before an old dataset is removed, so that a bad source cannot cost the user both."""
         problems = []
         with contextlib.closing(self._check_all(Preparer.dry_run)) as results:
             for problem in results:
@@ -201,6 +208,7 @@ class _Write:
         return Preparer(self.image_options, split.fields, encoders())
 
     def _pack(self, split: Split) -> tuple[Packer, int]:
+        """Write a split's shards. Also returns how many an earlier run had finished."""
         still_ours = functools.partial(self.destination.check_still_ours, split.name)
         packer = Packer(self.destination.folder.child(split.name), self.shard_size, still_ours)
         packer.recover()
@@ -215,7 +223,7 @@ class _Write:
         return packer, recovered
 
     def _commit(self, packers: dict[str, Packer]) -> None:
-        """No split looks whole until all are."""
+        """Write the manifests last, so that no split looks finished until all are."""
         classes, fields_of = self.source.classes, self.source.fields_of
         manifests = {name: packer.make_manifest(classes, fields_of(name)) for name, packer in packers.items()}
         for path, data in side_files({name: packer.shards for name, packer in packers.items()}).items():

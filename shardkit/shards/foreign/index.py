@@ -32,14 +32,14 @@ _PROBE_BYTES = 32 << 10  # more than tar's padding, in which members could be ad
 
 @dataclass(frozen=True)
 class TarIndex:
-    """The sample rows stay in the file, so that memory does not grow with the dataset."""
+    """Where a tar's samples lie. Their rows stay in the index file, so that memory does not grow with them."""
 
     tar: Tar
     entry: Entry  # the tar as it was opened
     probe: int  # a checksum of its two ends
     blocks: Rows
     extensions: dict[str, ExtensionStats]
-    strays: list[str]
+    strays: list[str]  # members that belong to no sample
     home: tuple[Folder, str] | bytes  # the index file, or its bytes
     rows_at: int
 
@@ -52,7 +52,7 @@ class TarIndex:
         at = self.rows_at + int(self.blocks["count"][:block].sum()) * SAMPLE_ROW.itemsize
         try:
             data = _read(self.home, at, count * SAMPLE_ROW.itemsize)
-        except MissingFileError:  # That is no damage to the samples, and must not be skipped.
+        except MissingFileError:  # The samples are not damaged, so this must not be skipped.
             raise ReplacedError(
                 f"The index of {self.tar.describe()} was removed while in use. Start again."
             ) from None
@@ -68,7 +68,7 @@ class TarIndex:
 
 
 def open_index(tar: Tar, stale: Callable[[str], None] = warn) -> TarIndex:
-    """`stale` is told of a saved index that cannot be used."""
+    """The index saved beside the tar, or the cached one, or a new one. `stale` gets any warning."""
     entry = tar.entry or tar.folder.stat(tar.name)
     try:
         return _saved(tar, entry)
@@ -101,6 +101,7 @@ def save_index(tar: Tar) -> TarIndex:
 
 
 def build(tar: Tar, entry: Entry) -> bytes:
+    """Scan the tar, and return the bytes of its index file."""
     found = scan(tar.folder, tar.name, entry.size)
     head = msgpack.packb(
         {
@@ -146,7 +147,7 @@ def parse(tar: Tar, home: tuple[Folder, str] | bytes) -> TarIndex:
 
 
 def _saved(tar: Tar, entry: Entry) -> TarIndex:
-    """A copy of a tar has another version, so there the two ends decide. Checksums watch the rest."""
+    """The index beside the tar. Copying changes a tar's version, so a copy is matched by its two ends."""
     index = parse(tar, (tar.folder, tar.name + SUFFIX))
     if index.entry.size != entry.size or (
         index.entry.version != entry.version and index.probe != _probe(tar, entry.size)
@@ -166,7 +167,7 @@ def _cached(tar: Tar, entry: Entry, home: tuple[Folder, str]) -> TarIndex | None
         index = parse(tar, home[0].read(home[1]))
         for block in range(len(index.blocks)):
             index.rows(block)
-        # A file's time can be kept or coarse, where an ETag follows the content.
+        # An ETag changes with the content, but a local file's time may not, so check its two ends.
         fresh = not isinstance(tar.folder, LocalFolder) or index.probe == _probe(tar, entry.size)
     except ShardkitError:
         return None

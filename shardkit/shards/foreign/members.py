@@ -1,4 +1,4 @@
-"""What the members of other people's tars mean: WebDataset's conventions, less its pickles."""
+"""Maps a foreign tar's members to fields, by WebDataset's conventions. It never loads a pickle."""
 
 import io
 import json
@@ -30,7 +30,7 @@ class ExtensionStats(NamedTuple):
 
     members: int = 0
     regular: bool = True  # all are whole numbers, or all are one-channel PNGs, as the extension suggests
-    low: int = 0
+    low: int = 0  # the range of the whole numbers
     high: int = 0
 
     def merged(self, other: "ExtensionStats") -> "ExtensionStats":
@@ -113,7 +113,7 @@ class ForeignLayout:
 
 
 def infer_layout(extensions: Mapping[str, ExtensionStats], samples: int) -> tuple[ForeignLayout, list[str]]:
-    """The layout and the classes of tars with these members. Tars name no classes, so numbers stand in."""
+    """The layout and classes of tars with these members. Tars name no classes, so numbers stand in."""
     names, fields, classes = {}, {"image": Kind.IMAGE, "filename": Kind.TEXT}, []
     for extension, stats in sorted(extensions.items()):
         name, kind = extension, _kind(extension, stats, samples)

@@ -1,4 +1,4 @@
-"""Other people's WebDataset tars, as one part."""
+"""Presents a set of foreign tars, which another tool wrote, as one `Part`."""
 
 from collections.abc import Mapping, Sequence
 

@@ -18,11 +18,13 @@ _LARGEST_SAMPLE = 2 << 30
 
 class Scan(NamedTuple):
     rows: Rows
-    extensions: dict[str, ExtensionStats]  # by extension, the images' left out
-    strays: list[str]  # members such as README.md, which are like no sample
+    extensions: dict[str, ExtensionStats]  # of every extension but the image's
+    strays: list[str]  # members such as README.md, which belong to no sample
 
 
 class _Group(NamedTuple):
+    """Neighbouring members that share a key."""
+
     name: str
     row: tuple[int, int, int]
     extensions: dict[str, ExtensionStats] | None  # kept only where there is no image
@@ -66,7 +68,7 @@ class _Scanner:
             )
         rows, strays = [], []
         for group in self._groups:
-            # One that is like the samples has lost its image. It stays, and reading it is an error.
+            # A group with the samples' other members has lost its image. Keep it, so that reading it fails.
             if group.extensions is None or group.extensions.keys() & self._extensions.keys():
                 rows.append(group.row)
             else:
@@ -89,7 +91,7 @@ class _Scanner:
         extensions = {
             extension: stats_of(extension, self._read(member.offset, member.size))
             for extension, member in members.items()
-            if extension not in (image, "seek")  # Nothing vouches for a seek index here.
+            if extension not in (image, "seek")  # A foreign tar's seek index cannot be trusted.
         }
         if image:
             for extension, stats in extensions.items():

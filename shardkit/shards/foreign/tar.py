@@ -36,7 +36,7 @@ class Tar(NamedTuple):
 
 
 def concurrency_of(tars: Sequence[Tar]) -> int:
-    """Tars in several folders may lie on several disks."""
+    """Reads worth having in flight. Tars in several folders may lie on several disks."""
     return min(32, sum({tar.folder.describe(): tar.folder.concurrency for tar in tars}.values()))
 
 

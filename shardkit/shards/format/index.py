@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 
 # A sample's range covers its tar headers too; the checksum is XXH3-64 of that range.
 SAMPLE_ROW = np.dtype([("offset", "<u8"), ("length", "<u8"), ("checksum", "<u8")])
-# A block's checksum is of its sample rows, so the manifest's fingerprint vouches for every byte.
+# A block's checksum is of its sample rows, so the manifest's fingerprint covers every byte.
 BLOCK_ROW = np.dtype(
     [("shard", "<u4"), ("count", "<u4"), ("offset", "<u8"), ("length", "<u8"), ("checksum", "<u8")]
 )

@@ -1,4 +1,4 @@
-"""The files that a write makes."""
+"""The names of the files that a write makes."""
 
 import posixpath
 import re

@@ -1,4 +1,7 @@
-"""The samples of one place, read a block at a time."""
+"""Defines `Part`, and reads the part that is a folder of shardkit's own shards.
+
+A part is one source of samples in a dataset. It is read in blocks: about 4 MiB of neighbouring samples.
+"""
 
 import contextlib
 from collections.abc import Callable, Mapping
@@ -99,7 +102,7 @@ class NativePart:
         return rows
 
     def _check_not_replaced(self) -> None:
-        """A replaced dataset looks like damage everywhere, and skipping it would empty the epoch."""
+        """Tell a replaced dataset from a damaged one: skipping every sample would empty the epoch."""
         with contextlib.suppress(DamageError):
             if parse_manifest(self.folder.read(MANIFEST_NAME), "").fingerprint == self.fingerprint:
                 return
@@ -107,7 +110,7 @@ class NativePart:
 
 
 def read_rows(folder: Folder, name: str, rows: Rows, allocate: Allocate) -> Rows:
-    """Read ascending ranges of one file in as few reads as pay. Returns the rows, moved into the buffer."""
+    """Read ascending ranges of a file, joining near ones. Returns the rows, with offsets in the buffer."""
     reads: list[list[int]] = []  # each with its start and end in the file, and its start in the buffer
     offsets, size = [], 0
     for offset, length, _ in rows.tolist():
@@ -148,6 +151,7 @@ def _read_blocks(folder: Folder, manifest: Manifest) -> Rows:
 
 
 def _fit(blocks: Rows, manifest: Manifest) -> bool:
+    """Whether the blocks lie inside the manifest's shards, and hold as many samples as it says."""
     shards = blocks["shard"].astype(np.int64)
     if (shards >= len(manifest.shards)).any() or (np.diff(shards) < 0).any() or not blocks["count"].all():
         return False

@@ -1,4 +1,4 @@
-"""One sample as tar members, and back."""
+"""Packs one sample's fields into tar members, and parses them again."""
 
 import functools
 import io
@@ -18,7 +18,7 @@ _OWN_MEMBER = (Kind.IMAGE, Kind.CLASS, Kind.MASK)
 _OBJECT_TYPES = {Kind.OBJECT_CLASS: np.int64, Kind.OBJECT_INT: np.int64, Kind.OBJECT_FLOAT: np.float32}
 _PLAIN = frozenset(kind for kind in Kind if not kind.geometric and kind not in _OBJECT_TYPES)
 _ARRAYS = (Kind.ARRAY, Kind.TENSOR)
-_name_and_size = struct.Struct("32s92x11s").unpack_from  # Our names are short.
+_name_and_size = struct.Struct("32s92x11s").unpack_from  # of a tar header; our names fit in 32 bytes
 _TAR_BLOCK = 512
 TRAILER = bytes(2 * _TAR_BLOCK)
 MAX_MEMBER = 8**11 - 1
@@ -32,11 +32,11 @@ _FIXED_SUM = sum(_OWNER + _TIME + b" " * 8 + _REST)
 class Record(NamedTuple):
     image: memoryview  # still encoded
     seek: memoryview | bytes  # empty where there is no seek index
-    values: dict[str, Any]  # by field name, in the form that fields.py gives
+    values: dict[str, Any]  # by field name, in the form that fields/kinds.py gives
 
 
 class Layout(Protocol):
-    """Reads a sample's bytes. It is sent to workers, so it holds no storage and no secret."""
+    """Parses a sample's bytes. It is sent to workers, so it holds no storage and no secret."""
 
     @property
     def upright(self) -> bool:
@@ -111,7 +111,7 @@ def to_arrays(
     try:
         for name, kind in fields.items():
             value = values.get(name)
-            if kind in _PLAIN:  # Asking the enum for a member is slow.
+            if kind in _PLAIN:  # The usual case comes first, because each `Kind.NAME` lookup is slow.
                 pass
             elif kind is Kind.BOXES:
                 value = np.array(value, np.float32).reshape(-1, 4)

@@ -15,7 +15,8 @@ from botocore.exceptions import BotoCoreError, ClientError
 from shardkit.errors import OptionError, ShardkitError
 
 OPTIONS = ("endpoint", "region", "profile", "access_key_id", "secret_access_key", "session_token")
-# obstore asks again five minutes before an expiry, and so once a minute. boto3 knows the real one.
+# obstore renews credentials five minutes before they expire. This made-up expiry has it ask boto3,
+# which knows the real one, once a minute.
 _LEASE = timedelta(minutes=6)
 
 

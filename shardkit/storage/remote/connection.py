@@ -23,13 +23,14 @@ from shardkit.storage.urls import redact
 T = TypeVar("T")
 
 RETRY_SECONDS = 300.0  # without progress, once the server has answered
-# Until it has, a failure is more likely a wrong address than an outage.
+# Before the first answer, a failure is more likely a wrong address than an outage, so these are short.
 OPENING_SECONDS = 15.0
 UNREACHABLE_SECONDS = 1.5
 STALL_SECONDS = 10.0
 UPLOAD_STALL_SECONDS = 120.0  # This clock runs while a part is being sent.
 LONGEST_PAUSE = 3.0
 
+# Other libraries' names for our options, which an error corrects.
 _SPELLINGS = {
     "anon": "anonymous",
     "endpoint_url": "endpoint",
@@ -70,7 +71,7 @@ class Connection:
         self.store()
 
     def store(self, *, patient: bool = False) -> Any:
-        """A patient client retries by itself, for work of many requests that cannot be taken up half way."""
+        """The obstore client. A `patient` one retries by itself, for uploads and listings of many requests."""
         _refuse_fork()
         with self._lock:
             if patient not in self._stores:
@@ -125,7 +126,7 @@ class Connection:
 
     def _relocate(self, failed: Any, failure: Failure) -> bool:
         with self._lock:
-            if self._stores.get(False) is not failed:  # Another thread has seen to it.
+            if self._stores.get(False) is not failed:  # Another thread has already changed the region.
                 return True
             if self.answered or not (self._account and self._account.relocate(failure.region)):
                 return False

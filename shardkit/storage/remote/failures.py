@@ -24,7 +24,7 @@ _REGION = "the bucket is in another region. Set AWS_REGION"
 
 
 class Failure(NamedTuple):
-    cause: str  # and the fix
+    cause: str  # for the user, with the fix
     status: int = 0
     code: str = ""
     transient: bool = False

@@ -41,7 +41,7 @@ class RemoteFolder:
             raise
         except ValueError:
             raise OptionError(f"{redact(url)} is not a valid URL.") from None
-        # Azure's container@account is no login.
+        # Only web URLs are redacted: Azure's container@account looks like a login, and is not one.
         self._root = redact(f"{scheme}://{host}") if self._connection.is_web else f"{scheme}://{host}"
         self._prefix = (unquote(path) if self._connection.is_web else path).strip("/")
 
@@ -112,7 +112,7 @@ class RemoteFolder:
             self._put(name, data, "overwrite")
 
         def put_parts(parts: Iterator[bytes]) -> None:
-            if not connection.answered:  # Find a wrong address or region before anything patient starts.
+            if not connection.answered:  # Find a wrong address or region before the long retries start.
                 with contextlib.suppress(MissingFileError):
                     self.stat(name)
             try:

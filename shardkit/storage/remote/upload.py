@@ -1,4 +1,4 @@
-"""A file written to an object store as it is made."""
+"""Streams a file to an object store in parts, while it is still being written."""
 
 import contextlib
 import io
