@@ -1,1 +1,1 @@
-"""Benchmarks and fuzzers. Run them from the repository root, as `python -m tools.NAME`."""
+"""Benchmarks, fuzzers and test servers. Run them from the repository root, as `python -m tools.NAME`."""

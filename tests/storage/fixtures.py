@@ -6,8 +6,8 @@ import uuid
 
 import pytest
 
-from tools import s3_server as servers
-from tools.fault_proxy import FaultProxy
+from tools.servers import s3_server as servers
+from tools.servers.fault_proxy import FaultProxy
 
 
 @pytest.fixture(scope="session")

@@ -17,7 +17,7 @@ import shardkit as sk
 from shardkit.cli import main
 from shardkit.storage.remote import connection
 from tests.shards.tars import flip, labelled, pack, picture, write
-from tools.s3_server import KEY, SECRET
+from tools.servers.s3_server import KEY, SECRET
 
 CROP = v2.Compose([v2.RandomResizedCrop(16), v2.RandomHorizontalFlip()])
 

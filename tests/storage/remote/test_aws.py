@@ -8,8 +8,8 @@ import pytest
 
 from shardkit.errors import ShardkitError
 from shardkit.storage import open_folder
-from tools.fault_proxy import FaultProxy
-from tools.s3_server import KEY, SECRET
+from tools.servers.fault_proxy import FaultProxy
+from tools.servers.s3_server import KEY, SECRET
 
 EXPIRED = (400, {}, b"<Error><Code>ExpiredToken</Code><Token-0>old-token</Token-0></Error>")
 LATER = datetime.now(UTC) + timedelta(hours=6)

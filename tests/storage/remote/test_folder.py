@@ -14,7 +14,7 @@ from shardkit.errors import DamageError, MissingFileError, OptionError, Shardkit
 from shardkit.storage import cancel, open_folder
 from shardkit.storage.folder import ReplacedError
 from shardkit.storage.remote import connection, upload
-from tools.s3_server import KEY, SECRET, free_port
+from tools.servers.s3_server import KEY, SECRET, free_port
 
 DATA = random.Random(0).randbytes(3 << 20)
 

@@ -1,6 +1,6 @@
 """Time and peak memory of reading large annotations: COCO of train2017's size, and a million-row table.
 
-    python tools/bench_sources.py [--scale 0.1] [--only coco|table] [--json]
+    python -m tools.bench.sources [--scale 0.1] [--only coco|table] [--json]
 
 The data are generated, in a temporary folder. Each is read at full size and at a tenth of it, each time in a
 new process. What is measured is all that `shardkit write` does before it opens the first image: listing the
@@ -100,7 +100,9 @@ def measure(root: str) -> None:
 def run(name: str, scale: float) -> dict:
     with tempfile.TemporaryDirectory() as folder:
         path, expected = {"coco": make_coco, "table": make_table}[name](Path(folder), scale)
-        result = json.loads(subprocess.check_output([sys.executable, __file__, "--measure", folder]))
+        result = json.loads(
+            subprocess.check_output([sys.executable, "-m", "tools.bench.sources", "--measure", folder])
+        )
         if result["samples"] != expected:
             sys.exit(f"{name}: read {result['samples']:,} samples of {expected:,}")
         return {"source": name, "file_mb": path.stat().st_size / 1e6, **result}

@@ -5,8 +5,8 @@ from torch.utils.data import DataLoader
 from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
-from tools.benchmark.peers import Epoch
-from tools.benchmark.workloads import BATCH, Job
+from tools.bench.peers import Epoch
+from tools.bench.workloads import BATCH, Job
 
 
 def load(job: Job) -> Epoch:

@@ -1,8 +1,8 @@
 """shardkit, through its public interface. torch is imported late because `write` does without it."""
 
 import shardkit as sk
-from tools.benchmark.peers import Epoch
-from tools.benchmark.workloads import BATCH, RAW_SIDE, Job
+from tools.bench.peers import Epoch
+from tools.bench.workloads import BATCH, RAW_SIDE, Job
 
 
 def write(job: Job) -> None:

@@ -2,7 +2,7 @@
 
 As a command it prints its own endpoint, and runs until its standard input closes:
 
-    python tools/fault_proxy.py http://127.0.0.1:9000 --latency 0.03
+    python -m tools.servers.fault_proxy http://127.0.0.1:9000 --latency 0.03
 """
 
 import argparse

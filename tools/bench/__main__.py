@@ -13,11 +13,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from tools.benchmark import remote, report, sections
-from tools.benchmark.measure import ContenderError
-from tools.benchmark.peers import PEERS
-from tools.benchmark.run import Run
-from tools.benchmark.workloads import BATCH, FRAME_SIZE, WORKLOADS, find_jpegs
+from tools.bench import remote, report, sections
+from tools.bench.measure import ContenderError
+from tools.bench.peers import PEERS
+from tools.bench.run import Run
+from tools.bench.workloads import BATCH, FRAME_SIZE, WORKLOADS, find_jpegs
 
 _SECTIONS: dict[str, Callable[[Run], sections.Section]] = {
     **{name: functools.partial(sections.loading, workload=name) for name in WORKLOADS},
@@ -35,7 +35,7 @@ _PACKAGES = re.compile(
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="python -m tools.benchmark", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m tools.bench", description=__doc__)
     add = parser.add_argument
     add("photos", type=Path, metavar="PHOTOS", help="class folders of JPEGs")
     add(
@@ -90,7 +90,7 @@ def main(argv: list[str] | None = None) -> int:
     if not frames and (args.frames or _NEED_FRAMES.intersection(names)):
         parser.error("frames, tiles and boxes need FRAMES, a folder that holds JPEGs of 1080x1920")
     if wanted := set(absent).intersection(args.peers or ()):
-        parser.error(f"not installed: {', '.join(sorted(wanted))}. See tools/install_peers.sh")
+        parser.error(f"not installed: {', '.join(sorted(wanted))}. See tools/bench/install_peers.sh")
     if args.peers is None:
         args.peers = [name for name in PEERS if name not in absent]
         if absent:

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from tools.benchmark.measure import Row, race
-from tools.benchmark.peers import PEERS
-from tools.benchmark.workloads import WORKLOADS, Job, cached, repeat
+from tools.bench.measure import Row, race
+from tools.bench.peers import PEERS
+from tools.bench.workloads import WORKLOADS, Job, cached, repeat
 
 _TUNING_SAMPLES = 1536  # 24 batches, which most worker counts share equally
 

@@ -4,12 +4,12 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from tools import s3_server
-from tools.benchmark.peers import PEERS
-from tools.benchmark.run import Run
-from tools.benchmark.sections import Section, against_peers
-from tools.benchmark.workloads import Job
-from tools.fault_proxy import FaultProxy
+from tools.bench.peers import PEERS
+from tools.bench.run import Run
+from tools.bench.sections import Section, against_peers
+from tools.bench.workloads import Job
+from tools.servers import s3_server
+from tools.servers.fault_proxy import FaultProxy
 
 _LATENCY = 0.03
 _BUCKET = "benchmark"

@@ -21,7 +21,7 @@ from typing import Any
 
 import psutil
 
-from tools.benchmark.workloads import Job
+from tools.bench.workloads import Job
 
 Row = dict[str, Any]
 Counters = Callable[[], dict[str, float]]
@@ -46,7 +46,7 @@ class Contender:
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("AWS_")}
         self._log = tempfile.TemporaryFile("w+", errors="replace")
         self._process = psutil.Popen(
-            [sys.executable, "-m", "tools.benchmark.contender", json.dumps(asdict(self.job))],
+            [sys.executable, "-m", "tools.bench.contender", json.dumps(asdict(self.job))],
             cwd=Path(__file__).parents[2],
             env=inherited | _OFFLINE | self.job.environment,
             stdin=subprocess.PIPE,

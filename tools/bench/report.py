@@ -1,4 +1,4 @@
-"""Results as text, and as a chart: `python -m tools.benchmark.report RESULTS.json CHART.svg`."""
+"""Results as text, and as a chart: `python -m tools.bench.report RESULTS.json CHART.svg`."""
 
 import argparse
 import json
@@ -6,7 +6,7 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
-from tools.benchmark.workloads import WORKLOADS
+from tools.bench.workloads import WORKLOADS
 
 _COLUMNS = {
     "workers": ("workers", "{}"),
@@ -81,7 +81,7 @@ def _panel(name: str, section: dict[str, Any], left: int, top: int) -> list[str]
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(prog="python -m tools.benchmark.report", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m tools.bench.report", description=__doc__)
     parser.add_argument("results", type=Path)
     parser.add_argument("chart", type=Path)
     args = parser.parse_args()

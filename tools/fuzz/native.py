@@ -8,10 +8,10 @@ import math
 
 import numpy as np
 import simplejpeg
-from fuzz_mutate import integer, mutate
 from PIL import Image
 
 from shardkit import native
+from tools.fuzz.mutate import integer, mutate
 
 _LARGEST_SEED = 300_000
 

@@ -1,7 +1,7 @@
 """Feed damaged input to shardkit's own parsers. A case is a function of the seed, the target and its number.
 
-python tools/fuzz.py --seconds 600 --sanitize    # the C under AddressSanitizer and UBSan
-python tools/fuzz.py --target splice --first 1234 --cases 1    # one case again
+python -m tools.fuzz --seconds 600 --sanitize    # the C under AddressSanitizer and UBSan
+python -m tools.fuzz --target splice --first 1234 --cases 1    # one case again
 """
 
 import argparse
@@ -20,12 +20,14 @@ import warnings
 from collections import Counter
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[1]
+ROOT = Path(__file__).resolve().parents[2]
 NATIVE = "shardkit.native._native"
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(
+        prog="python -m tools.fuzz", description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--seconds", type=float, help="run for this long, shared evenly between the targets")
     parser.add_argument("--cases", type=int, default=300, help="for each target, without --seconds")
@@ -44,7 +46,7 @@ def main():
         environment = os.environ | {"XDG_CACHE_HOME": scratch}
         if args.sanitize:
             environment |= build_sanitized(Path(scratch))
-        command = [sys.executable, __file__, *sys.argv[1:], "--scratch", scratch]
+        command = [sys.executable, "-m", "tools.fuzz", *sys.argv[1:], "--scratch", scratch]
         status = subprocess.run(command, env=environment).returncode
         if status and (case := Path(scratch, "case")).exists():
             print(f"FAILED. To repeat it: --seed {args.seed} {case.read_text().strip()} --cases 1")
@@ -78,11 +80,10 @@ def fuzz(args):
             importlib.util.spec_from_file_location(NATIVE, built)
         )
         sys.modules[NATIVE].__spec__.loader.exec_module(sys.modules[NATIVE])
-    import fuzz_formats
-    import fuzz_native
+    from tools.fuzz import formats, native  # only now, so that they get the sanitized build
 
     warnings.simplefilter("ignore")
-    targets = fuzz_native.targets(args.images) | fuzz_formats.targets(args.scratch)
+    targets = native.targets(args.images) | formats.targets(args.scratch)
     if unknown := set(args.target or ()) - set(targets):
         sys.exit(f"There is no target {', '.join(unknown)}. There are: {', '.join(targets)}.")
     chosen = args.target or list(targets)

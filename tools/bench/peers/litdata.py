@@ -7,8 +7,8 @@ import litdata
 from litdata.streaming import downloader
 from torchvision.transforms import v2
 
-from tools.benchmark.peers import Epoch
-from tools.benchmark.workloads import BATCH, Job
+from tools.bench.peers import Epoch
+from tools.bench.workloads import BATCH, Job
 
 
 def _sample(item: tuple[str, int]) -> dict[str, Any]:

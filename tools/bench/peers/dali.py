@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from nvidia.dali import fn, pipeline_def
 
-from tools.benchmark.peers import Epoch
-from tools.benchmark.workloads import BATCH, Job
+from tools.bench.peers import Epoch
+from tools.bench.workloads import BATCH, Job
 
 
 def load(job: Job) -> Epoch:

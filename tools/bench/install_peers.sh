@@ -2,11 +2,11 @@
 # Installs the benchmark's peers on Debian or Ubuntu, into an environment of their own that also sees
 # the packages of PYTHON, which must have shardkit. That environment is left as it is.
 #
-#     tools/install_peers.sh FOLDER [PYTHON]
-#     FOLDER/bin/python -m tools.benchmark PHOTOS
+#     tools/bench/install_peers.sh FOLDER [PYTHON]
+#     FOLDER/bin/python -m tools.bench PHOTOS
 set -eu
 
-folder=${1:?usage: tools/install_peers.sh FOLDER [PYTHON]}
+folder=${1:?usage: tools/bench/install_peers.sh FOLDER [PYTHON]}
 base=${2:-.venv/bin/python}
 site='import sysconfig; print(sysconfig.get_path("purelib"))'
 

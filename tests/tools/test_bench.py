@@ -6,10 +6,10 @@ import psutil
 import pytest
 from PIL import Image
 
-from tools.benchmark import report
-from tools.benchmark.__main__ import main
-from tools.benchmark.measure import ContenderError, race
-from tools.benchmark.workloads import Job, cached
+from tools.bench import report
+from tools.bench.__main__ import main
+from tools.bench.measure import ContenderError, race
+from tools.bench.workloads import Job, cached
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the benchmark reads /proc")
 

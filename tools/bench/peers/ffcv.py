@@ -8,8 +8,8 @@ from ffcv.writer import DatasetWriter
 from torchvision.datasets import ImageFolder
 from torchvision.transforms import Resize
 
-from tools.benchmark.peers import Epoch
-from tools.benchmark.workloads import BATCH, RAW_SIDE, Job
+from tools.bench.peers import Epoch
+from tools.bench.workloads import BATCH, RAW_SIDE, Job
 
 
 def write(job: Job) -> None:

@@ -14,7 +14,6 @@ import tarfile
 
 import msgpack
 import numpy as np
-from fuzz_mutate import mutate
 from PIL import Image
 
 import shardkit
@@ -26,6 +25,7 @@ from shardkit.shards.foreign.tar import Tar, walk
 from shardkit.shards.format.index import BLOCK_ROW, checksum
 from shardkit.shards.format.manifest import fingerprint, parse_manifest
 from shardkit.storage.local import LocalFolder
+from tools.fuzz.mutate import mutate
 
 _ODD_VALUES = (None, -1, 0, 1, 2**62, 2**63, 1.5, "", "../x.tar", "/x.tar", [], {}, [[]], True, "image")
 

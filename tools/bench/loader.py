@@ -1,6 +1,6 @@
 """The loader by itself: its CPU budget, start-up, epoch boundaries, shuffle quality and scale.
 
-python -m tools.bench_loader PHOTOS
+python -m tools.bench.loader PHOTOS
 """
 
 import argparse
@@ -22,7 +22,7 @@ from torchvision.transforms import v2
 import shardkit as sk
 from shardkit.draws import permutation
 from shardkit.loader.order import schedule as order
-from tools.benchmark.workloads import BATCH, WORKLOADS, find_jpegs, repeat
+from tools.bench.workloads import BATCH, WORKLOADS, find_jpegs, repeat
 
 IMAGES_A_BLOCK = 37  # ImageNet's 110 kB in 4 MiB
 

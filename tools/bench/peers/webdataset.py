@@ -8,8 +8,8 @@ import torch
 import webdataset
 from torchvision.transforms import v2
 
-from tools.benchmark.peers import Epoch
-from tools.benchmark.workloads import BATCH, Job
+from tools.bench.peers import Epoch
+from tools.bench.workloads import BATCH, Job
 
 
 def write(job: Job) -> None:

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import psutil
 
-from tools.benchmark.measure import Row
-from tools.benchmark.peers import PEERS
-from tools.benchmark.run import Run
-from tools.benchmark.workloads import WORKLOADS, Job, with_boxes
+from tools.bench.measure import Row
+from tools.bench.peers import PEERS
+from tools.bench.run import Run
+from tools.bench.workloads import WORKLOADS, Job, with_boxes
 
 
 @dataclass

@@ -10,14 +10,14 @@ import sys
 import time
 from typing import Any
 
-from tools.benchmark.workloads import Job
+from tools.bench.workloads import Job
 
 
 class Runner:
     def __init__(self, job: Job) -> None:
         self.job = job
         os.environ["NUMBA_NUM_THREADS"] = str(max(job.workers, 1))  # Or FFCV refuses more workers than cores.
-        self.task = getattr(importlib.import_module(f"tools.benchmark.peers.{job.peer}"), job.task)
+        self.task = getattr(importlib.import_module(f"tools.bench.peers.{job.peer}"), job.task)
         if job.task != "write":  # A training script has paid for this import before any clock starts.
             importlib.import_module("torchvision.transforms.v2")
         self.batches: Any = None

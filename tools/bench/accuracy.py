@@ -1,6 +1,6 @@
 """Does a model see the same through shardkit as through ImageFolder? Needs timm, and downloads ResNet-18.
 
-python -m tools.accuracy PHOTOS [--finetune CLASS CLASS...]
+python -m tools.bench.accuracy PHOTOS [--finetune CLASS CLASS...]
 """
 
 import argparse

@@ -1,0 +1,1 @@
+"""The loopback servers that tests and benchmarks run against."""
