@@ -67,3 +67,8 @@ def test_several_datasets_list_only_the_sizes_whose_count_is_known(tmp_path, cap
         sk.write([{"image": np.zeros((8, side, 3), np.uint8)} for side in sides], tmp_path / name)
     common = info(capsys, tmp_path / "many", tmp_path / "few", "--json")["images"]["common"]
     assert common == [[8, 8, 5], [8, 9, 2], [8, 10, 2], [8, 11, 2], [8, 12, 2]]
+
+
+def test_a_folder_of_splits_may_have_brackets_in_its_name(photos, tmp_path, capsys):
+    sk.write(photos, tmp_path / "shards [v1]", split={"val": 0.25})
+    assert list(info(capsys, tmp_path / "shards [v1]", "--json")["splits"]) == ["train", "val"]

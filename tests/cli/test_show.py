@@ -6,7 +6,7 @@ from PIL import Image
 
 import shardkit as sk
 from shardkit.cli import main
-from shardkit.cli.contact_sheet import SIDE
+from shardkit.cli.contact_sheet import SIDE, _class_name
 
 GREY, WHITE = 60, 200
 
@@ -56,3 +56,7 @@ def test_it_replaces_its_own_sheet_and_no_other_file(tmp_path, capsys, name):
     assert main(["show", data, "-o", str(output)]) == 1
     assert "not a sheet" in capsys.readouterr().err
     assert Image.open(output).size == (5, 5)
+
+
+def test_a_name_that_the_font_lacks_is_drawn_as_its_number():
+    assert [_class_name(n, ["cat", "\U00013000"]) for n in (0, 1)] == ["cat", "1"]

@@ -5,6 +5,7 @@ import pytest
 
 import shardkit as sk
 from shardkit.cli import main
+from shardkit.cli.write import _shard_size
 from tests.writer.samples import contents, make_photos
 
 
@@ -57,3 +58,9 @@ def test_a_malformed_flag_is_a_usage_error(paths, flags, capsys):
     with pytest.raises(SystemExit, match="2"):
         main(["write", *paths, *flags.split()])
     assert f"argument {flags.split()[0]}" in capsys.readouterr().err
+
+
+def test_a_shard_size_with_no_unit():
+    with pytest.raises(Exception, match="did you mean 256MB"):
+        _shard_size("256")
+    assert _shard_size("1000000") == "1000000"

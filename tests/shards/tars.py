@@ -1,4 +1,4 @@
-"""Tars and datasets made for the storage tests."""
+"""Tars and datasets made for the tests of shards and storage, and the internals that those tests read with."""
 
 import io
 import tarfile
@@ -7,7 +7,9 @@ import numpy as np
 from PIL import Image
 
 import shardkit as sk
-from shardkit.shards.catalog import check_sample, read_block
+from shardkit.shards import catalog as catalogs
+
+open_catalog, read_block = catalogs.open_catalog, catalogs.read_block
 
 
 def picture(seed, form="JPEG", size=(24, 32), **options):
@@ -51,7 +53,7 @@ def everything(catalog):
         x for part in catalog.parts for block in range(len(part.counts)) for x in read_block(part, block)
     ]
     for data, expected in found:
-        check_sample(data, expected)
+        catalogs.check_sample(data, expected)
     return [bytes(data) for data, _ in found]
 
 

@@ -5,8 +5,7 @@ import numpy as np
 import pytest
 
 from shardkit.errors import DamageError, OptionError, ShardkitWarning, warn_once
-from shardkit.shards.catalog import open_catalog, read_block
-from tests.shards.tars import everything, flip, labelled, pack, write
+from tests.shards.tars import everything, flip, labelled, open_catalog, pack, read_block, write
 
 
 @pytest.fixture

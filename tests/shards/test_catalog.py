@@ -4,9 +4,8 @@ import pytest
 
 import shardkit as sk
 from shardkit.errors import DamageError, OptionError, ShardkitWarning
-from shardkit.shards.catalog import open_catalog
 from shardkit.shards.locate import NoShardsError
-from tests.shards.tars import everything, labelled, pack, picture, write
+from tests.shards.tars import everything, labelled, open_catalog, pack, picture, write
 
 
 def test_a_list_or_a_pattern_is_one_dataset(tmp_path, s3_server, bucket):

@@ -9,10 +9,7 @@ import pytest
 from PIL import Image
 
 import shardkit as sk
-from shardkit.cli.contact_sheet import _class_name
-from shardkit.cli.write import _shard_size
 from shardkit.errors import ShardkitError
-from shardkit.shards.locate import find
 from tests.sources.exports import coco, column, ids, make, notes
 from tests.sources.internals import open_source, read_python
 
@@ -153,18 +150,3 @@ def test_numbers_that_float32_merges(tmp_path):
     table = "filename,t,x\na.jpg,1700000000.25,0.1\nb.jpg,1700000001.5,0.2\n"
     found = notes(open_source(make(tmp_path, "a.jpg b.jpg", {"t.csv": table})))
     assert '"t" loads as float32' in found and '"x"' not in found
-
-
-def test_a_name_that_the_font_lacks_is_drawn_as_its_number():
-    assert [_class_name(n, ["cat", "\U00013000"]) for n in (0, 1)] == ["cat", "1"]
-
-
-def test_a_shard_size_with_no_unit():
-    with pytest.raises(Exception, match="did you mean 256MB"):
-        _shard_size("256")
-    assert _shard_size("1000000") == "1000000"
-
-
-def test_a_pipe_from_a_file_suggests_the_file():
-    with pytest.raises(ShardkitError, match=r"Give t5/val-0\.tar itself"):
-        find("pipe:cat t5/val-0.tar", None)

@@ -15,12 +15,11 @@ from PIL import Image, ImageOps
 import shardkit as sk
 from shardkit.cli import main
 from shardkit.errors import DamageError, ShardkitWarning
-from shardkit.shards.catalog import open_catalog
 from shardkit.shards.foreign import index as foreign_index
 from shardkit.shards.foreign import scan as foreign_scan
 from shardkit.shards.format import index
 from shardkit.storage.folder import ReplacedError
-from tests.shards.tars import everything, flip, labelled, pack, picture
+from tests.shards.tars import everything, flip, labelled, open_catalog, pack, picture
 
 
 def pixels(sample):
@@ -191,6 +190,11 @@ def test_every_way_to_name_tars_gives_the_same_dataset(tmp_path, s3_server, buck
 def test_a_pipe_is_refused_with_the_native_url(tmp_path):
     with pytest.raises(sk.ShardkitError, match=r"Give s3://b/t-\{0\.\.3\}\.tar itself"):
         open_catalog("pipe:aws s3 cp s3://b/t-{0..3}.tar -")
+
+
+def test_a_pipe_from_a_file_suggests_the_file():
+    with pytest.raises(sk.ShardkitError, match=r"Give t5/val-0\.tar itself"):
+        open_catalog("pipe:cat t5/val-0.tar")
 
 
 def test_the_index_is_built_once_and_again_when_it_or_the_tar_changes(tmp_path, scans, monkeypatch):
