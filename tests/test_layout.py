@@ -1,8 +1,12 @@
-"""The package's layers: imports point down, and the light commands never load torch."""
+"""The package's design: imports point down, everything is documented, and light code never loads torch."""
 
 import ast
+import dataclasses
+import graphlib
 import importlib.util
+import inspect
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -11,22 +15,17 @@ import pytest
 from PIL import Image
 
 import shardkit as sk
+from shardkit.writer.summary import Summary
 
 PACKAGE = Path(sk.__file__).parent
-LAYERS = [
-    "cli",
-    "stats",
-    "loader",
-    "transforms",
-    "device",
-    "writer",
-    "sources",
-    "shards",
-    "fields",
-    "images",
-    "storage",
-    "native",
-]
+# What each package holds, from the top down. A name may import only from those after it.
+ORDER = {
+    "shardkit": "cli stats loader transforms device writer sources shards fields images storage native "
+    "executors cores draws options errors",
+    "shardkit.loader": "trial webloader epoch prefetch stages reader advice config report workers order",
+    "shardkit.shards": "dataset verify catalog cache locate foreign format",
+    "shardkit.storage": "remote parallel lock local folder urls cancel",
+}
 HEAVY = {"torch", "torchvision", "triton"}
 
 
@@ -35,23 +34,23 @@ def module_name(path):
 
 
 MODULES = {module_name(path): path for path in sorted(PACKAGE.rglob("*.py"))}
+TREES = {name: ast.parse(path.read_bytes()) for name, path in MODULES.items()}
+
+
+def child(package, name):
+    """The module or subpackage directly in `package` that holds `name`, if there is one."""
+    return name.removeprefix(f"{package}.").partition(".")[0] if name.startswith(f"{package}.") else None
 
 
 def layer(name):
-    """The subpackage of a module, or None for the modules at the top, which lie below all."""
-    part = name.split(".")[1]
-    return part if part in LAYERS else None
-
-
-def depth(name):
-    return LAYERS.index(layer(name)) if layer(name) else len(LAYERS)
+    return child("shardkit", name)
 
 
 def imports(name):
-    """Every name of ours that a module imports, inside functions too."""
+    """Every dotted name that a module imports, inside functions too."""
     path = MODULES[name]
     package = name if path.name == "__init__.py" else name.rpartition(".")[0]
-    for node in ast.walk(ast.parse(path.read_bytes())):
+    for node in ast.walk(TREES[name]):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -61,12 +60,28 @@ def imports(name):
                 yield f"{base}.{sk._HOMES[alias.name] if public else alias.name}"
 
 
+def home(name):
+    """The module that a dotted name lies in."""
+    return name if name in MODULES else home(name.rpartition(".")[0])
+
+
 @pytest.fixture(scope="module")
 def edges():
+    """Each (module, module that it imports). The top package is left out: it only hands out public names."""
     inner = [name for name in MODULES if name not in ("shardkit", "shardkit.__main__")]
-    found = [(name, target) for name in inner for target in imports(name) if target.startswith("shardkit.")]
+    found = {(name, home(target)) for name in inner for target in imports(name) if layer(target)}
     assert found
-    return found
+    return sorted(edge for edge in found if edge[0] != edge[1])
+
+
+def public_objects():
+    """Every public function, class, method and property, with those of what `write` returns."""
+    for value in [*(getattr(sk, name) for name in sk.__all__), Summary]:
+        yield pytest.param(value, id=value.__name__)
+        for name, member in vars(value).items() if isinstance(value, type) else ():
+            is_code = inspect.isroutine(member) or isinstance(member, property)
+            if is_code and not name.startswith("_"):
+                yield pytest.param(getattr(value, name), id=f"{value.__name__}.{name}")
 
 
 def heavy_imports(code):
@@ -76,21 +91,79 @@ def heavy_imports(code):
     return HEAVY.intersection(json.loads(done.stdout.splitlines()[-1]))
 
 
-def test_every_subpackage_has_a_place():
-    assert {path.parent.name for path in PACKAGE.glob("*/__init__.py")} == set(LAYERS)
+@pytest.mark.parametrize("package", ORDER)
+def test_imports_point_down(edges, package):
+    order = ORDER[package].split()
+    assert {child(package, name) for name in MODULES} - {None, "__main__"} == set(order)
+    inside = [edge for edge in edges if all(child(package, name) for name in edge)]
+    assert [
+        (a, b) for a, b in inside if order.index(child(package, b)) < order.index(child(package, a))
+    ] == []
 
 
-def test_imports_point_down(edges):
-    assert [(name, target) for name, target in edges if depth(target) < depth(name)] == []
+def test_there_is_no_import_circle(edges):
+    graph = graphlib.TopologicalSorter()
+    for name, target in edges:
+        graph.add(name, target)
+    graph.prepare()  # This raises CycleError, with the circle.
 
 
 def test_writer_and_loader_never_import_each_other(edges):
     assert [edge for edge in edges if set(map(layer, edge)) == {"writer", "loader"}] == []
 
 
+def test_stats_and_cli_touch_nothing_private_to_the_loader():
+    def nodes(*layers):
+        return [(name, node) for name in MODULES if layer(name) in layers for node in ast.walk(TREES[name])]
+
+    def on_self(node):
+        return isinstance(node.value, ast.Name) and node.value.id == "self"
+
+    def private(*layers):
+        names = {node.name for _, node in nodes(*layers) if isinstance(node, ast.FunctionDef | ast.ClassDef)}
+        names |= {
+            node.attr for _, node in nodes(*layers) if isinstance(node, ast.Attribute) and on_self(node)
+        }
+        return {name for name in names if name.startswith("_") and not name.endswith("__")}
+
+    theirs, own = private("loader"), private("stats", "cli")
+    assert theirs
+    touched = [
+        (name, ast.unparse(node))
+        for name, node in nodes("stats", "cli")
+        if isinstance(node, ast.Attribute) and node.attr in theirs and not on_self(node)
+        if node.attr not in own or "loader" in ast.unparse(node.value)  # Both sides may use one name.
+    ]
+    imported = [
+        (name, target) for name in MODULES if layer(name) in ("stats", "cli") for target in imports(name)
+    ]
+    assert touched + [edge for edge in imported if layer(edge[1]) == "loader" and "._" in edge[1]] == []
+
+
+def test_every_module_has_a_docstring():
+    assert [name for name, tree in TREES.items() if not ast.get_docstring(tree)] == []
+
+
+@pytest.mark.parametrize("value", public_objects())
+def test_a_public_docstring_names_each_argument(value):
+    assert value.__doc__
+    if dataclasses.is_dataclass(value):
+        assert not value.__doc__.startswith(f"{value.__name__}(")  # the text that dataclass makes up
+    if callable(value) and value is not sk.ShardkitError:
+        arguments = [name for name in inspect.signature(value).parameters if name != "self"]
+        assert [name for name in arguments if not re.search(rf"\b{name}\b", value.__doc__)] == []
+
+
 def test_nothing_from_the_writer_down_loads_torch():
-    low = [n for n in MODULES if "." in n and n != "shardkit.__main__" and depth(n) >= LAYERS.index("writer")]
+    order = ORDER["shardkit"].split()
+    low = [name for name in MODULES if layer(name) in order[order.index("writer") :]]
     assert heavy_imports(f"import {', '.join(low)}") == set()
+
+
+def test_a_workers_modules_do_not_load_torch():
+    workers = [name for name in MODULES if child("shardkit.loader", name) == "workers"]
+    assert "shardkit.loader.workers.process" in workers
+    assert heavy_imports(f"import {', '.join(workers)}, shardkit.transforms.crops") == set()
 
 
 def test_the_light_commands_do_not_load_torch(tmp_path):
