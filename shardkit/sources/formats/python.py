@@ -16,7 +16,7 @@ from tqdm import tqdm
 from shardkit.errors import DamageError, OptionError, ShardkitError
 from shardkit.fields.kinds import Kind
 from shardkit.options import one_of
-from shardkit.sources.formats.spool import Row, Spool, as_dict, given, unpack_mask
+from shardkit.sources.files.spool import Row, Spool, as_dict, given, unpack_mask
 from shardkit.sources.interpret.boxes import BOX_FORMATS
 from shardkit.sources.interpret.rows import nested_masks
 from shardkit.sources.sample import Problem, Sample, Source

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 from shardkit.errors import ShardkitError, some
 from shardkit.sources.collected import Annotation, Collected
+from shardkit.sources.files.delimited import parse_delimited
 from shardkit.sources.files.listing import IMAGE_ENDINGS, ending
 from shardkit.sources.files.naming import in_mask_folder, name_of, stem_of
 from shardkit.sources.files.text import Fault, lines_of, parse_json, read_text, shown
-from shardkit.sources.formats.csv import parse_delimited
 from shardkit.sources.interpret.objects import pick
 from shardkit.sources.interpret.records import MASK_KEYS, interpret, take_mask
 from shardkit.sources.values.classes import class_name
