@@ -1,6 +1,7 @@
 """Field kinds. The manifest gives each field one, and it alone decides how a batch is put together."""
 
 import enum
+from collections.abc import Container
 
 
 class Kind(enum.StrEnum):
@@ -33,8 +34,7 @@ class Kind(enum.StrEnum):
         return self in (Kind.BOXES, Kind.MASK, Kind.OBJECT_MASKS)
 
 
-# These names mean one thing each. A source key that means something else takes a trailing underscore,
-# as does one named "target", which the loader builds on request.
+# These names mean one thing each.
 RESERVED = {
     "image": Kind.IMAGE,
     "label": Kind.CLASS,
@@ -45,3 +45,15 @@ RESERVED = {
     "mask": Kind.MASK,
 }
 NO_CLASS = 255  # fills the mask of an image that has none
+
+
+def free_name(name: str, taken: Container[str], kind: Kind | None = None) -> str:
+    """The name for a source's key: its own, with underscores added while that means something else.
+
+    A field may have a reserved name only if it has that name's `kind`. The loader builds "target" itself.
+    """
+    if name in RESERVED and RESERVED[name] is kind:
+        return name
+    while name in RESERVED or name == "target" or name in taken:
+        name += "_"
+    return name

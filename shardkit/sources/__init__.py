@@ -1,1 +1,4 @@
-"""One module an input format, each giving the same samples."""
+"""Reads every kind of input into the same samples.
+
+Imports point down this list: open, finish, formats, interpret, collected, values, files, options, sample.
+"""

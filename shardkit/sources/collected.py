@@ -1,65 +1,73 @@
-"""What a reader collects. Splits, classes and field kinds are settled later, the same way for all."""
+"""What a format's reader collects from files. `finish/` settles splits, classes and fields from it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+from shardkit.errors import counted, some
+from shardkit.sources.files.listing import is_yaml
 from shardkit.sources.files.matcher import ImageMatcher
+from shardkit.sources.files.naming import common_folder, folder_of
 from shardkit.sources.files.text import Fault, locate
+from shardkit.sources.options import SourceOptions
 from shardkit.sources.sample import MaskMaker, Problem
 from shardkit.sources.values.classes import is_class_file
-from shardkit.sources.values.columns import Dialect
+from shardkit.sources.values.columns import to_number
+from shardkit.sources.values.dialect import Dialect
 from shardkit.sources.values.shapes import Shape
-
-
-@dataclass(frozen=True)
-class Options:
-    """The user's choices that readers need."""
-
-    box_format: str | None = None
-    image_column: str | None = None
-    label_column: str | None = None
-    field_types: Mapping[str, str] = field(default_factory=dict)
-    has_format: bool = False
-    has_classes: bool = False
-    has_annotations: bool = False  # the user named the annotations, so nothing else is to be written
 
 
 @dataclass(slots=True)
 class Annotation:
-    """One image and what an annotation says of it. None means that it says nothing."""
+    """One image and what a file says of it. None means that the file says nothing."""
 
-    image: str  # as the matcher gives it
-    file: str = ""  # the annotation file
-    where: int | str = ""  # the line or object in it
+    image: str  # the path that `ImageMatcher` gives
+    file: str = ""  # the annotation file; empty for an image that has none
+    where: int | str = ""  # the line or object in that file
     extra: dict[str, Any] = field(default_factory=dict)  # other keys, as they were read
     label: str | None = None
     boxes: list[list[float]] | None = None
     labels: list[str] | None = None
     shapes: list[Shape] | None = None
-    per_object: dict[str, list[Any]] | None = None  # other keys with one value a box
+    per_object: dict[str, list[Any]] | None = None  # other keys that have one value for each box
     mask: MaskMaker | None = None
-    mask_a_box: bool = False  # its "mask" was a list with one mask for each box
-    size: tuple[int, int] | None = None  # (height, width)
-    relative: bool = False
+    has_mask_per_box: bool = False  # its "mask" key held a list with one mask for each box
+    size: tuple[int, int] | None = None  # (height, width), where the file states it
+    relative: bool = False  # boxes and polygons are fractions of the image's width and height
     split: str | None = None
-    name: str | None = None  # the sample's filename, where the reader knows it
-    data: bytes | None = None  # the image itself, where the annotation holds it
+    filename: str | None = None  # the sample's name, if it is not to be made from the path
+    data: bytes | None = None  # the encoded image, where the file embeds it
     rejected: bool = False
 
 
 @dataclass
 class Collected:
     matcher: ImageMatcher
-    options: Options
-    description: str = ""
+    options: SourceOptions  # its `annotations` is a Path that exists, a DataFrame, or None
+    description: str = ""  # what was found, for the summary
     annotations: list[Annotation] = field(default_factory=list)
     classes: list[str] | None = None  # where the source lists them
     dialect: Dialect = field(default_factory=Dialect)
     notes: list[str] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
-    accounted: set[str] = field(default_factory=set)  # images that are not merely unannotated
+    mask_files: list[str] = field(default_factory=list)  # mask images that are yet to be paired by name
+    accounted: set[str] = field(default_factory=set)  # images that a note or a problem explains, and masks
     outside: list[str] = field(default_factory=list)  # the files of the folder that --annotations names
+
+    @property
+    def only_annotated(self) -> bool:
+        """Whether the user named the annotations, so that no other image is written.
+
+        A YOLO data file does not count, because it describes a whole dataset.
+        """
+        return self.options.annotations is not None and not is_yaml(self.options.annotations)
+
+    def good(self) -> list[Annotation]:
+        return [annotation for annotation in self.annotations if not annotation.rejected]
+
+    def known_images(self) -> set[str]:
+        return self.accounted.union(annotation.image for annotation in self.annotations)
 
     def problem(self, file: str, where: int | str, cause: str | Fault) -> None:
         if isinstance(cause, Fault):
@@ -70,16 +78,42 @@ class Collected:
         annotation.rejected = True
         self.problem(annotation.file or self.matcher.path(annotation.image), where or annotation.where, cause)
 
-    def good(self) -> list[Annotation]:
-        return [annotation for annotation in self.annotations if not annotation.rejected]
+    @contextmanager
+    def reading(self, file: str) -> Iterator[None]:
+        """Wrap the reading of a file that describes one image, so that a fault costs only that image."""
+        try:
+            yield
+        except Fault as fault:
+            self.problem(file, "", fault)
+            self.accounted.update(self.matcher.beside(file))
+
+    def leave_out(self, images: list[str], why: str, hint: str = "") -> None:
+        if images:
+            self.accounted.update(images)
+            self.notes.append(f"Left out {counted(len(images), 'image')} {why}: {some(images)}{hint}")
+
+    def add_unannotated(self, images: list[str], split: str) -> None:
+        self.annotations += [Annotation(image, split=split) for image in images]
+        self.notes.append(f"{split}: {counted(len(images), 'image')} with no annotation, written without")
+
+    def describe_files(self, files: list[str], noun: str = "file") -> str:
+        top = common_folder(folder_of(self.matcher.relative(file)) for file in files)
+        return counted(len(files), noun) + (f" in {top}" if top else "")
 
     def class_files(self) -> list[str]:
-        """Class lists in the source, those nearest to its top first."""
+        """The class lists in the source, those nearest to its top first."""
         found = sorted(filter(is_class_file, self.other_files()), key=lambda path: path.count("/"))
         return [self.matcher.path(path) for path in found]
 
     def other_files(self) -> list[str]:
-        """What is not an image, in the source and in a folder of annotations outside it."""
-        return list(
-            dict.fromkeys([*self.outside, *(self.matcher.listed.others if self.matcher.listed else ())])
-        )
+        """Every file that is not an image, in the source and in a folder of annotations outside it."""
+        inside = self.matcher.listed.others if self.matcher.listed else []
+        return list(dict.fromkeys(self.outside + inside))
+
+
+def stated_size(height: Any, width: Any) -> tuple[int, int] | None:
+    """The image size that a file states, or None: tools write 0 or nothing where they do not know it."""
+    sides: list[Any] = [to_number(side) if isinstance(side, str) else side for side in (height, width)]
+    if all(type(side) in (int, float) and 1 <= side < 1 << 31 for side in sides):
+        return round(sides[0]), round(sides[1])
+    return None

@@ -1,69 +1,162 @@
-"""Hands a source to the reader for its kind: files, tars or Python objects."""
+"""The one way into this package: reads files, tars or Python objects as a `Source`."""
 
+import gc
 import os
-from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from shardkit.errors import OptionError, ShardkitError
-from shardkit.sources.finish.arrange import arrange
-from shardkit.sources.finish.notes import cautions
-from shardkit.sources.formats.detect import is_data_frame, open_source
+from shardkit.options import one_of
+from shardkit.sources.collected import Collected
+from shardkit.sources.files.listing import Listing, is_image, is_yaml, list_folder
+from shardkit.sources.files.matcher import ImageMatcher
+from shardkit.sources.files.naming import in_mask_folder
+from shardkit.sources.finish.fields import assemble
+from shardkit.sources.finish.labels import renumber
+from shardkit.sources.finish.notes import general_notes
+from shardkit.sources.finish.splits import divide, find_splits
+from shardkit.sources.formats import FORMATS, format_name
+from shardkit.sources.formats.detect import read_annotations
 from shardkit.sources.formats.python import read_python
+from shardkit.sources.formats.table import is_data_frame
 from shardkit.sources.formats.tars import is_tars, read_tars
+from shardkit.sources.formats.yolo import read_config
+from shardkit.sources.interpret.masks import attach_mask_files, check_mask_files, separate_masks
+from shardkit.sources.options import BOX_FORMATS, SourceOptions
 from shardkit.sources.sample import Source
 from shardkit.sources.values.classes import given_classes
-from shardkit.storage.folder import Folder
+from shardkit.sources.values.columns import FIELD_TYPES
 from shardkit.storage.urls import is_url
 
-_ARRANGING = ("classes", "split", "split_by", "seed")
-_PYTHON = ("classes", "box_format", "image_column", "label_column", "field_types")
+_FOR_ANY_SOURCE = ("classes", "split", "split_by", "seed", "storage_options")
+_FOR_PYTHON = ("box_format", "image_column", "label_column", "field_types")
 
 
-def read_source(
-    source: Any, spool: Path, dest: Folder, storage_options: Mapping[str, Any] | None, **options: Any
-) -> Source:
-    found = _read(source, spool, dest, storage_options, options)
-    found.notes += cautions(found)
-    return found
+def open_source(source: Any, options: SourceOptions, scratch: Path, dest: str) -> Source:
+    """Read a source, and check every annotation in it.
 
-
-def _read(
-    source: Any, spool: Path, dest: Folder, storage_options: Mapping[str, Any] | None, options: dict[str, Any]
-) -> Source:
-    if options["classes"] is not None:
-        options["classes"] = given_classes(options["classes"], storage_options)
+    The samples may refer to copies in the temporary folder `scratch`. `dest` is where they will be written.
+    """
+    options = _checked(options)
     is_path = isinstance(source, str | os.PathLike)
-    if is_tars(source) and not (is_path and _says_files(source, options)):
-        _refuse_others(options, (), "tars")
+    # A folder of images may hold a tar too. These options say that the images are meant.
+    means_images = is_path and os.path.isdir(source) and (options.annotations is not None or options.format)
+    if not means_images and is_tars(source):
+        _refuse_options(options, (), "tars")
         _refuse_overlap([source] if is_path else source, dest)
-        found = read_tars(source, spool=spool, storage_options=storage_options)
-    elif is_path or is_data_frame(source):
-        return open_source(source, **options)
-    else:
-        _refuse_others(options, _PYTHON, "a Python source")
-        found = read_python(source, spool=spool, **{name: options[name] for name in _PYTHON})
-    return arrange(found, **{name: options[name] for name in _ARRANGING})
+        return _finish(read_tars(source, options, scratch), options)
+    if not is_path and not is_data_frame(source):
+        _refuse_options(options, _FOR_PYTHON, "a Python source")
+        return _finish(read_python(source, options, scratch), options)
+    was_enabled = gc.isenabled()
+    gc.disable()  # Files make millions of small objects and no cycles. Looking for cycles doubles the time.
+    try:
+        return _finish(_read_files(_locate(source, options)), options)
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
-def _says_files(source: Any, options: Mapping[str, Any]) -> bool:
-    """A folder of a few images may hold a tar too."""
-    return os.path.isdir(source) and any(options[name] is not None for name in ("annotations", "format"))
+def _checked(options: SourceOptions) -> SourceOptions:
+    """The options, with the format under its own name and the classes as a list of names."""
+    if options.format is not None:
+        options = replace(options, format=format_name(options.format))
+        one_of("--format", options.format, FORMATS)
+    if options.box_format is not None:
+        one_of("--box-format (box_format=)", options.box_format, BOX_FORMATS)
+    for name, stated in options.stated_types.items():
+        one_of(f"the type of {name} in --field (field_types=)", stated, FIELD_TYPES)
+    if options.classes is not None:
+        options = replace(options, classes=given_classes(options.classes, options.storage_options))
+    return options
 
 
-def _refuse_others(options: Mapping[str, Any], allowed: tuple[str, ...], kind: str) -> None:
-    for name, value in options.items():
-        if value is not None and name not in (*allowed, *_ARRANGING):
+def _refuse_options(options: SourceOptions, allowed: tuple[str, ...], kind: str) -> None:
+    for name, value in vars(options).items():
+        if value is not None and name not in (*allowed, *_FOR_ANY_SOURCE):
             raise OptionError(f"The option {name} does not apply to {kind}. Leave it out.")
 
 
-def _refuse_overlap(locations: list[Any], dest: Folder) -> None:
-    """For object stores. Local sources tell the destination which folders they read."""
-    inner = dest.describe().rstrip("/") + "/"
+def _refuse_overlap(locations: list[Any], dest: str) -> None:
+    """Only URLs are compared here. The writer compares local paths with `Source.roots`."""
+    inner = dest.rstrip("/") + "/"
     for location in filter(is_url, locations):
         outer = location.rstrip("/") + "/"
         if inner.startswith(outer) or outer.startswith(inner):
             raise ShardkitError(
-                f"The destination {dest.describe()} and the source lie one inside the other. Choose another "
-                "prefix for the destination."
+                f"The destination {dest} and the source lie one inside the other. Choose another prefix for "
+                "the destination."
             )
+
+
+def _locate(source: Any, options: SourceOptions) -> Collected:
+    """Find the folder of images and the annotations. The source may be either of them."""
+    if not is_data_frame(source):
+        if is_url(source):
+            raise ShardkitError("only tars can be read from a URL. Copy the images to a local folder first.")
+        source = Path(source).expanduser()
+        if not source.exists():
+            raise ShardkitError(f"{source} does not exist. Check the path.")
+        if source.is_dir():
+            matcher = ImageMatcher(source, listing=list_folder(source))
+            return Collected(matcher, replace(options, annotations=_resolve(options.annotations, source)))
+        if is_image(str(source)):
+            raise ShardkitError(f"{source} is one image. Give the folder that holds the images.")
+    if options.annotations is not None:
+        raise OptionError("with --annotations, the source must be the folder that holds the images.")
+    return Collected(_images_around(source), replace(options, annotations=source))
+
+
+def _resolve(annotations: Any, folder: Path) -> Any:
+    """A relative path may start from the working directory or from the folder of images."""
+    if annotations is None or is_data_frame(annotations):
+        return annotations
+    if not isinstance(annotations, str | os.PathLike):
+        raise OptionError(f"annotations must be a path or a DataFrame, not {type(annotations).__name__}.")
+    for path in (Path(annotations).expanduser(), folder / annotations):
+        if path.exists():
+            return path
+    raise ShardkitError(f"--annotations {annotations} does not exist. Check the path.")
+
+
+def _images_around(annotations: Any) -> ImageMatcher:
+    """Where to look for images when the source is an annotation file or a DataFrame."""
+    if is_data_frame(annotations):
+        return ImageMatcher(Path(), anywhere=True, listing=Listing(Path()))
+    root = annotations.parent
+    if is_yaml(annotations):
+        config = read_config(str(annotations))
+        if config and config.base and not list_folder(root).images and (root / config.base).is_dir():
+            root /= config.base
+        return ImageMatcher(root)
+    if in_mask_folder(root.resolve().name) and not list_folder(root).images:  # annotations/instances.json
+        root = Path(os.path.normpath(root / ".."))
+    return ImageMatcher(root, anywhere=True)
+
+
+def _read_files(collected: Collected) -> Source:
+    matcher, masks = collected.matcher, collected.options.masks
+    mask_folders = [] if masks is None else [Path(masks).expanduser()]
+    if mask_folders:
+        collected.mask_files = separate_masks(matcher.listing, mask_folders[0])
+    read_annotations(collected)
+    find_splits(collected)
+    if collected.mask_files:
+        attach_mask_files(collected, collected.mask_files)
+        collected.description += f", with {collected.describe_files(collected.mask_files, 'mask')}"
+    check_mask_files(collected)
+    found = assemble(collected)
+    if not found.splits and not found.problems:
+        raise ShardkitError(f"{found.description} describes no image under {matcher.top}. Check the paths.")
+    found.roots += mask_folders
+    return found
+
+
+def _finish(source: Source, options: SourceOptions) -> Source:
+    if options.classes is not None:
+        source = renumber(source, options.classes)
+    if (options.split or options.split_by is not None) and any(source.splits.values()):
+        source = divide(source, options)
+    source.notes += general_notes(source)
+    return source

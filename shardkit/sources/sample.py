@@ -1,4 +1,4 @@
-"""What every input format is read into."""
+"""The samples that every input format is read into, and that the writer takes."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field

@@ -16,7 +16,8 @@ from shardkit.options import one_of, parse_bytes, whole_number
 from shardkit.shards.format.manifest import MANIFEST_NAME
 from shardkit.shards.format.side_files import side_files
 from shardkit.sources.files.naming import family
-from shardkit.sources.open import read_source
+from shardkit.sources.open import open_source
+from shardkit.sources.options import SourceOptions
 from shardkit.sources.sample import Problem, Source
 from shardkit.storage import open_folder
 from shardkit.storage.folder import write_file
@@ -104,11 +105,7 @@ def write(
     with open_runner(workers, executor) as runner, tempfile.TemporaryDirectory(prefix="shardkit-") as scratch:
         destination.refuse_if_taken()
         spool = Path(scratch)
-        found = read_source(
-            source,
-            spool,
-            destination.folder,
-            storage_options,
+        reading = SourceOptions(
             annotations=annotations,
             format=format,
             classes=classes,
@@ -120,7 +117,9 @@ def write(
             split=split,
             split_by=split_by,
             seed=seed,
+            storage_options=storage_options,
         )
+        found = open_source(source, reading, spool, destination.folder.describe())
         destination.refuse_if_inside(found.roots, found.splits)
         if image_options.holds_jpegs:
             warn_if_missing()

@@ -11,7 +11,7 @@ from PIL import Image
 import shardkit as sk
 from shardkit.errors import ShardkitError
 from tests.sources.exports import coco, column, ids, make, notes
-from tests.sources.internals import open_source, read_python
+from tests.sources.internals import open_source
 
 B = [40, 30, 60, 45]
 TRIANGLE = [40, 30, 60, 30, 60, 45]
@@ -92,7 +92,7 @@ def test_hugging_face_objects(tmp_path):
     rows = [{"image": PICTURE, "objects": {"bbox": [[1, 2, 3, 4]] * n, "category": [1] * n}} for n in (1, 0)]
     with pytest.raises(ShardkitError, match="Pass box_format"):
         said(rows, tmp_path)
-    source = read_python(rows, spool=tmp_path, box_format="xywh")
+    source = open_source(rows, scratch=tmp_path, box_format="xywh")
     assert [s.values for s in source.splits[""]] == [
         {"boxes": [[1, 2, 4, 6]], "labels": [1]},
         {"boxes": [], "labels": []},
@@ -107,7 +107,7 @@ def test_coco_detection(tmp_path):
     document["annotations"].pop()
     root = make(tmp_path / "in", "a.jpg b.jpg", {"c.json": document})
     dataset = CocoDetection(root, root / "c.json")
-    assert column(read_python(dataset, spool=tmp_path), "boxes") == {"0": [[1, 2, 11, 22]], "1": []}
+    assert column(open_source(dataset, scratch=tmp_path), "boxes") == {"0": [[1, 2, 11, 22]], "1": []}
     fields = sk.write(dataset, tmp_path / "out", resize=24).fields
     assert {"boxes", "labels", "masks"} <= fields.keys() and "label" not in fields
 

@@ -87,10 +87,11 @@ def make_table(root: Path, scale: float) -> tuple[Path, int]:
 
 
 def measure(root: str) -> None:
-    from shardkit.sources.formats.detect import open_source
+    from shardkit.sources.open import open_source
+    from shardkit.sources.options import SourceOptions
 
     wall, cpu = time.perf_counter(), time.process_time()
-    source = open_source(root)
+    source = open_source(root, SourceOptions(), Path(root), "")
     wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     samples = sum(map(len, source.splits.values()))

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardkit.errors import DamageError
-from shardkit.fields.kinds import RESERVED, Kind
+from shardkit.fields.kinds import Kind, free_name
 from shardkit.shards.foreign.tar import Member, members_in
 from shardkit.shards.format.record import Record
 
@@ -125,8 +125,7 @@ def infer_layout(extensions: Mapping[str, ExtensionStats], samples: int) -> tupl
         elif extension == "txt" or (extension == "txt.gz" and "txt" not in extensions):
             name = "text"
         else:
-            while name in fields or name in RESERVED or name == "target":
-                name += "_"
+            name = free_name(name, fields)
             name += "_" * (name == "text" and ("txt" in extensions or "txt.gz" in extensions))
         names[extension], fields[name] = name, kind
     return ForeignLayout(names, fields), classes

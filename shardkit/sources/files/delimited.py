@@ -1,4 +1,4 @@
-"""CSV and TSV, as people and spreadsheets save them."""
+"""Parses CSV and TSV as people and spreadsheets save them."""
 
 import csv
 import io
@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 from shardkit.sources.files.listing import IMAGE_ENDINGS, ending
 from shardkit.sources.files.text import Fault, shown
-from shardkit.sources.values.columns import decimal_mark
 
 _DELIMITERS = "\t;,|"  # the earlier wins a tie, because commas are also found in numbers and sentences
 _HEAD = 50
@@ -20,14 +19,14 @@ _DECLARED = re.compile(r'"?sep=(.)"?[^\w\r\n]*(?:\r\n|\r|\n)')
 class Sheet(NamedTuple):
     names: list[str]
     rows: list[tuple[int, list[str]]]  # each with its line
-    decimal: str
-    headless: bool
+    delimiter: str
+    has_header: bool
 
 
 def parse_delimited(
     text: str, is_image_name: Callable[[str], bool], is_image: Callable[[str], bool]
 ) -> Sheet:
-    """The two tests tell a header that names the image column, and a cell that names an image."""
+    """`is_image_name` recognises the image column's header, and `is_image` a cell that names an image."""
     declared = _DECLARED.match(text)
     if declared:
         text = "\n" + text[declared.end() :]
@@ -51,14 +50,7 @@ def parse_delimited(
     for column, name in enumerate(names):
         if not name and any(column < len(cells) and cells[column] for _, cells in rows):
             names[column] = f"column{column + 1}"
-    decimal = decimal_mark([cell for _, cells in rows[:2000] for cell in cells])
-    if (
-        not decimal
-        and delimiter == ";"
-        and not any("." in c and c[-1].isdigit() for _, r in rows[:2000] for c in r)
-    ):
-        decimal = ","  # spreadsheets use semicolons where the comma is taken
-    return Sheet(names, rows, decimal, at is None)
+    return Sheet(names, rows, delimiter, has_header=at is not None)
 
 
 def _reader(
@@ -83,6 +75,8 @@ def _reader(
 
 
 def _delimiter(head: str) -> str:
+    """The delimiter that gives the most rows of one width."""
+
     def agreement(delimiter: str) -> float:
         widths = [len(cells) for _, cells in islice(_reader(head, delimiter), _HEAD)]
         width, rows = max(Counter(widths).items(), key=lambda pair: pair[::-1], default=(0, 0))
@@ -108,7 +102,7 @@ def _rows(text: str, delimiter: str) -> list[tuple[int, list[str]]]:
             if delimiter != "\t":
                 raise
             rows = list(_reader(text, delimiter, quotes=False))
-    if '="' in text:  # how a spreadsheet is told to keep the zeros of 007
+    if '="' in text:  # Exports write ="007" to stop spreadsheets from dropping the zeros.
         rows = [(line, [re.sub(r'^="([^"]*)"$', r"\1", cell) for cell in cells]) for line, cells in rows]
     return rows
 
@@ -119,7 +113,7 @@ def _header_row(
     """The header's position among the first rows, past any titles. None if the data start at once."""
 
     def is_data(cells: list[str]) -> bool:
-        # Columns may be called 1 and 2, as images are; the first column never is.
+        # A header may hold 1 and 2, which also match 1.jpg and 2.jpg, but not in its first cell.
         words = [cell for at, cell in enumerate(cells) if cell and not (at and cell.isdigit())]
         return any(is_image(cell) or (ending(cell) in IMAGE_ENDINGS and " " not in cell) for cell in words)
 

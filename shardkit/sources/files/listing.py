@@ -1,4 +1,4 @@
-"""What a folder holds, and which of its files are images."""
+"""Lists a folder, tells which of its files are images, and reads their headers."""
 
 import os
 import warnings
@@ -18,11 +18,11 @@ from shardkit.sources.files.text import Fault
 IMAGE_ENDINGS = frozenset(
     "jpg jpeg jpe jfif mpo png apng webp bmp gif tif tiff ppm pgm pbm pnm jp2 j2k tga avif heic heif".split()  # noqa: SIM905
 )
-# Not worth opening: annotated datasets hold one of these for every image.
+# These are never opened to look for an image, because a dataset may hold one for every image.
 _OTHER_ENDINGS = frozenset(
     "json jsonl xml txt csv tsv yaml yml md py ipynb html pdf zip tar gz npy npz pt mat db ini ico".split()  # noqa: SIM905
 )
-# Pillow recognises these, and has no decoder for them or starts another program.
+# Pillow recognises these, but has no decoder for them or would start another program.
 _NOT_DECODED = ("BUFR", "EPS", "GRIB", "HDF5", "MPEG", "WMF")
 _LITTER = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN")
 
@@ -36,11 +36,20 @@ class Listing:
     others: list[str] = field(default_factory=list)
     folders: list[str] = field(default_factory=list)  # each with a closing slash
 
+    def take_images(self, taken: set[str]) -> list[str]:
+        """Remove these images, which have turned out to be masks, and return their full paths."""
+        self.images = [path for path in self.images if path not in taken]
+        return [os.path.join(self.root, path) for path in sorted(taken)]
+
 
 def ending(name: str) -> str:
     """The extension in lower case, without its dot."""
     _, dot, last = name.rpartition(".")
     return last.lower() if dot and "/" not in last else ""
+
+
+def is_yaml(path: object) -> bool:
+    return isinstance(path, Path) and ending(path.name) in ("yaml", "yml") and path.is_file()
 
 
 def find_images(root: Path) -> list[str]:

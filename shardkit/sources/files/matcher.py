@@ -1,4 +1,4 @@
-"""From the name that an annotation gives to the image that it means."""
+"""Finds the image that an annotation means, by the name that it gives or by its file's own name."""
 
 import functools
 import os
@@ -13,7 +13,7 @@ from shardkit.sources.files.listing import IMAGE_ENDINGS, Listing, ending, list_
 from shardkit.sources.files.naming import family, folder_of, name_of, split_of_folder, stem_of
 from shardkit.sources.files.text import Fault, shown
 
-_FEW = 8  # images of one name that are quicker to compare than to index
+_FEW = 8  # Up to this many images of one name are compared directly, and more through an index.
 
 
 class ImageMatcher:
@@ -57,36 +57,36 @@ class ImageMatcher:
             return found[0]
         if found:
             raise Fault(f"{shown(stated)} could be {' or '.join(found[:3])}. Name its folder and extension.")
-        nearest = self._loose.get(_loosely(name_of(stated.replace("\\", "/"))))
+        nearest = self._by_loose_name.get(_loose_name(name_of(stated.replace("\\", "/"))))
         hint = f" (the nearest is {shown(nearest)})" if nearest else ""
         raise Fault(f"no {'mask' if mask else 'image'} {shown(stated)} under {self.top}{hint}. Fix the name.")
 
     def matches(self, stated: str, file: str, *, mask: bool = False) -> list[str]:
         """The images that fit best: none, one, or several that cannot be told apart."""
-        near, split = self._contexts.get(file) or self._context(file)
+        here, split = self._contexts.get(file) or self._context(file)
         name = stated.replace("\\", "/")
         if "./" in name or "//" in name:
             name = posixpath.normpath(name)
         if self.anywhere and ending(name) not in ("json", "xml", "txt"):
-            for path in (name,) if os.path.isabs(name) else (posixpath.normpath(near + name), name):
+            for path in (name,) if os.path.isabs(name) else (posixpath.normpath(here + name), name):
                 if os.path.isfile(self.path(path)):
                     inside = self.relative(path) if os.path.isabs(path) else path
                     return [path if inside.startswith("../") else inside]
-        beside = posixpath.normpath(near + name) if name.startswith("../") else near + name
+        beside = posixpath.normpath(here + name) if name.startswith("../") else here + name
         if beside in self._all:
             return [beside]
         if "/" in name and name in self._all:
             return [name]
-        key = name if name.isascii() and "/" not in name else _normal(name_of(name))
+        key = name if name.isascii() and "/" not in name else _nfc(name_of(name))
         found = self._by_name.get(key) or self._by_stem.get(key) or self._by_name.get(unquote(key))
         if len(found) > _FEW or "/" in name:
-            found = self._along(folder_of(name), found, key)
+            found = self._closest_paths(folder_of(name), found, key)
         if split and split in self._splits and not split_of_folder(folder_of(name)):
             found = [path for path in found if family(split_of_folder(folder_of(path))) in (split, None)]
         if len(found) > 1:
-            origin = near if split is None or split_of_folder(near) else f"{near}{split}/"
+            origin = here if split is None or split_of_folder(here) else f"{here}{split}/"
             scores = [
-                (naming.in_mask_folder(folder) == mask, naming.closeness(origin, folder)[:2], folder == near)
+                (naming.in_mask_folder(folder) == mask, naming.closeness(origin, folder)[:2], folder == here)
                 for folder in map(folder_of, found)
             ]
             best = max(scores)
@@ -96,23 +96,25 @@ class ImageMatcher:
     def beside(self, file: str, stem: str | None = None, mask_name: str = "") -> list[str]:
         """The images that share the name of the annotation file: `a.jpg` for `a.json` or `a.jpg.json`."""
         relative = self.relative(file)
-        folder, key = folder_of(relative), _normal(stem or stem_of(relative))
+        folder, key = folder_of(relative), _nfc(stem or stem_of(relative))
         found = self._by_stem.get(key) or self._by_name.get(key)
         if len(found) > _FEW:
             if folder not in self._closest:
-                self._closest[folder] = _nearest(folder, list(self._homes))
+                self._closest[folder] = _nearest(folder, list(self._image_folders))
             found = [
-                path for home in self._closest[folder] for path in self._by_home.get(home + key)
+                path
+                for candidate in self._closest[folder]
+                for path in self._by_folder_and_stem.get(candidate + key)
             ] or found
-        mask_homes = set()
+        mask_folders = set()
         if mask_name and (others := [path for path in found if name_of(path) != mask_name]):
-            mask_homes, found = naming.folders_of(set(found) - set(others)), others
+            mask_folders, found = naming.folders_of(set(found) - set(others)), others
         if split := family(split_of_folder(folder)):
             found = [path for path in found if family(split_of_folder(folder_of(path))) in (split, None)]
         if len(found) > 1:
             best = _nearest(folder, list(map(folder_of, found)))
             found = [path for path in found if folder_of(path) in best]
-        if len(found) == 1 and self._own_groups(folder, folder_of(found[0])) - mask_homes:
+        if len(found) == 1 and self._better_folders(folder, folder_of(found[0])) - mask_folders:
             return []
         return found
 
@@ -125,8 +127,8 @@ class ImageMatcher:
         stem = stem_of(self.relative(file))
         raise Fault(f"no image named {shown(stem)} for it under {self.top}. Add it, or remove this file.")
 
-    def _own_groups(self, ours: str, theirs: str) -> set[str]:
-        """Image folders like `theirs`, with a name from `ours`: `cats/1.json` is not about `dogs/1.jpg`."""
+    def _better_folders(self, ours: str, theirs: str) -> set[str]:
+        """Image folders like `theirs` but with a name from `ours`, so that `cats/1.json` skips `dogs/1.jpg`."""
         own, parts = set(ours.split("/")), theirs.split("/")
         others = {
             "/".join([*parts[:at], name, *parts[at + 1 :]])
@@ -134,33 +136,34 @@ class ImageMatcher:
             if part not in own and not naming.is_image_folder(part)
             for name in own.difference(parts)
         }
-        return {folder for folder in others & self._homes if not naming.in_mask_folder(folder)}
+        return {folder for folder in others & self._image_folders if not naming.in_mask_folder(folder)}
 
     def _context(self, file: str) -> tuple[str, str | None]:
+        """The folder of an annotation file, and the split that its name or its folder suggests."""
         relative = self.relative(file)
-        near = folder_of(relative)
-        self._contexts[file] = near, family(naming.split_of_file(relative) or split_of_folder(near))
+        here = folder_of(relative)
+        self._contexts[file] = here, family(naming.split_of_file(relative) or split_of_folder(here))
         return self._contexts[file]
 
-    def _along(self, stated: str, found: list[str], key: str) -> list[str]:
+    def _closest_paths(self, stated: str, found: list[str], key: str) -> list[str]:
         """Those of `found` whose folders end most like the stated one."""
-        ours = [part for part in _normal(stated).split("/") if part not in ("", ".", "..")]
+        ours = [part for part in _nfc(stated).split("/") if part not in ("", ".", "..")]
         if ours and len(found) > _FEW:
             for start in range(len(ours)):
                 path = "/".join([*ours[start:], key])
                 if exact := self._all & {path, self._common + path}:
                     return sorted(exact)
-            found = self._by_tail.get((ours[-1], key), found)
+            found = self._by_parent_and_name.get((ours[-1], key), found)
         by_length = defaultdict(list)
         for path in found:
-            theirs = _normal(path).split("/")[:-1]
+            theirs = _nfc(path).split("/")[:-1]
             length = 0
             while length < min(len(ours), len(theirs)) and ours[-1 - length] == theirs[-1 - length]:
                 length += 1
             if length < min(len(ours), len(theirs)):
-                # A path from another machine may part from ours, but `cats/1.jpg` never means `dogs/1.jpg`.
+                # A path from another machine may start differently, but `cats/1.jpg` is never `dogs/1.jpg`.
                 parted = "/".join(path.split("/")[: len(theirs) - length]) + "/"
-                if self._is_one_of_many(parted) and not split_of_folder(name_of(parted[:-1])):
+                if self._has_siblings(parted) and not split_of_folder(name_of(parted[:-1])):
                     continue
                 if (split := split_of_folder(stated)) and family(split_of_folder(parted)) not in (
                     family(split),
@@ -170,7 +173,8 @@ class ImageMatcher:
             by_length[length].append(path)
         return by_length[max(by_length)] if by_length else []
 
-    def _is_one_of_many(self, folder: str) -> bool:
+    def _has_siblings(self, folder: str) -> bool:
+        """Whether the folder is one of several beside each other, as class folders are."""
         plain = folder and not naming.is_image_folder(name_of(folder[:-1]))
         return bool(plain) and self._children[folder_of(folder[:-1])] > 1
 
@@ -179,17 +183,17 @@ class ImageMatcher:
         return set(self.listing.images)
 
     @functools.cached_property
-    def _homes(self) -> set[str]:
+    def _image_folders(self) -> set[str]:
         return naming.folders_of(self.listing.images)
 
     @functools.cached_property
     def _common(self) -> str:
-        return naming.common_folder(self._homes)
+        return naming.common_folder(self._image_folders)
 
     @functools.cached_property
     def _folders(self) -> set[str]:
         """Every folder with an image somewhere below it."""
-        return {folder[: at + 1] for folder in self._homes for at, c in enumerate(folder) if c == "/"}
+        return {folder[: at + 1] for folder in self._image_folders for at, c in enumerate(folder) if c == "/"}
 
     @functools.cached_property
     def _children(self) -> Counter[str]:
@@ -210,29 +214,29 @@ class ImageMatcher:
         return _Index([name.rpartition(".")[0] or name for name in self._by_name.keys], self._by_name.paths)
 
     @functools.cached_property
-    def _by_home(self) -> "_Index":
+    def _by_folder_and_stem(self) -> "_Index":
         return _Index([folder_of(p) + stem_of(p) for p in self.listing.images], self.listing.images)
 
     @functools.cached_property
-    def _by_tail(self) -> dict[tuple[str, str], list[str]]:
+    def _by_parent_and_name(self) -> dict[tuple[str, str], list[str]]:
         """By folder name and file name, so that a `0001.jpg` in each of many folders is no slower to find."""
         index = defaultdict(list)
         for path in self.listing.images:
-            folder = _normal(name_of(folder_of(path)[:-1]))
+            folder = _nfc(name_of(folder_of(path)[:-1]))
             for name in {name_of(path), stem_of(path)}:
-                index[folder, _normal(name)].append(path)
+                index[folder, _nfc(name)].append(path)
         return index
 
     @functools.cached_property
-    def _loose(self) -> dict[str, str]:
-        return {_loosely(name_of(path)): path for path in reversed(self.listing.images)}
+    def _by_loose_name(self) -> dict[str, str]:
+        return {_loose_name(name_of(path)): path for path in reversed(self.listing.images)}
 
 
 class _Index:
     """Paths by key. Nearly every key has one path, and a million lists of one would be slow to make."""
 
     def __init__(self, keys: list[str], paths: list[str]) -> None:
-        self.keys = keys if "".join(keys).isascii() else list(map(_normal, keys))
+        self.keys = keys if "".join(keys).isascii() else list(map(_nfc, keys))
         self.paths = paths
         self.single = dict(zip(self.keys, paths))
         self._shared: dict[str, list[str]] = {}
@@ -247,17 +251,22 @@ class _Index:
         return [self.single[key]] if key in self.single else self._shared.get(key, [])
 
 
-def _nearest(folder: str, homes: list[str]) -> set[str]:
-    scores = [(not naming.in_mask_folder(home), naming.closeness(folder, home)) for home in homes]
+def _nearest(folder: str, candidates: list[str]) -> set[str]:
+    """The folders most likely to hold the images for annotations in `folder`."""
+    scores = [
+        (not naming.in_mask_folder(candidate), naming.closeness(folder, candidate))
+        for candidate in candidates
+    ]
     best = max(scores)
-    return {home for home, score in zip(homes, scores) if score == best}
+    return {candidate for candidate, score in zip(candidates, scores) if score == best}
 
 
-def _normal(name: str) -> str:
-    """macOS stores an accent apart from its letter, and other systems do not."""
+def _nfc(name: str) -> str:
+    """One spelling for accents: macOS stores them apart from their letters, and other systems do not."""
     return name if name.isascii() else unicodedata.normalize("NFC", name)
 
 
-def _loosely(name: str) -> str:
+def _loose_name(name: str) -> str:
+    """A name without its case, ending or leading zeros, to suggest the image that was meant."""
     stem = stem_of(name) if ending(name) in IMAGE_ENDINGS else name
-    return _normal(stem).strip().casefold().lstrip("0")
+    return _nfc(stem).strip().casefold().lstrip("0")

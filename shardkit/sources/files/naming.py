@@ -1,4 +1,4 @@
-"""What the names of folders and files usually mean."""
+"""Takes relative paths apart, and tells what the names of folders and files usually mean."""
 
 import functools
 import re
@@ -24,7 +24,7 @@ def folder_of(path: str) -> str:
 def folders_of(paths: Iterable[str]) -> set[str]:
     paths = list(paths)
     first = folder_of(min(paths, default=""))
-    # One folder is usual, and can be told without a Python step for each path.
+    # Usually all are in one folder. Counting slashes shows that without a Python loop.
     if paths and max(paths).startswith(first) and "".join(paths).count("/") == first.count("/") * len(paths):
         return {first}
     return {path[: path.rfind("/") + 1] for path in paths}

@@ -1,11 +1,14 @@
-"""Annotation files as text, JSON, XML and YAML, in any common encoding and within safe limits."""
+"""Reads annotation files as text, JSON, XML and YAML, in any common encoding and within safe limits."""
 
+import ast
 import codecs
 import json
 import os
 import re
 import reprlib
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 from xml.etree import ElementTree
 
@@ -22,6 +25,8 @@ _MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
 _DECLARED = re.compile(rb"""\s*<\?xml[^>]*encoding\s*=\s*["']([\w.-]+)["']""")
+_FOUR_NUMBERS = re.compile(r"[-+0-9.eE]+(?:[\s,]+[-+0-9.eE]+){3}")
+_QUOTED = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")""")
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
 _TOO_DEEP = f"it is nested more than {MAX_DEPTH} levels deep, which is the limit. Flatten it."
 _SHORT = reprlib.Repr()
@@ -29,7 +34,7 @@ _SHORT.maxlevel, _SHORT.maxstring, _SHORT.maxlist = 2, 120, 6
 
 
 class Fault(ShardkitError):
-    """Something wrong in an annotation. Whoever catches it knows which file is being read."""
+    """Something wrong in an annotation. The code that catches it adds the name of the file or item."""
 
     def __init__(self, cause: str, where: int | str = "") -> None:
         super().__init__(cause)
@@ -40,8 +45,21 @@ class Fault(ShardkitError):
         return ShardkitError(f"{locate(file, self.where)}: {self.cause}")
 
 
+class SeveralDocuments(Fault):
+    """Text that holds one JSON value after another, as JSON Lines does."""
+
+
+@contextmanager
+def fatal_in(file: str) -> Iterator[None]:
+    """Wrap the reading of a file that the whole source depends on, so that a fault stops the write."""
+    try:
+        yield
+    except Fault as fault:
+        raise fault.fatal(file) from None
+
+
 def locate(file: str, where: int | str) -> str:
-    """A file and a where in it. A number is a line."""
+    """A file and a place in it, for a message. A number is a line."""
     if isinstance(where, int):
         return f"{file}, line {where}"
     return f"{file}, {where}" if where else file
@@ -85,8 +103,14 @@ def read_text(path: str, limit: int = -1) -> str:
 
 
 def lines_of(text: str) -> list[str]:
-    """Unlike `str.splitlines`, this does not break at the separators that JSON strings may hold."""
+    """Split at line ends only: `str.splitlines` also splits at separators that JSON strings may hold."""
     return text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
+
+
+def read_lines(path: str) -> list[str]:
+    """The stripped lines of a list that the whole source depends on, without the empty ones."""
+    with fatal_in(path):
+        return [line.strip() for line in lines_of(read_text(path)) if line.strip()]
 
 
 def parse_json(text: str, hook: Callable[[dict[str, Any]], Any] | None = None) -> Any:
@@ -100,12 +124,36 @@ def parse_json(text: str, hook: Callable[[dict[str, Any]], Any] | None = None) -
         cause = (
             f"it is not valid JSON ({error.msg.removesuffix(' at')} at column {error.colno}). Fix it there."
         )
-        raise Fault(cause, error.lineno) from None
+        raise (SeveralDocuments if error.msg == "Extra data" else Fault)(cause, error.lineno) from None
     except ValueError:
         raise Fault("it holds a number with thousands of digits. Put that in quotes.") from None
 
 
+def parse_cell(value: Any) -> Any:
+    """The list or dict that a cell spells, as JSON, Python or NumPy prints one. Other values pass through."""
+    if not isinstance(value, str):
+        return value
+    text = f"[{value}]" if _FOUR_NUMBERS.fullmatch(value) else value
+    if text[:1] in ("[", "(", "{"):
+        with suppress(Fault):
+            return parse_json(text)
+        # Only strings go to `literal_eval`, which would read all of NumPy's ['a' 'b'] as ['ab'].
+        with suppress(Fault, SyntaxError, ValueError), warnings.catch_warnings(action="ignore"):
+            parts = _QUOTED.split(text)
+            parts[1::2] = [json.dumps(ast.literal_eval(quoted)) for quoted in parts[1::2]]
+            parts[::2] = map(_as_json, parts[::2])
+            return parse_json("".join(parts))
+    return value
+
+
+def _as_json(unquoted: str) -> str:
+    """Turn tuples into lists, and give NumPy's `[1. 2.]` its comma and no bare points."""
+    text = re.sub(r"(?<=\d)\.(?!\d)", "", unquoted.replace("(", "[").replace(")", "]"))
+    return re.sub(r"(?<=[\d\]])\s+(?=[-\d\[])", ",", text)
+
+
 def _nests_too_deep(text: str) -> bool:
+    """Count the open brackets outside strings, before the parser can run out of stack on them."""
     if text.count("[") + text.count("{") <= MAX_DEPTH:
         return False
     data = text.encode(errors="replace")
@@ -137,7 +185,7 @@ def parse_xml(text: str) -> ElementTree.Element:
 
 
 def parse_yaml(text: str) -> Any:
-    """Lists, dicts and text. Other loaders would turn the classes `no` and `007` into False and 7."""
+    """YAML with every scalar as text. Other loaders would turn the classes `no` and `007` into False and 7."""
     import yaml
 
     try:

@@ -1,25 +1,31 @@
-"""From a reader's collected to a source whose samples all have the same fields."""
+"""Turns what a reader collected into a `Source` whose samples all have the same fields."""
 
 import math
 import os
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from shardkit.errors import OptionError, counted, some
-from shardkit.fields.kinds import RESERVED, Kind
+from shardkit.errors import OptionError, some
+from shardkit.fields.kinds import Kind
 from shardkit.sources.collected import Collected
-from shardkit.sources.files.listing import IMAGE_ENDINGS, ending
 from shardkit.sources.files.naming import common_folder, folders_of
-from shardkit.sources.finish.notes import COORDINATES, floats_merge, unmoved
+from shardkit.sources.finish.labels import choose_classes
+from shardkit.sources.finish.notes import floats_merge
 from shardkit.sources.sample import Sample, Source
-from shardkit.sources.values.classes import are_numbers, look_alikes, order_classes, read_class_file
-from shardkit.sources.values.columns import clean, is_id_name, is_missing, settle, to_number
-from shardkit.sources.values.shapes import ObjectMasks
-
-_PER_OBJECT = {Kind.INT: Kind.OBJECT_INT, Kind.FLOAT: Kind.OBJECT_FLOAT}
+from shardkit.sources.values.classes import Label
+from shardkit.sources.values.columns import (
+    PER_OBJECT,
+    clean,
+    field_name,
+    is_id_name,
+    is_missing,
+    read_column,
+    to_number,
+)
+from shardkit.sources.values.shapes import ObjectMasks, note_empty_masks
 
 
 def assemble(collected: Collected) -> Source:
@@ -35,11 +41,11 @@ class _Assembly:
             self.rows[annotation.split or ""].append(row)
         self.fields = {"image": Kind.IMAGE, "filename": Kind.TEXT}
         self.absent: dict[str, set[str]] = defaultdict(set)
-        self.unused_types = set(collected.options.field_types)
+        self.unused_types = set(collected.options.stated_types)
 
     def source(self) -> Source:
         collected = self.collected
-        classes, number = self._classes()
+        classes, number = choose_classes(collected)
         self._add_label(number)
         self._add_mask()
         keys = list(dict.fromkeys(chain.from_iterable(annotation.extra for annotation in self.annotations)))
@@ -64,19 +70,13 @@ class _Assembly:
             roots = sorted(
                 {Path(collected.matcher.path(f)) for f in folders_of(e.image for e in self.annotations)}
             )
+        notes, problems, absent_fields = collected.notes, collected.problems, dict(self.absent)
         return Source(
-            collected.description,
-            splits,
-            self.fields,
-            classes,
-            roots,
-            collected.notes,
-            collected.problems,
-            dict(self.absent),
+            collected.description, splits, self.fields, classes, roots, notes, problems, absent_fields
         )
 
     def _declare(self, name: str, kind: Kind, present: Callable[[int], bool]) -> Sequence[int]:
-        """Add a field, and give the rows that must have it: those of each split where any row does."""
+        """Add a field and return the rows that must have it. A split where no row has it goes without."""
         self.fields[name] = kind
         having = {split for split, rows in self.rows.items() if any(map(present, rows))}
         if len(having) in (0, len(self.rows)):
@@ -85,48 +85,11 @@ class _Assembly:
             self.absent[split].add(name)
         return [row for split in sorted(having) for row in self.rows[split]]
 
-    def _classes(self) -> tuple[list[str], dict[str, int]]:
-        collected = self.collected
-        used = {annotation.label for annotation in self.annotations if annotation.label is not None}
-        used.update(
-            chain.from_iterable(annotation.labels for annotation in self.annotations if annotation.labels)
-        )
-        if any(e.labels and e.label and set(e.labels) != {e.label} for e in self.annotations):
-            collected.notes.append("The images' labels and the objects' labels share one class list")
-        classes = collected.classes
-        if (
-            classes is None
-            and not collected.options.has_classes
-            and (used or any(e.mask for e in self.annotations))
-        ):
-            for path in collected.class_files():
-                listed = read_class_file(path)
-                if len(set(listed)) < len(listed) or any(
-                    ending(n.split()[0]) in IMAGE_ENDINGS for n in listed
-                ):
-                    continue
-                positions = {str(at): at for at in range(len(listed))}
-                if listed and (used <= set(listed) or (used <= positions.keys() and not are_numbers(listed))):
-                    collected.notes.append(f"Classes from {collected.matcher.relative(path)}")
-                    return listed, positions | {name: at for at, name in enumerate(listed)}
-        if classes is None:
-            classes = order_classes(used)
-            if classes and are_numbers(classes) and classes[-1] != str(len(classes) - 1):
-                collected.notes.append(
-                    f"The labels are renumbered from 0: {some(classes)} are now class names"
-                )
-            if alike := look_alikes(classes):
-                collected.notes.append(
-                    f"These classes look alike, and are kept apart: {some(map(repr, alike), 6)}"
-                )
-        elif repeated := [name for name, count in Counter(classes).items() if count > 1]:
-            collected.notes.append(f"Classes that share a name are now one: {some(repeated)}")
-            classes = list(dict.fromkeys(classes))
-        return classes, {name: at for at, name in enumerate(classes)}
-
-    def _add_label(self, number: dict[str, int]) -> None:
+    def _add_label(self, number: dict[Label, int]) -> None:
         present = [annotation.label is not None for annotation in self.annotations]
-        for row in self._declare("label", Kind.CLASS, present.__getitem__) if any(present) else ():
+        if not any(present):
+            return
+        for row in self._declare("label", Kind.CLASS, present.__getitem__):
             annotation = self.annotations[row]
             if annotation.label is None:
                 self.collected.reject(
@@ -146,7 +109,7 @@ class _Assembly:
         if bare := [self.annotations[row].image for row in rows if not self.annotations[row].mask]:
             self.collected.notes.append(f"No mask for {some(bare)}")
 
-    def _add_objects(self, number: dict[str, int], image_keys: list[str]) -> None:
+    def _add_objects(self, number: dict[Label, int], image_keys: list[str]) -> None:
         def has_objects(row: int) -> bool:
             return self.annotations[row].boxes is not None
 
@@ -166,8 +129,7 @@ class _Assembly:
                 shapes = annotation.shapes or [()] * len(annotation.boxes or ())
                 self.values[row]["masks"] = ObjectMasks(shapes, annotation.relative)
                 bare += sum(not shape for shape in shapes)
-            if bare:
-                self.collected.notes.append(f"{counted(bare, 'object')} with only a box, given an empty mask")
+            self.collected.notes += note_empty_masks(bare)
         keys = list(
             dict.fromkeys(chain.from_iterable(annotation.per_object or () for annotation in annotations))
         )
@@ -181,19 +143,18 @@ class _Assembly:
         for row in rows:
             annotation = self.annotations[row]
             flat += (annotation.per_object or {}).get(key) or [None] * len(annotation.boxes or ())
-        column = settle(key, flat, self._stated_type(key, name), self.collected.dialect)
-        self.fields[name] = _PER_OBJECT.get(column.kind, Kind.OBJECT_VALUE)
+        column = read_column(key, flat, self._stated_type(key, name), self.collected.dialect)
+        self.fields[name] = PER_OBJECT.get(column.kind, Kind.OBJECT_VALUE)
         start = 0
         for row in rows:
             stop = start + len(self.annotations[row].boxes or ())
             self.values[row][name] = column.values[start:stop]
-            for at in range(start, stop) if column.faults else ():
+            for at in range(start, stop):
                 if at in column.faults:
                     self.collected.reject(
                         self.annotations[row], f"in object {at - start + 1}, {column.faults[at]}"
                     )
             start = stop
-        self._note_coordinates(name, column.kind)
 
     def _add_column(self, key: str, keys: list[str]) -> None:
         name = self._name(key, key, keys)
@@ -202,49 +163,39 @@ class _Assembly:
             [annotation.extra.get(key) for annotation in self.annotations],
         )
         rows = self._declare(name, Kind.VALUE, lambda row: not is_missing(values[row]))
-        column = settle(key, [values[row] for row in rows], stated, self.collected.dialect)
+        column = read_column(key, [values[row] for row in rows], stated, self.collected.dialect)
         self.fields[name] = column.kind
         for row, value in zip(rows, column.values):
             self.values[row][name] = value
         for at, cause in column.faults.items():
             self.collected.reject(self.annotations[rows[at]], cause)
         if column.kind in (Kind.TEXT, Kind.VALUE) or stated == "float?":
-            # These may be missing, so a split that happens to have none keeps the fields of the others.
+            # These kinds allow missing values, so an annotated split that has none still gets the field.
             for split, absent in self.absent.items():
                 if name in absent and self.annotations[self.rows[split][0]].file:
                     absent.remove(name)
                     for row in self.rows[split]:
                         self.values[row][name] = math.nan if stated == "float?" else None
-        self._note_coordinates(name, column.kind)
         if column.kind is Kind.FLOAT and not column.faults and floats_merge(column.values):
             self.collected.notes.append(
                 f'"{key}" loads as float32, which cannot tell some of its numbers apart; to keep every '
                 f"digit, pass --field {key}:text"
             )
-        quoted = column.kind is Kind.TEXT and not (stated or self.collected.dialect.cells or is_id_name(key))
+        quoted = column.kind is Kind.TEXT and not (
+            stated or self.collected.dialect.text_cells or is_id_name(key)
+        )
         if quoted and all(text and to_number(text) is not None for text in column.values):
             self.collected.notes.append(
                 f'"{key}" holds numbers as text; to load numbers, pass --field {key}:float'
             )
 
     def _name(self, wanted: str, key: str, keys: list[str]) -> str:
-        name = clean(wanted)
-        while name in RESERVED or name == "target" or name in self.fields or (name != key and name in keys):
-            name += "_"
-        if name != key:
-            self.collected.notes.append(
-                f'"{key}" is stored as "{name}": its own name means something else here'
-            )
-        return name
+        return field_name(clean(wanted), key, self.fields.keys() | set(keys) - {key}, self.collected.notes)
 
     def _stated_type(self, key: str, name: str) -> str | None:
         self.unused_types -= {key, name}
-        types = self.collected.options.field_types
+        types = self.collected.options.stated_types
         return types.get(name) or types.get(key)
-
-    def _note_coordinates(self, name: str, kind: Kind) -> None:
-        if kind in (Kind.VALUE, Kind.TEXT) and COORDINATES.search(name):
-            self.collected.notes.append(unmoved(name))
 
     def _samples(self, split: str) -> list[Sample]:
         rows, path = self.rows[split], self.collected.matcher.path
@@ -253,7 +204,7 @@ class _Assembly:
         for row in rows:
             annotation = self.annotations[row]
             if not annotation.rejected:
-                name = annotation.name or annotation.image[top:]
+                name = annotation.filename or annotation.image[top:]
                 if not name.isascii():
                     name = os.fsencode(name).decode(errors="backslashreplace")
                 image = annotation.data or path(annotation.image)

@@ -1,4 +1,4 @@
-"""Notes on what a source of any format holds that its user may not expect."""
+"""Notes for the summary, on things in a source of any format that its user may not expect."""
 
 import re
 from collections.abc import Iterator
@@ -11,25 +11,20 @@ from shardkit.fields.kinds import Kind
 from shardkit.sources.files.naming import family, folders_of, split_of_folder
 from shardkit.sources.sample import Source
 
-COORDINATES = re.compile(
+_COORDINATES = re.compile(
     r"(?i)point|landmark|joints|polygon|segmentation|contour|shapes|encodedpixels|\brle|box|^x_?min$"
 )
-_LOOSE = (Kind.VALUE, Kind.OBJECT_VALUE, Kind.ARRAY, Kind.TENSOR)
+_FREE_FORM = (Kind.VALUE, Kind.OBJECT_VALUE, Kind.ARRAY, Kind.TENSOR)
 _SAMPLES_TO_SCAN = 500
 _SMALLEST_IMAGE = 16
 
 
-def unmoved(name: str) -> str:
-    return f'"{name}" is stored as it is: coordinates in it do not follow --resize, crops or flips'
-
-
-def cautions(source: Source) -> list[str]:
-    """Those that the source's notes lack."""
-    return [note for note in (*_unmoved_fields(source), *_merged_splits(source)) if note not in source.notes]
+def general_notes(source: Source) -> list[str]:
+    return [*_unmoved_fields(source), *_merged_splits(source)]
 
 
 def floats_merge(values: list[float]) -> bool:
-    """Whether float32 makes different numbers one, beyond the chance meetings in a long column."""
+    """Whether float32 would make distinct numbers equal, more often than chance does in a long column."""
     exact = np.unique(np.array(values, np.float64))
     exact = exact[np.abs(exact) < 3.4e38]
     rounded = exact.astype(np.float32)
@@ -38,31 +33,36 @@ def floats_merge(values: list[float]) -> bool:
 
 
 def _unmoved_fields(source: Source) -> Iterator[str]:
-    loose = [name for name, kind in source.fields.items() if kind in _LOOSE]
-    found = {name for name in loose if COORDINATES.search(name)}
-    for samples in source.splits.values() if len(found) < len(loose) else ():
+    """Name the fields that seem to hold coordinates, by their names or by a sample of their values."""
+    for name, kind in source.fields.items():
+        named = kind in (*_FREE_FORM, Kind.TEXT) and _COORDINATES.search(name)
+        if named or (kind in _FREE_FORM and any(map(_holds_coordinates, _some_values(source, name)))):
+            yield f'"{name}" is stored as it is: coordinates in it do not follow --resize, crops or flips'
+
+
+def _some_values(source: Source, name: str) -> Iterator[Any]:
+    for samples in source.splits.values():
         for at in range(0, len(samples), len(samples) // _SAMPLES_TO_SCAN + 1):
-            values = samples[at].values
-            found.update([name for name in loose if name not in found and _is_placed(values.get(name))])
-    return (unmoved(name) for name in loose if name in found)
+            yield samples[at].values.get(name)
 
 
-def _is_placed(value: Any) -> bool:
+def _holds_coordinates(value: Any) -> bool:
     """Whether a value has a key that suggests coordinates, or a grid that could be an image."""
     if isinstance(value, np.ndarray):
         return sum(side >= _SMALLEST_IMAGE for side in value.shape) >= 2
     if isinstance(value, dict):
         return {"x", "y"} <= value.keys() or any(
-            (isinstance(key, str) and COORDINATES.search(key)) or _is_placed(item)
+            (isinstance(key, str) and _COORDINATES.search(key)) or _holds_coordinates(item)
             for key, item in value.items()
         )
     if not isinstance(value, list) or not value:
         return False
     grid = isinstance(value[0], list) and min(len(value), len(value[0])) >= _SMALLEST_IMAGE
-    return grid or any(map(_is_placed, value[:4]))
+    return grid or any(map(_holds_coordinates, value[:4]))
 
 
 def _merged_splits(source: Source) -> Iterator[str]:
+    """Warn where one split holds folders of several, as from cat/train/ and cat/test/."""
     for split, samples in source.splits.items():
         if isinstance(samples, list) and family(split) in ("", "train"):
             folders = folders_of(sample.filename for sample in samples)

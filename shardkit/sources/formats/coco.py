@@ -1,4 +1,4 @@
-"""COCO: instances, keypoints and captions."""
+"""Reads COCO's instances, keypoints and captions."""
 
 import contextlib
 import os
@@ -8,28 +8,32 @@ from itertools import chain
 from typing import Any
 
 from shardkit.errors import ShardkitError, counted, some
-from shardkit.sources.collected import Annotation, Collected
-from shardkit.sources.files.text import Fault, parse_json, read_text, shown
+from shardkit.sources.collected import Annotation, Collected, stated_size
+from shardkit.sources.files.text import Fault, fatal_in, parse_json, read_text, shown
 from shardkit.sources.interpret.boxes import four_numbers, to_corners
 from shardkit.sources.interpret.masks import match_size
-from shardkit.sources.interpret.records import stated_size
 from shardkit.sources.values.classes import class_name
-from shardkit.sources.values.columns import Dialect
+from shardkit.sources.values.dialect import LABELLING_TOOL
 from shardkit.sources.values.shapes import Rle, bounds, parse_shape
 
-# The files of the official download, of which each split gets the first that it has, and its captions.
+# The official download has several files for each split. The most preferred is read, with the captions.
 _OFFICIAL = re.compile(r"(instances|person_keypoints|stuff|captions|panoptic|image_info)_(.+)\.json")
 _PREFERRED = ("instances", "person_keypoints", "stuff", "captions", "panoptic", "image_info")
-_OF_AN_IMAGE = ("file_name", "id", "height", "width")
-_OF_AN_OBJECT = frozenset(("image_id", "category_id", "bbox", "segmentation", "iscrowd", "is_crowd"))
+_IMAGE_KEYS = ("file_name", "id", "height", "width")
+_OBJECT_KEYS = frozenset(("image_id", "category_id", "bbox", "segmentation", "iscrowd", "is_crowd"))
 
 
-def read_coco(collected: Collected, files: list[str]) -> None:
-    collected.dialect = Dialect(strict=False)
+def sniff(document: Any) -> bool:
+    has_images = isinstance(document, dict) and isinstance(document.get("images"), list)
+    return has_images and ("annotations" in document or "categories" in document)
+
+
+def read(collected: Collected, files: list[str]) -> None:
+    collected.dialect = LABELLING_TOOL
     chosen, captions = _choose(files)
-    read = [*chosen, *captions.values()]
-    collected.description = f"COCO ({some(map(collected.matcher.relative, read), 4)})"
-    if unread := [collected.matcher.relative(file) for file in files if file not in read]:
+    used = [*chosen, *captions.values()]
+    collected.description = f"COCO ({some(map(collected.matcher.relative, used), 4)})"
+    if unread := [collected.matcher.relative(file) for file in files if file not in used]:
         collected.notes.append(f"Not read: {some(unread)}. Pass one as --annotations to read it instead")
     categories: list[tuple[int | str, str]] = []
     for file in chosen:
@@ -37,11 +41,11 @@ def read_coco(collected: Collected, files: list[str]) -> None:
         names = _categories(document, file)
         known = {name for _, name in categories}
         categories += [pair for pair in names.items() if pair[1] not in known]
-        annotations = _images(collected, document, file)
-        _annotate(collected, document, file, annotations, names)
+        by_id = _images(collected, document, file)
+        _annotate(collected, document, file, by_id, names)
         if file in captions:
-            _annotate(collected, _load(captions[file]), captions[file], annotations, {}, all_known=False)
-        collected.annotations += filter(None, annotations.values())
+            _annotate(collected, _load(captions[file]), captions[file], by_id, {}, all_known=False)
+        collected.annotations += filter(None, by_id.values())
     if categories:
         collected.classes = [name for _, name in sorted(categories, key=lambda pair: _order(pair[0]))]
     if any("captions" in annotation.extra for annotation in collected.annotations):
@@ -50,6 +54,7 @@ def read_coco(collected: Collected, files: list[str]) -> None:
 
 
 def _choose(files: list[str]) -> tuple[list[str], dict[str, str]]:
+    """The files to read, and the file of captions that goes with each, if it has one."""
     chosen, captions = [], {}
     official: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
     for file in files:
@@ -60,15 +65,15 @@ def _choose(files: list[str]) -> tuple[list[str], dict[str, str]]:
             chosen.append(file)
     for kinds in official.values():
         best = min(kinds, key=_PREFERRED.index)
-        if best != "image_info" or len(files) == 1:  # these overlap, and say nothing that the folder does not
+        if best != "image_info" or len(files) == 1:  # These only list images, some of them twice.
             chosen.append(kinds[best])
             if best != "captions" and "captions" in kinds:
                 captions[kinds[best]] = kinds["captions"]
     return sorted(chosen) or files[:1], captions
 
 
-def _pack(record: dict[str, Any]) -> dict[str, Any]:
-    """As Python lists, the polygons of a large file would take four times the memory."""
+def _pack_shapes(record: dict[str, Any]) -> dict[str, Any]:
+    """Pack shapes while the JSON is parsed: as Python lists they would take four times the memory."""
     if record.get("segmentation") and "image_id" in record:
         try:
             record["segmentation"] = parse_shape(record["segmentation"])
@@ -78,10 +83,8 @@ def _pack(record: dict[str, Any]) -> dict[str, Any]:
 
 
 def _load(file: str) -> dict[str, Any]:
-    try:
-        document = parse_json(read_text(file), _pack)
-    except Fault as fault:
-        raise fault.fatal(file) from None
+    with fatal_in(file):
+        document = parse_json(read_text(file), _pack_shapes)
     if not isinstance(document, dict) or not isinstance(document.get("images"), list):
         raise ShardkitError(
             f'{file} is not COCO: it has no list of "images". Check --format and --annotations.'
@@ -93,7 +96,7 @@ def _load(file: str) -> dict[str, Any]:
 
 
 def _id(value: Any) -> int | str:
-    """Some tools write 7 in one place and "7" in another."""
+    """An id in one spelling, since some tools write 7 in one place and "7" in another."""
     if type(value) is int:
         return value
     text = class_name(value)
@@ -117,19 +120,19 @@ def _categories(document: dict[str, Any], file: str) -> dict[int | str, str]:
 
 
 def _images(collected: Collected, document: dict[str, Any], file: str) -> dict[int | str, Annotation | None]:
-    """By id. None stands for an image that was not found."""
-    annotations: dict[int | str, Annotation | None] = {}
+    """Each image's annotation by its id. None stands for an image that has a problem."""
+    by_id: dict[int | str, Annotation | None] = {}
     for number, image in enumerate(document["images"], 1):
         if not isinstance(image, dict) or image.get("id") is None:
             collected.problem(file, f"image number {number}", f'{shown(image)} has no "id". Give it one.')
             continue
         key = _id(image["id"])
         where = f"image {key}"
-        if key in annotations:
+        if key in by_id:
             collected.problem(file, where, "two images have this id, so their objects are mixed. Change one.")
-            annotations[key] = None
+            by_id[key] = None
             continue
-        annotations[key] = None
+        by_id[key] = None
         name = image.get("file_name") or "/".join(str(image.get("coco_url", "")).split("/")[-2:])  # LVIS
         try:
             if not name:
@@ -138,30 +141,28 @@ def _images(collected: Collected, document: dict[str, Any], file: str) -> dict[i
         except Fault as fault:
             collected.problem(file, where, fault)
             continue
-        extra = {"image_id": key} | {k: v for k, v in image.items() if k not in _OF_AN_IMAGE}
-        annotations[key] = Annotation(
+        extra = {"image_id": key} | {k: v for k, v in image.items() if k not in _IMAGE_KEYS}
+        by_id[key] = Annotation(
             path, file, where, extra, size=stated_size(image.get("height"), image.get("width"))
         )
-    return annotations
+    return by_id
 
 
 def _annotate(
     collected: Collected,
     document: dict[str, Any],
     file: str,
-    annotations: dict[int | str, Annotation | None],
+    by_id: dict[int | str, Annotation | None],
     names: dict[int | str, str],
     all_known: bool = True,
 ) -> None:
     objects: dict[int | str, list[tuple[int, dict[str, Any]]]] = defaultdict(list)
     for number, record in enumerate(document.pop("annotations", None) or (), 1):
-        if not isinstance(record, dict) or (key := _id(record.get("image_id"))) not in annotations:
+        if not isinstance(record, dict) or (key := _id(record.get("image_id"))) not in by_id:
             if all_known:
-                found = (
-                    f"the image_id {shown(record.get('image_id'))}"
-                    if isinstance(record, dict)
-                    else shown(record)
-                )
+                found = shown(record)
+                if isinstance(record, dict):
+                    found = f"the image_id {shown(record.get('image_id'))}"
                 collected.problem(
                     file, _where(record, number), f'{found} is not among the "images". Remove it.'
                 )
@@ -170,15 +171,15 @@ def _annotate(
                 f"{file} is COCO panoptic, which is not read. Pass an instances file as --annotations."
             )
         elif "caption" in record and "category_id" not in record:
-            if annotation := annotations[key]:
+            if annotation := by_id[key]:
                 annotation.extra.setdefault("captions", []).append(str(record["caption"]))
         else:
             objects[key].append((number, record))
     located = any(r.get("bbox") or r.get("segmentation") for records in objects.values() for _, r in records)
     if objects and not located and all(len(records) == 1 for records in objects.values()):
-        _label_images(collected, annotations, objects, names)
+        _label_images(collected, by_id, objects, names)
     elif objects or (names and all_known):
-        for key, annotation in annotations.items():
+        for key, annotation in by_id.items():
             if annotation:
                 _add_objects(collected, annotation, objects.pop(key, []), names)
 
@@ -199,13 +200,13 @@ def _category(record: dict[str, Any], names: dict[int | str, str]) -> str:
 
 def _label_images(
     collected: Collected,
-    annotations: dict[Any, Annotation | None],
+    by_id: dict[Any, Annotation | None],
     objects: dict[Any, Any],
     names: dict[Any, str],
 ) -> None:
     """iNaturalist and camera-trap datasets give each image one annotation with no box."""
     for key, [(number, record)] in objects.items():
-        if annotation := annotations[key]:
+        if annotation := by_id[key]:
             try:
                 annotation.label = _category(record, names)
             except Fault as fault:
@@ -250,11 +251,11 @@ def _add_objects(
     keys = dict.fromkeys(chain.from_iterable(record for _, record in records))
     annotation.per_object = {"iscrowd": crowd}
     for key in keys:
-        if key not in _OF_AN_OBJECT:
+        if key not in _OBJECT_KEYS:
             annotation.per_object["annotation_id" if key == "id" else key] = [
                 each.get(key) for _, each in records
             ]
-    with contextlib.suppress(KeyError):  # whole in one file and not in the next, it would change its kind
+    with contextlib.suppress(KeyError):  # Areas are floats, so that their kind is the same in every file.
         annotation.per_object["area"] = [
             float(v) if type(v) is int and v < 1e30 else v for v in annotation.per_object["area"]
         ]

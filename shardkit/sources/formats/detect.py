@@ -1,221 +1,85 @@
-"""Tell what format a source has, and read it."""
+"""Tells which format a source's annotation files have, and runs that format's reader."""
 
-import gc
 import os
-from collections.abc import Mapping
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from shardkit.errors import OptionError, ShardkitError, counted, some
-from shardkit.options import one_of
-from shardkit.sources.collected import Collected, Options
-from shardkit.sources.files import naming
-from shardkit.sources.files.listing import Listing, ending, is_image, list_folder
-from shardkit.sources.files.matcher import ImageMatcher
-from shardkit.sources.finish.arrange import arrange
-from shardkit.sources.finish.fields import assemble
-from shardkit.sources.finish.splits import find_splits
-from shardkit.sources.formats.coco import read_coco
-from shardkit.sources.formats.folders import read_folders
-from shardkit.sources.formats.labelme import read_labelme
-from shardkit.sources.formats.sidecars import read_sidecars
-from shardkit.sources.formats.survey import TABLE_ENDINGS, Survey, kind_of_file, survey
-from shardkit.sources.formats.table import read_data_frame, read_tables
-from shardkit.sources.formats.voc import read_voc
-from shardkit.sources.formats.yolo import is_label_file, read_config, read_yolo
-from shardkit.sources.interpret.boxes import BOX_FORMATS
-from shardkit.sources.interpret.masks import attach_masks, check_mask_files, separate_masks
-from shardkit.sources.sample import Source
-from shardkit.sources.values.columns import FIELD_TYPES
-from shardkit.storage.urls import is_url
+from shardkit.errors import OptionError, ShardkitError, some
+from shardkit.sources.collected import Collected
+from shardkit.sources.files.listing import IMAGE_ENDINGS, ending, is_yaml, list_folder
+from shardkit.sources.files.naming import split_of_file, stem_of
+from shardkit.sources.files.text import Fault, SeveralDocuments, parse_json, read_text
+from shardkit.sources.formats import FORMATS, table, yolo
+from shardkit.sources.interpret.keys import is_image_key, pick
 
-FORMATS = ("folders", "flat", "json", "table", "coco", "voc", "yolo", "labelme")
-
-_TITLES = {
-    "json": "a JSON file an image",
-    "table": "a table",
-    "coco": "COCO",
-    "voc": "Pascal VOC",
-    "yolo": "YOLO",
-    "labelme": "LabelMe",
-}
-_ENDINGS = {"table": (*TABLE_ENDINGS, "json"), "voc": ("xml",), "yolo": ("txt",)}
-_ALIASES = dict.fromkeys(("csv", "tsv", "jsonl"), "table")
-_READERS = {"json": read_sidecars, "table": read_tables, "coco": read_coco, "labelme": read_labelme}
+_FILES_TO_TRY = 8
+_HEAD_BYTES = 1 << 18
+_LARGE_BYTES = 1 << 23
+_READ_ENDINGS = {extension for format in FORMATS.values() for extension in format.endings}
+_MAY_HOLD_ANNOTATIONS = {"xlsx", "xls", "parquet", "mat", *_READ_ENDINGS}
+_NOT_READ = {"zip", "gz", "pkl", "npy", *_MAY_HOLD_ANNOTATIONS} - _READ_ENDINGS
+_NAMED_LIKE_ANNOTATIONS = re.compile(r"(?i)label|annot|train|val|test|data|target|truth|_classes")
+_ABOUT_THE_DATASET = re.compile(
+    r"(?i).*submission.*|dataset[-_](?:info|infos|dict|metadata)|state|_?info|notes|meta|package|shardkit|sizes"
+)
 
 
-def is_data_frame(value: object) -> bool:
-    return hasattr(value, "iloc") and hasattr(value, "columns")
-
-
-def open_source(
-    source: Any,
-    *,
-    annotations: Any = None,
-    format: str | None = None,
-    classes: Any = None,
-    box_format: str | None = None,
-    image_column: str | None = None,
-    label_column: str | None = None,
-    field_types: Mapping[str, str] | None = None,
-    masks: str | os.PathLike[str] | None = None,
-    split: Mapping[str, float] | None = None,
-    split_by: str | None = None,
-    seed: int = 0,
-) -> Source:
-    """Read a folder, an annotation file or a DataFrame, and check every annotation in it."""
-    format = format and _ALIASES.get(format.lower(), format.lower())
-    if format is not None:
-        one_of("--format", format, FORMATS)
-    if box_format is not None:
-        one_of("--box-format", box_format, BOX_FORMATS)
-    for name, kind in (field_types or {}).items():
-        one_of(f"the type in --field {name}", kind, FIELD_TYPES)
-    matcher, annotations, is_whole = _locate(source, annotations)
-    options = Options(
-        box_format,
-        image_column,
-        label_column,
-        field_types or {},
-        has_format=format is not None,
-        has_classes=classes is not None,
-        has_annotations=not is_whole,
-    )
-    collected = Collected(matcher, options)
-    mask_folder = None if masks is None else Path(masks).expanduser()
-    collecting = gc.isenabled()
-    gc.disable()  # millions of small objects, none in a cycle: looking for cycles doubles the time
-    try:
-        _read(collected, annotations, format, mask_folder)
-        check_mask_files(collected)
-        found = assemble(collected)
-        if not found.splits and not found.problems:
-            raise ShardkitError(
-                f"{found.description} describes no image under {matcher.top}. Check the paths."
-            )
-        found.roots += [mask_folder] if mask_folder else []
-        return arrange(found, classes=classes, split=split, split_by=split_by, seed=seed)
-    finally:
-        if collecting:
-            gc.enable()
-
-
-def _locate(source: Any, annotations: Any) -> tuple[ImageMatcher, Any, bool]:
-    """The images, the annotations if the user named them, and whether those describe a whole dataset."""
-    if not is_data_frame(source):
-        if is_url(source):
-            raise ShardkitError("only tars can be read from a URL. Copy the images to a local folder first.")
-        source = Path(source).expanduser()
-        if not source.exists():
-            raise ShardkitError(f"{source} does not exist. Check the path.")
-        if source.is_dir():
-            matcher = ImageMatcher(source, listing=list_folder(source))
-            if annotations is None or is_data_frame(annotations):
-                return matcher, annotations, annotations is None
-            if not isinstance(annotations, str | os.PathLike):
-                raise OptionError(
-                    f"annotations must be a path or a DataFrame, not {type(annotations).__name__}."
-                )
-            path = next(
-                (path for path in (Path(annotations).expanduser(), source / annotations) if path.exists()),
-                None,
-            )
-            if path is None:
-                raise ShardkitError(f"--annotations {annotations} does not exist. Check the path.")
-            return matcher, path, _is_yaml(path)
-        if is_image(str(source)):
-            raise ShardkitError(f"{source} is one image. Give the folder that holds the images.")
-    if annotations is not None:
-        raise OptionError("with --annotations, the source must be the folder that holds the images.")
-    if is_data_frame(source):
-        return ImageMatcher(Path(), anywhere=True, listing=Listing(Path())), source, False
-    root = source.parent
-    if _is_yaml(source):
-        config = read_config(str(source))
-        if config and config.base and not _holds_images(root) and (root / config.base).is_dir():
-            root /= config.base
-        return ImageMatcher(root), source, True
-    if naming.in_mask_folder(root.resolve().name) and not _holds_images(root):  # annotations/instances.json
-        root = Path(os.path.normpath(root / ".."))
-    return ImageMatcher(root, anywhere=True), source, False
-
-
-def _is_yaml(path: Path) -> bool:
-    return ending(path.name) in ("yaml", "yml") and path.is_file()
-
-
-def _holds_images(folder: Path) -> bool:
-    return bool(list_folder(folder).images)
-
-
-def _read(collected: Collected, annotations: Any, format: str | None, mask_folder: Path | None) -> None:
-    matcher = collected.matcher
-    masks = separate_masks(matcher.listing, mask_folder) if mask_folder else []
-    format, files = ("table", []) if is_data_frame(annotations) else _choose(collected, annotations, format)
-    if not matcher.anywhere and not matcher.listing.images and format != "labelme":
+def read_annotations(collected: Collected) -> None:
+    matcher, options = collected.matcher, collected.options
+    name, files = ("table", []) if table.is_data_frame(options.annotations) else _choose(collected)
+    format = FORMATS[name or "folders"]
+    if not matcher.anywhere and not matcher.listing.images and not format.embeds_images:
         raise ShardkitError(
             f"no images under {matcher.top}. Give the folder that holds the images as the source."
         )
-    _check_options(collected.options, format)
-    if is_data_frame(annotations):
-        read_data_frame(collected, annotations)
-    elif format == "voc":
-        read_voc(collected, files, masks)
-    elif format == "yolo":
-        read_yolo(collected, files, str(annotations) if annotations and _is_yaml(annotations) else None)
-    elif format in _READERS:
-        _READERS[format](collected, files)
-    else:
-        if format is None and not masks:
-            masks = separate_masks(matcher.listing, None)
-        one_folder = masks and len(naming.folders_of(matcher.listing.images)) == 1
-        read_folders(collected, format or ("flat" if one_folder else None))
-        if not masks and (mask := next((p for p in matcher.listing.images if p.endswith("_mask.png")), None)):
-            collected.notes.append(
-                f"{mask} is written as an image. If it is a mask, pass --masks {matcher.root}"
-            )
-    find_splits(collected)
-    if masks and format != "voc":
-        attach_masks(collected, masks)
-        top = naming.common_folder(naming.folder_of(matcher.relative(mask)) for mask in masks)
-        collected.description += f", with {counted(len(masks), 'mask')}" + (f" in {top}" if top else "")
+    for option in ("image_column", "label_column", "box_format"):
+        value = getattr(options, option)
+        # A format that has no choice of box format holds corners, so "xyxy" is true of it.
+        if value is not None and option not in format.options and (option, value) != ("box_format", "xyxy"):
+            flag = "--" + option.replace("_", "-")
+            raise OptionError(f"{flag} does not apply to {format.title}. Drop it, or pass --annotations.")
+    collected.description = f"{format.title} ({collected.describe_files(files)})"
+    format.load().read(collected, files)
 
 
-def _choose(
-    collected: Collected, annotations: Path | None, format: str | None
-) -> tuple[str | None, list[str]]:
-    """The format, and its files. No format means that there are only images."""
-    matcher = collected.matcher
-    if format in ("folders", "flat"):
-        if annotations:
+def _choose(collected: Collected) -> tuple[str | None, list[str]]:
+    """The format and its files. No format means that there are only images."""
+    matcher, given, format = collected.matcher, collected.options.annotations, collected.options.format
+    if format and not FORMATS[format].endings:
+        if given:
             raise OptionError(f"--format {format} reads no annotations. Drop it, or drop --annotations.")
         return format, []
-    if annotations and _is_yaml(annotations):
-        annotations, format = None, "yolo"
-    if annotations and not annotations.is_dir():
-        if ending(annotations.name) in ("xlsx", "xls", "parquet", "zip", "gz", "mat", "pkl", "npy"):
-            raise ShardkitError(
-                f"{annotations} is not a format that shardkit reads. Unpack it, or save it as CSV."
-            )
-        kind = kind_of_file(str(annotations)) if format in (None, "json") else format
-        return kind if format is None or kind == "table" else format, [str(annotations)]
-    listing = list_folder(annotations) if annotations else matcher.listing
+    if is_yaml(given):
+        given, format = None, "yolo"
+    if given and not given.is_dir():
+        if ending(given.name) in _NOT_READ:
+            raise ShardkitError(f"{given} is not a format that shardkit reads. Unpack it, or save it as CSV.")
+        # People also say "json" for a table that is saved as JSON.
+        own = _format_of_file(str(given)) if format in (None, "json") else format
+        return own if format is None or own == "table" else format, [str(given)]
+    listing = list_folder(given) if given else matcher.listing
     files = [os.path.join(listing.root, path) for path in listing.others]
-    collected.outside = [matcher.relative(file) for file in files] if annotations else []
-    found = survey(collected, files)
+    collected.outside = [matcher.relative(file) for file in files] if given else []
+    survey = _Survey(collected, files)
     if format:
-        return format, found.files.get(format) or _forced(format, files, listing.root)
-    if len(found.files) > 1:
-        readings = [f"{_TITLES[name]} ({matcher.relative(files[0])})" for name, files in found.files.items()]
-        flags = " or ".join(f"--format {name}" for name in found.files)
+        return format, survey.files.get(format) or _candidates(format, files, listing.root)
+    if len(survey.files) > 1:
+        readings = [
+            f"{FORMATS[name].title} ({matcher.relative(own[0])})" for name, own in survey.files.items()
+        ]
+        flags = " or ".join(f"--format {name}" for name in survey.files)
         raise ShardkitError(f"{listing.root} could be read as {' or as '.join(readings)}. Pass {flags}.")
-    if found.unmatched and not found.files:  # the reader says what each row lacks
-        return "table", found.unmatched
-    format, files = next(iter(found.files.items()), (None, []))
-    _account_for_the_rest(collected, found, format, files)
-    if format is None and annotations:
+    if survey.unmatched and not survey.files:  # The reader will name each row's missing image.
+        return "table", survey.unmatched
+    format, files = next(iter(survey.files.items()), (None, []))
+    survey.report_the_rest(files)
+    if format is None and given:
         raise ShardkitError(
-            f"--annotations {annotations} holds none for the images under {matcher.top}. Each file is named "
+            f"--annotations {given} holds none for the images under {matcher.top}. Each file is named "
             "as its image; check both paths, or pass --format."
         )
     if format is None and any(folder.endswith("SegmentationClass/") for folder in listing.folders):
@@ -223,45 +87,195 @@ def _choose(
     return format, files
 
 
-def _forced(format: str, files: list[str], root: Path) -> list[str]:
+def _candidates(name: str, files: list[str], root: Path) -> list[str]:
     """Every file that could be of the format, so that its reader can say what is wrong with them."""
-    endings = _ENDINGS.get(format, ("json",))
-    files = [file for file in files if ending(file) in endings and (format != "yolo" or is_label_file(file))]
+    title, endings = FORMATS[name].title, FORMATS[name].endings
+    files = [
+        file for file in files if ending(file) in endings and (name != "yolo" or yolo.is_label_file(file))
+    ]
     if not files:
-        raise ShardkitError(
-            f"no .{endings[0]} files under {root} to read as {_TITLES[format]}. Pass --annotations."
-        )
+        raise ShardkitError(f"no .{endings[0]} files under {root} to read as {title}. Pass --annotations.")
     return files
 
 
-def _account_for_the_rest(collected: Collected, found: Survey, format: str | None, files: list[str]) -> None:
-    """Annotations must never be passed over in silence."""
-    matcher = collected.matcher
-    for file, fault in found.doubtful.items():
-        relative = matcher.relative(file)
-        twin = any(os.path.basename(file) == os.path.basename(other) for other in files)
-        of_a_split = naming.split_of_file(relative) and any(ending(other) == ending(file) for other in files)
-        if format is None and matcher.listing.images:
-            raise ShardkitError(f"{fault.fatal(file)} To ignore it, pass --format flat or --format folders.")
-        if twin or (of_a_split and file not in found.unmatched):
-            raise fault.fatal(file)
-        found.unread.append(file)
-    if found.unread:
-        unread = some(map(matcher.relative, sorted(found.unread)))
-        collected.notes.append(f"Not read: {unread}. If one holds annotations, pass it as --annotations")
+class _Survey:
+    """A folder's files, sorted by the format that each seems to have."""
+
+    def __init__(self, collected: Collected, files: list[str]) -> None:
+        self.collected, self.matcher = collected, collected.matcher
+        self.files: dict[str, list[str]] = defaultdict(list)  # by format
+        self.broken: dict[str, Fault] = {}  # files that look like annotations and cannot be read
+        self.unmatched: list[str] = []  # tables whose images are all missing
+        self.unread: list[str] = []  # files that no format takes
+        self.empty: list[str] = []  # empty text files that are named after an image
+        groups = defaultdict(list)
+        for file in files:
+            groups[os.path.dirname(file), ending(file)].append(file)
+        for (_, extension), group in groups.items():
+            if extension == "json":
+                self._sort_json([file for file in group if self.matcher.beside(file)], group)
+            elif name := _sniff(extension, _heads(group)):
+                self.files[name] += group
+            elif extension in FORMATS["yolo"].endings:
+                self._sort_text(group)
+            elif extension in FORMATS["table"].endings:
+                for file in _without_dataset_files(group):
+                    self._sort_table(file)
+            elif extension in _MAY_HOLD_ANNOTATIONS:
+                self.unread += group
+        if self.files.get("yolo"):  # Empty files alone are no evidence of YOLO.
+            self.files["yolo"] += self.empty
+        self.files = {name: sorted(own) for name, own in self.files.items() if own}
+
+    def report_the_rest(self, chosen: list[str]) -> None:
+        """Refuse a broken file that belongs with the chosen ones, and name every other that is not read."""
+        for file, fault in self.broken.items():
+            if not chosen and self.matcher.listing.images:
+                raise ShardkitError(
+                    f"{fault.fatal(file)} To ignore it, pass --format flat or --format folders."
+                )
+            same_name = os.path.basename(file) in map(os.path.basename, chosen)
+            of_a_split = split_of_file(self.matcher.relative(file)) and ending(file) in map(ending, chosen)
+            if same_name or (of_a_split and file not in self.unmatched):
+                raise fault.fatal(file)
+        if unread := some(map(self.matcher.relative, sorted([*self.unread, *self.broken]))):
+            self.collected.notes.append(
+                f"Not read: {unread}. If one holds annotations, pass it as --annotations"
+            )
+
+    def _sort_text(self, files: list[str]) -> None:
+        paired = dict.fromkeys(file for file in files if self.matcher.beside(file))
+        files = [file for file in files if file in paired or yolo.is_label_file(self.matcher.relative(file))]
+        filled = [file for file in paired if os.path.isfile(file) and os.path.getsize(file) > 2]
+        in_labels_folder = filled and "labels" in self.matcher.relative(next(iter(paired))).split("/")
+        if in_labels_folder or _look_like_yolo(filled):
+            self.files["yolo"] += [file for file in files if file in paired or _look_like_yolo([file])]
+        elif paired and not filled:
+            self.empty += paired
+        else:
+            self.unread += files
+
+    def _sort_json(self, paired: list[str], files: list[str]) -> None:
+        """`paired` are named after images. They all get one format, told from a few of them."""
+        seen = [_format_of_json(file) for file in _spread(paired)]
+        shared = next((n for n in reversed(FORMATS) if n in seen and n not in ("json", "table")), "json")
+        self.files[shared] += paired
+        others = _without_dataset_files(sorted(set(files) - set(paired)))
+        for file in others:
+            own = _format_of_json(file)
+            if isinstance(own, Fault) and len(paired) >= len(others):
+                self.files[shared].append(file)
+            elif isinstance(own, Fault):
+                self.broken[file] = own
+            elif own == "table":
+                self._sort_table(file)
+            else:
+                (self.files[own] if own else self.unread).append(file)
+
+    def _sort_table(self, file: str) -> None:
+        try:
+            (self.files["table"] if self._names_images(file) else self.unread).append(file)
+        except Fault as fault:
+            self.broken[file] = fault
+
+    def _names_images(self, file: str) -> bool:
+        """Whether a column of the table names images. Raises `Fault` if one seems meant to, and none does."""
+        collected = self.collected
+        try:
+            start = table.load_table(collected, file, _HEAD_BYTES)
+        except Fault:  # The cut may have fallen inside a quoted cell.
+            start = table.load_table(collected, file)
+        keys = start.keys()
+        if collected.options.image_column in keys or table.image_columns(collected, start):
+            return True
+        if not keys and start.rows and isinstance(fault := start.rows[0][1], Fault):
+            raise Fault(fault.cause, start.rows[0][0])
+        has_image_key = any(map(is_image_key, keys))
+        suggestive = _NAMED_LIKE_ANNOTATIONS.search(os.path.basename(file)) or pick(keys, ("id",))
+        if not has_image_key and not (suggestive and ending(file) != "json"):
+            return False
+        whole = table.load_table(collected, file)
+        if table.image_columns(collected, whole):
+            return True
+        if not whole.rows:
+            raise Fault("it has no rows. Export it again.")
+        if has_image_key:
+            self.unmatched.append(file)
+        raise Fault(
+            f"none of its columns ({', '.join(keys[:20])}) names images under {self.matcher.top}. "
+            "Pass --image-column, or give the folder that holds the images as the source."
+        )
 
 
-def _check_options(options: Options, format: str | None) -> None:
-    free_form = format in ("json", "table")
-    for flag, value, applies in (
-        ("--image-column", options.image_column, free_form),
-        ("--label-column", options.label_column, free_form),
-        (
-            "--box-format",
-            options.box_format,
-            free_form or format in ("coco", "yolo") or options.box_format == "xyxy",
-        ),
+def _format_of_file(file: str) -> str:
+    """The format of a file that the user named."""
+    extension = ending(file)
+    if extension == "json":
+        if isinstance(name := _format_of_json(file), Fault):
+            raise name.fatal(file)
+        return name or "json"
+    if name := _sniff(extension, _heads([file])):
+        return name
+    # A text file whose lines start with an image's name is a table, whatever numbers follow.
+    if extension == "txt" and (
+        not _look_like_yolo([file]) or ending(next(_heads([file])).split()[0]) in IMAGE_ENDINGS
     ):
-        if value is not None and not applies:
-            found = _TITLES.get(format or "", "images with no annotations")
-            raise OptionError(f"{flag} does not apply to {found}. Drop it, or pass --annotations.")
+        return "table"
+    return next((name for name, format in FORMATS.items() if extension in format.endings), "table")
+
+
+def _format_of_json(file: str) -> str | Fault | None:
+    try:
+        if (
+            os.path.isfile(file)
+            and os.path.getsize(file) > _LARGE_BYTES
+            and (name := _guess_large_json(file))
+        ):
+            return name
+        document = parse_json(read_text(file))
+    except SeveralDocuments:
+        return "table"
+    except Fault as fault:
+        return fault
+    return _sniff("json", iter([document])) or ("table" if table.records_in(document) else None)
+
+
+def _guess_large_json(file: str) -> str | None:
+    """Search the text for telling keys, so that a large file is parsed only once, by its reader."""
+    head = read_text(file, _HEAD_BYTES).lstrip()
+    if head.startswith("["):
+        return "table"
+    if re.search(r'"images"\s*:\s*\[\s*\{|"annotations"\s*:\s*\[\s*\{', head) and '"shapes"' not in head:
+        with open(file, "rb") as stream:
+            while chunk := stream.read(_LARGE_BYTES):
+                if b'"image_id"' in chunk:
+                    return "coco"
+    return None
+
+
+def _sniff(extension: str, contents: Iterator[Any]) -> str | None:
+    """The first format that recognises one of these contents. They are read only if a format may."""
+    modules = {name: format.load() for name, format in FORMATS.items() if extension in format.endings}
+    sniffers = {name: module.sniff for name, module in modules.items() if hasattr(module, "sniff")}
+    read = list(contents) if sniffers else []
+    return next((name for name, sniff in sniffers.items() if any(map(sniff, read))), None)
+
+
+def _look_like_yolo(files: list[str]) -> bool:
+    return any(map(yolo.looks_like_labels, _heads(files)))
+
+
+def _without_dataset_files(files: list[str]) -> list[str]:
+    return [file for file in files if not _ABOUT_THE_DATASET.fullmatch(stem_of(os.path.basename(file)))]
+
+
+def _spread(files: list[str]) -> list[str]:
+    """A few of the files, evenly spaced."""
+    return files[:: len(files) // _FILES_TO_TRY + 1]
+
+
+def _heads(files: list[str]) -> Iterator[str]:
+    """The first text of a few of the files."""
+    for file in _spread(files):
+        with suppress(Fault):
+            yield read_text(file, 4096)

@@ -1,15 +1,28 @@
-"""Images with no annotation files: class folders, or one flat folder, with or without splits."""
+"""Reads images that have no annotation files: class folders or one flat folder, with or without splits."""
 
 import bisect
 from collections import defaultdict
 
 from shardkit.errors import ShardkitError, counted, some
 from shardkit.sources.collected import Annotation, Collected
-from shardkit.sources.files.naming import folder_of, is_image_folder, name_of, split_named
+from shardkit.sources.files.naming import folder_of, folders_of, is_image_folder, name_of, split_named
+from shardkit.sources.interpret.masks import separate_masks
 from shardkit.sources.values.columns import clean
 
 
-def read_folders(collected: Collected, format: str | None) -> None:
+def read(collected: Collected, files: list[str]) -> None:
+    listing, format = collected.matcher.listing, collected.options.format
+    if format is None and not collected.mask_files:
+        collected.mask_files = separate_masks(listing, None)
+    if format is None and collected.mask_files and len(folders_of(listing.images)) == 1:
+        format = "flat"  # With its masks taken out, the one folder that is left is no class.
+    _read_folders(collected, format)
+    mask = next((path for path in listing.images if path.endswith("_mask.png")), None)
+    if mask and not collected.mask_files:
+        collected.notes.append(f"{mask} is written as an image. If it is a mask, pass --masks {listing.root}")
+
+
+def _read_folders(collected: Collected, format: str | None) -> None:
     """`format` is "folders", "flat", or None to tell by the layout."""
     images = collected.matcher.listing.images
     top = _descend("", images) if format != "folders" else ""
@@ -33,14 +46,10 @@ def read_folders(collected: Collected, format: str | None) -> None:
                 f"{collected.matcher.path(folder)} could be one flat folder ({counted(len(loose), 'image')} at "
                 f"its top) or class folders ({some(children)}). Pass --format flat or --format folders."
             )
-        if loose:
-            collected.accounted.update(loose)
-            collected.notes.append(
-                f"Left out {counted(len(loose), 'image')} in no class folder: {some(loose)}"
-            )
+        collected.leave_out(loose, "in no class folder")
         for name, members in children.items():
             collected.annotations += [
-                Annotation(i, label=clean(name), split=split, name=i[len(folder) :]) for i in members
+                Annotation(i, label=clean(name), split=split, filename=i[len(folder) :]) for i in members
             ]
         classes |= set(children) | _empty_folders(collected, folder, children)
         if len(children) == 1 and all(folder_of(i).count("/") > folder.count("/") + 1 for i in inside):
@@ -69,7 +78,7 @@ def _children(folder: str, images: list[str]) -> dict[str, list[str]]:
 
 
 def _descend(folder: str, images: list[str]) -> str:
-    """Pass folders that only wrap others, as in `images/cats`, `data/train` and `train/train/cats`."""
+    """Go down through folders that only wrap others, as in `images/cats` and `train/train/cats`."""
     while len(children := _children(folder, images)) == 1 and (name := min(children)):
         below = _children(f"{folder}{name}/", images)
         repeats = split_named(name) and split_named(name) == split_named(name_of(folder[:-1]))
@@ -83,7 +92,7 @@ def _descend(folder: str, images: list[str]) -> str:
 def _split_folders(
     collected: Collected, top: str, images: list[str], format: str | None
 ) -> list[tuple[str, str]]:
-    """Each split with its folder. `train` beside `bus` and `car` is a class."""
+    """Each split with its folder. A `train` beside `bus` and `car` is a class, not a split."""
     children = _children(top, images)
     splits = [(split, f"{top}{name}/") for name in children if (split := split_named(name))]
     others = [name for name in children if name and not split_named(name)]
@@ -100,21 +109,20 @@ def _split_folders(
             f"in {collected.matcher.path(top)}, {some(folder for _, folder in splits)} could be splits, or "
             f"classes beside {some(others)}. Pass --format folders for classes, or --format flat for splits."
         )
-    if stray := [image for name in ("", *others) for image in children.get(name, ())]:
-        collected.accounted.update(stray)
-        collected.notes.append(f"Left out {counted(len(stray), 'image')} in no split's folder: {some(stray)}")
+    stray = [image for name in ("", *others) for image in children.get(name, ())]
+    collected.leave_out(stray, "in no split's folder")
     return splits
 
 
 def _empty_folders(collected: Collected, folder: str, children: dict[str, list[str]]) -> set[str]:
-    """An empty folder keeps its class's number. One that holds other files is something else."""
+    """The empty folders, which are classes too, so that the others keep ImageFolder's numbers."""
     listing = collected.matcher.listing
     empty = set()
     for path in listing.folders:
         name = name_of(path[:-1])
         if path == f"{folder}{name}/" and name not in children:
             files = listing.others[bisect.bisect(listing.others, path) :][:1]
-            if any(file.startswith(path) for file in files) or not _is_bare(collected, path):
+            if any(file.startswith(path) for file in files) or not _is_empty(collected, path):
                 collected.notes.append(f"{path} holds no images of its own, so it is not a class")
             else:
                 collected.notes.append(f"{path} is empty: its class has no images there")
@@ -122,6 +130,6 @@ def _empty_folders(collected: Collected, folder: str, children: dict[str, list[s
     return empty
 
 
-def _is_bare(collected: Collected, path: str) -> bool:
-    """Masks are taken out of the listing, and their folder is no class."""
+def _is_empty(collected: Collected, path: str) -> bool:
+    """Ask the disk, because a folder of masks also looks empty once they are taken out of the listing."""
     return not any(child.name[0] != "." for child in (collected.matcher.root / path).iterdir())

@@ -1,4 +1,4 @@
-"""LabelMe: a JSON file of shapes and flags for each image."""
+"""Reads LabelMe: a JSON file of shapes and flags for each image."""
 
 import base64
 import io
@@ -10,42 +10,42 @@ from typing import Any
 import numpy as np
 
 from shardkit.errors import counted
-from shardkit.sources.collected import Annotation, Collected
+from shardkit.sources.collected import Annotation, Collected, stated_size
 from shardkit.sources.files.listing import opened
 from shardkit.sources.files.naming import folder_of, name_of, stem_of
 from shardkit.sources.files.text import Fault, parse_json, read_text, shown
-from shardkit.sources.formats.sidecars import describe_files
-from shardkit.sources.interpret.records import stated_size
 from shardkit.sources.values.classes import class_name
-from shardkit.sources.values.columns import Dialect
+from shardkit.sources.values.dialect import LABELLING_TOOL
 from shardkit.sources.values.shapes import Bitmap, Polygon, bounds, parse_polygon
 
 _NO_AREA = ("point", "points", "line", "linestrip")
-_OWN_KEYS = ("version", "flags", "shapes", "imagePath", "imageData", "imageHeight", "imageWidth")
+_LABELME_KEYS = ("version", "flags", "shapes", "imagePath", "imageData", "imageHeight", "imageWidth")
 _OLD_KEYS = ("lineColor", "fillColor")
 _CIRCLE_SIDES = 96
 
 
-def read_labelme(collected: Collected, files: list[str]) -> None:
-    collected.dialect = Dialect(strict=False)
-    collected.description = f"LabelMe ({describe_files(collected, files)})"
+def sniff(document: Any) -> bool:
+    return _has_shapes(document) and bool({"imagePath", "imageData", "version"} & document.keys())
+
+
+def _has_shapes(document: Any) -> bool:
+    return isinstance(document, dict) and isinstance(document.get("shapes"), list)
+
+
+def read(collected: Collected, files: list[str]) -> None:
+    collected.dialect = LABELLING_TOOL
     flags: list[dict[str, Any]] = []
     kinds: set[str] = set()
     for file in files:
-        try:
-            record = parse_json(read_text(file))
-            if not isinstance(record, dict) or not isinstance(record.get("shapes"), list):
+        with collected.reading(file):
+            if not _has_shapes(record := parse_json(read_text(file))):
                 raise Fault(
                     'it has no list of "shapes", so it is not LabelMe. Move it away, or pass --format.'
                 )
-            annotation = _entry(collected, file, record)
-        except Fault as fault:
-            collected.problem(file, "", fault)
-            collected.accounted.update(collected.matcher.beside(file))
-            continue
-        kinds |= _add_shapes(collected, annotation, record["shapes"])
-        collected.annotations.append(annotation)
-        flags.append(record["flags"] if isinstance(record.get("flags"), dict) else {})
+            annotation = _annotation(collected, file, record)
+            kinds |= _add_shapes(collected, annotation, record["shapes"])
+            collected.annotations.append(annotation)
+            flags.append(record["flags"] if isinstance(record.get("flags"), dict) else {})
     _add_flags(collected, flags)
     annotations = collected.annotations
     if unmoved := sum(len(annotation.extra["other_shapes"]) for annotation in annotations):
@@ -64,33 +64,25 @@ def read_labelme(collected: Collected, files: list[str]) -> None:
 
 
 def _is_used(annotations: list[Annotation], key: str) -> bool:
-    return any(
-        value not in (None, "", [])
-        for annotation in annotations
-        for value in (annotation.per_object or {})[key]
-    )
+    return any(value not in (None, "", []) for a in annotations for value in (a.per_object or {})[key])
 
 
-def _entry(collected: Collected, file: str, record: dict[str, Any]) -> Annotation:
+def _annotation(collected: Collected, file: str, record: dict[str, Any]) -> Annotation:
     matcher, data = collected.matcher, None
     stated = str(record.get("imagePath") or "").replace("\\", "/")
     own = matcher.beside(file)
-    if len(own) == 1:  # imagePath is stale once files are renamed
+    if len(own) == 1:  # The file's own name comes first: imagePath is out of date once files are renamed.
         image = own[0]
     elif (stated and matcher.matches(stated, file)) or (stated and not record.get("imageData")):
         image = matcher.find(stated, file)
     elif record.get("imageData"):
         relative = matcher.relative(file)
-        extension = (
-            name_of(stated).rpartition(".")[2] if "." in stated and not stated.endswith(".json") else "jpg"
-        )
-        image, data = (
-            f"{folder_of(relative)}{stem_of(relative)}.{extension}",
-            _decoded(record["imageData"], "imageData"),
-        )
+        extension = name_of(stated).rpartition(".")[2] if "." in stated else "json"
+        image = f"{folder_of(relative)}{stem_of(relative)}.{'jpg' if extension == 'json' else extension}"
+        data = _decoded(record["imageData"], "imageData")
     else:
         image = matcher.find_beside(file)
-    extra = {key: value for key, value in record.items() if key not in _OWN_KEYS + _OLD_KEYS}
+    extra = {key: value for key, value in record.items() if key not in _LABELME_KEYS + _OLD_KEYS}
     size = stated_size(record.get("imageHeight"), record.get("imageWidth"))
     return Annotation(image, file, extra=extra, size=size, data=data)
 
@@ -113,17 +105,15 @@ def _add_shapes(collected: Collected, annotation: Annotation, shapes: list[Any])
         try:
             if not isinstance(shape, dict) or shape.get("label") in (None, ""):
                 raise Fault('it has no "label". Give it one.')
-            label, kind = (
-                class_name(shape["label"]),
-                str(shape.get("shape_type") or "polygon").strip().lower(),
-            )
+            label = class_name(shape["label"])
+            kind = str(shape.get("shape_type") or "polygon").strip().lower()
             points = parse_polygon(shape.get("points"))
             if kind in _NO_AREA:
                 others.append(
                     {"label": label, "shape_type": kind, "points": np.reshape(points, (-1, 2)).tolist()}
                 )
                 continue
-            part = _part(kind, points, shape)
+            part = _parse_part(kind, points, shape)
         except Fault as fault:
             collected.reject(annotation, fault, f"shape {number}")
             continue
@@ -135,11 +125,11 @@ def _add_shapes(collected: Collected, annotation: Annotation, shapes: list[Any])
     annotation.shapes = [parts for _, _, parts in objects.values()]
     annotation.boxes = [bounds(parts) for parts in annotation.shapes]
     annotation.per_object = {key: [shape.get(key) for shape in firsts] for key in ("group_id", "description")}
-    annotation.per_object["object_flags"] = [_raised(shape.get("flags")) for shape in firsts]
+    annotation.per_object["object_flags"] = [_set_flags(shape.get("flags")) for shape in firsts]
     return kinds
 
 
-def _part(kind: str, points: Polygon, shape: dict[str, Any]) -> "Polygon | Bitmap":
+def _parse_part(kind: str, points: Polygon, shape: dict[str, Any]) -> "Polygon | Bitmap":
     if kind in ("polygon", "oriented_rectangle", "rotation") or (kind == "rectangle" and len(points) == 8):
         if points:
             return points
@@ -161,18 +151,19 @@ def _part(kind: str, points: Polygon, shape: dict[str, Any]) -> "Polygon | Bitma
         )
 
 
-def _raised(flags: Any) -> list[str]:
+def _set_flags(flags: Any) -> list[str]:
     return [class_name(name) for name, value in flags.items() if value] if isinstance(flags, dict) else []
 
 
 def _add_flags(collected: Collected, flags: list[dict[str, Any]]) -> None:
-    raised = [_raised(each) for each in flags]
-    if all(len(names) == 1 for names in raised) and not any(
+    """Flags are the label where each image has exactly one and no shapes, and otherwise a field."""
+    set_flags = [_set_flags(each) for each in flags]
+    if all(len(names) == 1 for names in set_flags) and not any(
         annotation.boxes for annotation in collected.annotations
     ):
-        for annotation, names in zip(collected.annotations, raised):
+        for annotation, names in zip(collected.annotations, set_flags):
             annotation.label = names[0]
     elif any(flags):
-        for annotation, names in zip(collected.annotations, raised):
+        for annotation, names in zip(collected.annotations, set_flags):
             annotation.extra["flags"] = names
         collected.notes.append('"flags" lists the flags that are set on each image')

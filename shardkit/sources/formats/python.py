@@ -1,184 +1,146 @@
-"""A torch dataset, or any iterable of dicts or of (image, target) pairs."""
+"""Reads a torch dataset, or any iterable of dicts or of (image, target) pairs."""
 
 import contextlib
-import functools
 import os
 import sys
 from array import array
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from PIL import Image
 from tqdm import tqdm
 
 from shardkit.errors import DamageError, OptionError, ShardkitError
-from shardkit.fields.kinds import Kind
-from shardkit.options import one_of
-from shardkit.sources.files.spool import Row, Spool, as_dict, given, unpack_mask
-from shardkit.sources.interpret.boxes import BOX_FORMATS
-from shardkit.sources.interpret.rows import nested_masks
-from shardkit.sources.sample import Problem, Sample, Source
-from shardkit.sources.values.python_fields import Field, ValuesSeen, decide_classes, decide_fields
-
-_GEOMETRY = {"boxes": Kind.BOXES, "masks": Kind.OBJECT_MASKS, "mask": Kind.MASK}
+from shardkit.sources.files.spool import Spool
+from shardkit.sources.files.text import Fault
+from shardkit.sources.interpret.rows import Row, RowReader
+from shardkit.sources.options import SourceOptions
+from shardkit.sources.sample import FileRange, Problem, Sample, Source
+from shardkit.sources.values.arrays import is_image, is_tensor
+from shardkit.sources.values.shapes import note_empty_masks
 
 
-@dataclass
-class _Seen:
-    columns: dict[str, ValuesSeen] = field(default_factory=lambda: defaultdict(ValuesSeen))
-    geometry: set[str] = field(default_factory=set)
-    filled: set[str] = field(default_factory=set)  # keys that held more than nothing or an empty list
-    with_objects: int = 0
-    root: str | None = None  # the folder that holds every image that has a path
-    problems: list[tuple[int, str]] = field(default_factory=list)
-
-    def add(self, row: Row, class_keys: tuple[str, str]) -> None:
-        objects = len(row.geometry.get("boxes", ()))
-        self.with_objects += bool(objects)
-        self.geometry.update(row.geometry)
-        for key, value in row.values.items():
-            self.columns[key].see(value, objects, is_class=key in class_keys)
-            if value is not None and not (isinstance(value, list) and not value):
-                self.filled.add(key)
-        if isinstance(row.image, bytes):
-            folder = os.path.dirname(os.fsdecode(row.image))
-            with contextlib.suppress(ValueError):  # Another drive.
-                self.root = os.path.commonpath([self.root or folder, folder])
+def read_python(source: Any, options: SourceOptions, scratch: Path) -> Source:
+    """Read the source once, into a file in `scratch`."""
+    if options.box_format is None and _is_coco(source):
+        options = replace(options, box_format="xywh")
+    reader = RowReader(options)
+    samples = _Samples(reader, Spool(scratch))
+    if samples.fill(source):
+        reader.settle(_class_names(source, reader.label_key) or options.classes)
+        samples.check()
+    elif not samples.faults:
+        raise ShardkitError(
+            f"The {type(source).__name__} gave no samples. A generator can be read only once."
+        )
+    problems = [Problem(f"item {position}", cause) for position, cause in sorted(samples.faults)]
+    roots = [Path(source.root)] if _is_plain_image_folder(source) else []
+    description = f"Python ({type(source).__name__})"
+    return Source(description, {"": samples}, reader.kinds, reader.classes, roots, reader.notes, problems)
 
 
 class _Samples(Sequence[Sample]):
-    """Read from the spool on demand, so that memory does not grow with the rows' size."""
+    """Samples that are read from the spool on demand, so that memory does not grow with their size."""
 
-    def __init__(
-        self, spool: Spool, fields: list[Field], seen: _Seen, numbers: Mapping[int | str, int]
-    ) -> None:
-        self._spool, self._fields, self._numbers = spool, fields, numbers
-        self._geometry, self._root = seen.geometry, seen.root
-        self._good = array("q")
-        for number in range(len(spool)):
-            row = spool.row(number)
+    def __init__(self, reader: RowReader, spool: Spool) -> None:
+        self._reader, self._spool = reader, spool
+        self._good = array("q")  # the rows of the spool that have no fault
+        self._root = ""  # the folder that holds every image that has a path
+        self.faults: list[tuple[int, str]] = []  # each with its item's position
+
+    def fill(self, source: Any) -> int:
+        """Put the source's items into the spool, and return how many it holds."""
+        items = tqdm(_items(source), desc="reading", total=_length(source), leave=False, disable=None)
+        with contextlib.closing(self._spool), items:
+            for position, item in enumerate(items):
+                try:
+                    if isinstance(item, OSError):
+                        raise item
+                    row = self._reader.read(position, _as_dict(item, self._reader))
+                except (Fault, ValueError, OSError, DamageError) as error:
+                    self.faults.append((position, str(error)))
+                else:
+                    self._store(row)
+        return len(self._spool)
+
+    def _store(self, row: Row) -> None:
+        if isinstance(row.image, str):
+            folder = os.path.dirname(row.image)
+            with contextlib.suppress(ValueError):  # Paths on two drives have no common folder.
+                self._root = os.path.commonpath([self._root or folder, folder])
+        try:
+            image = row.image if isinstance(row.image, str) else self._spool.store(row.image)
+            self._spool.append(row._replace(image=image))
+        except OSError as error:
+            raise ShardkitError(
+                f"Cannot set the source aside for shuffling: {error.strerror}. Point TMPDIR at a disk "
+                "with room for it, or give the images as paths."
+            ) from None
+
+    def check(self) -> None:
+        """Keep the rows that fit the fields, now that those are known."""
+        empty_masks = 0
+        for number in range(len(self._spool)):
+            row = Row(*self._spool.row(number))
             try:
-                self._sample(row)
+                masks = self._reader.values(row).get("masks")
+            except Fault as fault:
+                self.faults.append((row.position, fault.cause))
+            else:
                 self._good.append(number)
-            except ValueError as error:
-                seen.problems.append((row.position, str(error)))
+                empty_masks += masks.shapes.count(()) if masks else 0
+        self._reader.notes += note_empty_masks(empty_masks)
 
     def __len__(self) -> int:
         return len(self._good)
 
-    def __getitem__(self, place: Any) -> Any:
-        if isinstance(place, slice):
-            return [self[i] for i in range(*place.indices(len(self)))]
-        return self._sample(self._spool.row(self._good[place]))
-
-    def _sample(self, row: Row) -> Sample:
-        for name in self._geometry.intersection(_GEOMETRY, row.values):
-            if (value := row.values[name]) is not None and not (isinstance(value, Sized) and not len(value)):
-                raise ValueError(f"its {name!r} is {value!r:.60}, and unlike that of other items. Fix it")
-        boxes = row.geometry.get("boxes", [])
-        values = {f.name: f.value(row.values.get(f.key), len(boxes), self._numbers) for f in self._fields}
-        if "boxes" in self._geometry:
-            values["boxes"] = boxes
-        if (
-            "masks" in self._geometry
-            and self._spool.nested
-            and not isinstance(row.geometry.get("masks"), list)
-        ):
-            values["masks"] = nested_masks(row.geometry.get("masks"), len(boxes))
-        elif "masks" in self._geometry:
-            masks = row.geometry.get("masks", [])
-            if len(masks) != len(boxes):
-                raise ValueError(f"it has {len(boxes)} boxes and {len(masks)} masks. Give one for each box")
-            values["masks"] = functools.partial(given, masks)
-        if "mask" in self._geometry:
-            mask = row.geometry.get("mask")
-            values["mask"] = mask and functools.partial(unpack_mask, *mask)
-        image = self._spool.image(row)
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return [self[at] for at in range(*index.indices(len(self)))]
+        row = Row(*self._spool.row(self._good[index]))
+        values, size = self._reader.values(row), row.geometry.get("size")
+        image = row.image if isinstance(row.image, str) else FileRange(*row.image)
         filename = values.pop("filename", None)
         if filename is None and isinstance(image, str):
-            filename = image.removeprefix(self._root or "").replace(os.sep, "/").lstrip("/")
-        size = row.geometry.get("size")
-        return Sample(filename or str(row.position), image, values, size and tuple(size))
+            filename = image.removeprefix(self._root).replace(os.sep, "/").lstrip("/")
+        name = filename or str(row.position)
+        return Sample(name, image, values, size and tuple(size), self._reader.relative_boxes)
 
 
-def read_python(
-    source: Any,
-    *,
-    spool: Path,
-    classes: list[str] | None = None,
-    box_format: str | None = None,
-    image_column: str | None = None,
-    label_column: str | None = None,
-    field_types: Mapping[str, str] | None = None,
-) -> Source:
-    """Read the source once, into `spool`. `classes` names numbered labels where the source does not."""
-    if box_format is not None:
-        one_of("box_format", box_format, BOX_FORMATS)
-    label_key = label_column or "label"
-    box_format = box_format or ("xywh" if _is_coco(source) else None)
-    rows, seen = Spool(spool, box_format, image_column, field_types or ()), _Seen()
-    _fill(rows, seen, source, image_column, label_key)
-    if not len(rows) and not seen.problems:
-        raise ShardkitError(
-            f"The {type(source).__name__} gave no samples. A generator can be read only once."
-        )
-    geometry = [name for name in _GEOMETRY if name in seen.geometry]
-    taken = {*geometry, *(rows.nested - seen.filled)}
-    columns = {key: column for key, column in seen.columns.items() if key not in taken}
-    with_objects = seen.with_objects if "boxes" in geometry else -1
-    fields = (
-        decide_fields(columns, len(rows), with_objects, label_key, field_types or {}) if len(rows) else []
-    )
-    if label_column and len(rows) and not any(f.kind is Kind.CLASS for f in fields):
-        raise OptionError(
-            f"label_column={label_column!r} names no key that holds class names or whole numbers. "
-            f"The keys are {', '.join(columns) or 'none but the image'}."
-        )
-    labelled = [f.key for f in fields if f.kind in (Kind.CLASS, Kind.OBJECT_CLASS)]
-    names, numbers = decide_classes(
-        {value for key in labelled for value in columns[key].class_values},
-        (_class_names(source, label_key) or classes) if labelled else None,
-    )
-    samples = _Samples(rows, fields, seen, numbers)
-    kinds = {"image": Kind.IMAGE, "filename": Kind.TEXT}
-    kinds |= {name: _GEOMETRY[name] for name in geometry}
-    kinds |= {f.name: f.kind for f in fields}
-    notes = [f"{count:,} {change}" for change, count in rows.changes.items()]
-    notes += [
-        f"The key {f.key!r} is stored as {f.name!r}, because {f.key!r} means something else in a batch."
-        for f in fields
-        if f.name not in (f.key, "label")
-    ]
-    problems = [Problem(f"item {position}", cause) for position, cause in sorted(seen.problems)]
-    roots = [Path(source.root)] if _is_plain_image_folder(source) else []
-    return Source(f"Python ({type(source).__name__})", {"": samples}, kinds, names, roots, notes, problems)
+def _as_dict(item: Any, reader: RowReader) -> dict[Any, Any]:
+    """Torch datasets give (image, target), where the target is a class, a mask or a dict."""
+    if isinstance(item, Mapping):
+        return dict(item)
+    image_key = reader.options.image_column or "image"
+    if is_image(item):
+        return {image_key: item}
+    if not isinstance(item, tuple | list) or not item:
+        raise Fault(f"it is a {type(item).__name__}. Give a dict with an 'image', or (image, label)")
+    if hasattr(item, "_asdict"):
+        return item._asdict()
+    row = {image_key: item[0]} | {f"item{at}": value for at, value in enumerate(item[2:], 2)}
+    if len(item) == 1:
+        return row
+    if isinstance(target := item[1], Mapping):
+        return {("image_" if key == image_key else key): value for key, value in target.items()} | row
+    return row | {"mask" if _is_mask(target, item[0]) else reader.label_key: target}
 
 
-def _fill(rows: Spool, seen: _Seen, source: Any, image_key: str | None, label_key: str) -> None:
-    items = tqdm(_items(source), desc="reading", total=_length(source), leave=False, disable=None)
-    with contextlib.closing(rows), items:
-        for position, item in enumerate(items):
-            try:
-                if isinstance(item, OSError):
-                    raise item
-                row, image = rows.digest(position, as_dict(item, image_key, label_key))
-            except (ValueError, OSError, DamageError) as error:
-                seen.problems.append((position, str(error)))
-                continue
-            try:
-                rows.append(row, image)
-            except OSError as error:
-                raise ShardkitError(
-                    f"Cannot set the source aside for shuffling: {error.strerror}. Point TMPDIR at a disk "
-                    "with room for it, or give the images as paths."
-                ) from None
-            seen.add(row, (label_key, "labels"))
+def _is_mask(target: Any, image: Any) -> bool:
+    """Whether a target is a Pillow image, or a grid of the image's size as far as that is known."""
+    if getattr(target, "ndim", 0) < 2:
+        return isinstance(target, Image.Image)
+    size = tuple(target.shape[-2:])
+    if isinstance(image, np.ndarray) or is_tensor(image):
+        return size in (tuple(image.shape[:2]), tuple(image.shape[-2:]))
+    return not isinstance(image, Image.Image) or image.size[::-1] == size
 
 
 def _items(source: Any) -> Iterator[Any]:
-    """An image that a dataset fails to open comes as its error, since the others can still be read."""
+    """The source's items. One that fails to open is given as its error, so that the rest can be read."""
     if _is_plain_image_folder(source):  # Its files are smaller, and load faster, than their pixels.
         for path, label in source.samples:
             name = Path(os.path.relpath(path, source.root)).as_posix()
@@ -218,7 +180,7 @@ def _is_plain_image_folder(source: Any) -> bool:
 
 
 def _is_coco(source: Any) -> bool:
-    """torchvision's CocoDetection, with its targets as the file has them."""
+    """Whether this is torchvision's CocoDetection with no transforms, whose boxes are still xywh."""
     coco = sys.modules.get("torchvision.datasets.coco")
     if coco is not None and type(source) is coco.CocoDetection:
         return source.transforms is None
@@ -228,7 +190,7 @@ def _is_coco(source: Any) -> bool:
 def _class_names(source: Any, label_key: str) -> list[str] | None:
     """torchvision's `classes`, through a Subset, or the names of a Hugging Face ClassLabel."""
     if getattr(source, "target_transform", None) is not None:
-        return None  # Its numbers may no longer be places in the list.
+        return None  # The transform may have renumbered the labels.
     features = getattr(source, "features", None)
     names = getattr(features.get(label_key), "names", None) if isinstance(features, Mapping) else None
     names = names or getattr(source, "classes", None)

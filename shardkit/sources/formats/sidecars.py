@@ -1,45 +1,43 @@
-"""A JSON file an image."""
+"""Reads a free-form JSON file for each image."""
 
 from typing import Any
 
 from shardkit.errors import counted, some
 from shardkit.sources.collected import Annotation, Collected
-from shardkit.sources.files.listing import ending
-from shardkit.sources.files.naming import common_folder, folder_of, name_of, stem_of
+from shardkit.sources.files.listing import IMAGE_ENDINGS, ending
+from shardkit.sources.files.naming import name_of, stem_of
 from shardkit.sources.files.text import Fault, parse_json, read_text, shown
-from shardkit.sources.interpret.objects import pick
-from shardkit.sources.interpret.records import MASK_KEYS, interpret, take_mask, take_size
-
-NAME_KEYS = ("filename", "file_name", "image", "image_path", "image_name", "imagepath", "file", "path")
+from shardkit.sources.interpret.keys import IMAGE_NAME_KEYS, MASK_KEYS, pick
+from shardkit.sources.interpret.records import interpret, take_mask, take_size
 
 
-def describe_files(collected: Collected, files: list[str]) -> str:
-    top = common_folder(folder_of(collected.matcher.relative(file)) for file in files)
-    return counted(len(files), "file") + (f" in {top}" if top else "")
+def sniff(document: Any) -> bool:
+    if not isinstance(document, dict):
+        return False
+    name = document.get(pick(document, IMAGE_NAME_KEYS) or "")
+    names_a_file = isinstance(name, str) and ending(name) in {*IMAGE_ENDINGS, "json"}
+    return names_a_file or bool(pick(document, ("bboxes", "boxes")))
 
 
-def read_sidecars(collected: Collected, files: list[str]) -> None:
-    collected.description = f"a JSON file an image ({describe_files(collected, files)})"
+def read(collected: Collected, files: list[str]) -> None:
     misnamed: list[str] = []
     for file in files:
-        try:
+        with collected.reading(file):
             record = parse_json(read_text(file))
             if isinstance(record, list):
-                single = len(record) == 1 and isinstance(record[0], dict) and pick(record[0], NAME_KEYS)
-                named = any(isinstance(item, dict) for item in record)
-                record = record[0] if single else {"objects" if named else "bboxes": record}
+                is_wrapped = (
+                    len(record) == 1 and isinstance(record[0], dict) and pick(record[0], IMAGE_NAME_KEYS)
+                )
+                has_objects = any(isinstance(item, dict) for item in record)
+                record = record[0] if is_wrapped else {"objects" if has_objects else "bboxes": record}
             if not isinstance(record, dict):
                 raise Fault(f"it holds {shown(record)}, not a JSON object. Fix it.")
             annotation = Annotation(_image_of(collected, file, record, misnamed), file, extra=record)
-        except Fault as fault:
-            collected.problem(file, "", fault)
-            collected.accounted.update(collected.matcher.beside(file))
-            continue
-        collected.annotations.append(annotation)
-        if "bboxes" in record or "boxes" in record:
-            take_size(annotation)
-        if key := pick(record, MASK_KEYS):
-            take_mask(collected, annotation, key)
+            collected.annotations.append(annotation)
+            if "bboxes" in record or "boxes" in record:
+                take_size(annotation)
+            if key := pick(record, MASK_KEYS):
+                take_mask(collected, annotation, key)
     if misnamed:
         collected.notes.append(
             f"{counted(len(misnamed), 'file')} naming an image that is not there, and paired by the file's "
@@ -49,9 +47,10 @@ def read_sidecars(collected: Collected, files: list[str]) -> None:
 
 
 def _image_of(collected: Collected, file: str, record: dict[str, Any], misnamed: list[str]) -> str:
+    """The image that the record names, or else the one that its file is named after. Removes the name."""
     matcher = collected.matcher
     key = collected.options.image_column or pick(
-        [k for k, v in record.items() if isinstance(v, str)], NAME_KEYS
+        [k for k, v in record.items() if isinstance(v, str)], IMAGE_NAME_KEYS
     )
     name = record.get(key or "")
     mask = record.get(pick(record, MASK_KEYS) or "")

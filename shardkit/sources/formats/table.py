@@ -1,57 +1,66 @@
-"""A row an image, or a row a box: CSV, TSV, JSON Lines, a JSON list, a pandas DataFrame."""
+"""Reads a row for each image or for each box: CSV, TSV, JSON Lines, a JSON list or a pandas DataFrame."""
 
-import re
 from collections.abc import Iterable
 from itertools import chain
 from typing import Any, NamedTuple
 
 from shardkit.errors import ShardkitError, some
 from shardkit.sources.collected import Annotation, Collected
-from shardkit.sources.files.delimited import parse_delimited
+from shardkit.sources.files.delimited import Sheet, parse_delimited
 from shardkit.sources.files.listing import IMAGE_ENDINGS, ending
 from shardkit.sources.files.naming import in_mask_folder, name_of, stem_of
-from shardkit.sources.files.text import Fault, lines_of, parse_json, read_text, shown
-from shardkit.sources.interpret.objects import pick
-from shardkit.sources.interpret.records import MASK_KEYS, interpret, take_mask
+from shardkit.sources.files.text import (
+    Fault,
+    SeveralDocuments,
+    fatal_in,
+    lines_of,
+    parse_json,
+    read_text,
+    shown,
+)
+from shardkit.sources.interpret.keys import MASK_KEYS, is_image_key, pick
+from shardkit.sources.interpret.records import interpret, take_mask
 from shardkit.sources.values.classes import class_name
-from shardkit.sources.values.columns import Dialect, is_missing, storable
+from shardkit.sources.values.columns import decimal_mark, is_missing, storable
+from shardkit.sources.values.dialect import CSV, DATA_FRAME, JSON, Dialect
 
-DATA_FRAME = "the DataFrame"
+_FRAME_NAME = "the DataFrame"
 
-_IMAGE_NAME = re.compile(r"(?:image|img|photo|file|frame|picture)s?(?:file)?(?:name|path|id)?|path|fname")
 _ROWS_TO_TRY = 200
 
 
 class Table(NamedTuple):
     file: str
-    rows: list[tuple[int | str, dict[str, Any] | Fault]]  # each with its where
+    rows: list[tuple[int | str, dict[str, Any] | Fault]]  # each with its line or number
     dialect: Dialect
     note: str = ""
 
+    def keys(self) -> list[str]:
+        return list(dict.fromkeys(chain.from_iterable(row for _, row in self.rows if isinstance(row, dict))))
 
-def is_image_key(name: str) -> bool:
-    return bool(_IMAGE_NAME.fullmatch(re.sub(r"[\W_]", "", name.lower())))
+
+def is_data_frame(value: object) -> bool:
+    return hasattr(value, "iloc") and hasattr(value, "columns")
 
 
-def read_tables(collected: Collected, files: list[str]) -> None:
-    tables = []
+def read(collected: Collected, files: list[str]) -> None:
+    frame = collected.options.annotations
+    tables = [_load_data_frame(frame)] if is_data_frame(frame) else []
     for file in files:
-        try:
+        with fatal_in(file):
             tables.append(load_table(collected, file))
-        except Fault as fault:
-            raise fault.fatal(file) from None
-    collected.description = f"a table ({some(map(collected.matcher.relative, files))})"
-    _read(collected, tables)
+    collected.description = f"a table ({some(map(collected.matcher.relative, files)) or 'a DataFrame'})"
+    _read_rows(collected, tables)
 
 
-def read_data_frame(collected: Collected, frame: Any) -> None:
+def _load_data_frame(frame: Any) -> Table:
     if any(name is not None for name in frame.index.names):
         frame = frame.reset_index(drop=any(name in frame.columns for name in frame.index.names))
     elif len(frame) and isinstance(frame.index[0], str):
         frame = frame.reset_index()
     names = [str(name).strip() for name in frame.columns]
     if len(set(names)) < len(names):
-        raise ShardkitError(f"{DATA_FRAME} has two columns with one name. Rename one.")
+        raise ShardkitError(f"{_FRAME_NAME} has two columns with one name. Rename one.")
     columns = []
     for at in range(len(names)):
         series = frame.iloc[:, at]
@@ -59,8 +68,7 @@ def read_data_frame(collected: Collected, frame: Any) -> None:
             [None if gone else storable(v) for v, gone in zip(series.tolist(), series.isna().tolist())]
         )
     rows: list[Any] = [(f"row {at}", dict(zip(names, cells))) for at, cells in enumerate(zip(*columns))]
-    collected.description = "a table (a DataFrame)"
-    _read(collected, [Table(DATA_FRAME, rows, Dialect(table=True))])
+    return Table(_FRAME_NAME, rows, DATA_FRAME)
 
 
 def load_table(collected: Collected, file: str, limit: int = -1) -> Table:
@@ -69,14 +77,14 @@ def load_table(collected: Collected, file: str, limit: int = -1) -> Table:
     if len(text) * 4 >= limit > 0 and ending(file) != "json":
         text = text[: max(text.rfind("\n"), text.rfind("\r"))]
     if ending(file) in ("json", "jsonl", "ndjson"):
-        return Table(file, _json_rows(text, ending(file) != "json"), Dialect())
+        return Table(file, _json_rows(text, ending(file) != "json"), JSON)
     stated = collected.options.image_column
     sheet = parse_delimited(
         text,
         lambda cell: cell == stated or is_image_key(cell),
         lambda cell: bool(collected.matcher.matches(cell, file)),
     )
-    names, width = sheet.names, len(sheet.names)
+    names, width, dialect = sheet.names, len(sheet.names), CSV._replace(decimal=_decimal_mark(sheet))
     rows: list[Any] = sheet.rows  # changed in where, so that a million rows are not held twice
     for at, (line, cells) in enumerate(rows):
         if len(cells) > width and any(cells[width:]):
@@ -87,14 +95,22 @@ def load_table(collected: Collected, file: str, limit: int = -1) -> Table:
             row.pop("", None)
             rows[at] = line, row
     note = f"{name_of(file)} has no header row to name its columns, so they are {some(filter(None, names))}"
-    return Table(file, rows, Dialect(cells=True, table=True, decimal=sheet.decimal), note * sheet.headless)
+    return Table(file, rows, dialect, "" if sheet.has_header else note)
+
+
+def _decimal_mark(sheet: Sheet) -> str:
+    cells = [cell for _, row in sheet.rows[:2000] for cell in row]
+    has_points = any("." in cell and cell[-1].isdigit() for cell in cells)
+    # Spreadsheets separate cells with semicolons where the comma is the decimal mark.
+    return decimal_mark(cells) or ("," if sheet.delimiter == ";" and not has_points else "")
 
 
 def _json_rows(text: str, lines: bool) -> list[Any]:
+    """`lines` says that the file is named as JSON Lines. Files of either name may hold the other form."""
     try:
         document = parse_json(text) if not lines or text.lstrip().startswith("[") else None
     except Fault as fault:
-        if "Extra data" not in fault.cause and not lines:
+        if not lines and not isinstance(fault, SeveralDocuments):
             raise
         document = None
     if document is not None:
@@ -136,10 +152,6 @@ def _key_for(value: Any) -> str:
     return "value" if isinstance(value, list | float) else "label"
 
 
-def keys_of(table: Table) -> list[str]:
-    return list(dict.fromkeys(chain.from_iterable(row for _, row in table.rows if isinstance(row, dict))))
-
-
 def image_columns(collected: Collected, table: Table) -> list[str]:
     """The columns that best name images. More than one means that they cannot be told apart."""
     rows = [row for _, row in table.rows[:: len(table.rows) // _ROWS_TO_TRY + 1] if isinstance(row, dict)]
@@ -152,13 +164,13 @@ def image_columns(collected: Collected, table: Table) -> list[str]:
         hits[key] = [collected.matcher.matches(cell, table.file) if cell else [] for cell in cells]
         found = [paths[0] for paths in hits[key] if paths]
         spelled = any(ending(cell) in IMAGE_ENDINGS for cell in cells)
-        # The labels 1 and 2 also name the images 1.jpg and 2.jpg.
+        # Matches alone are weak evidence: the labels 1 and 2 also match the images 1.jpg and 2.jpg.
         named = is_image_key(key) or key.lower() == "id"
         if found and (spelled or named or (2 * len(set(found)) > len(rows) and key.lower() != "label")):
             masks = all(in_mask_folder(path[: path.rfind("/") + 1]) for path in found)
             scores[key] = (2 * len(found) > len(rows), not masks, spelled, is_image_key(key), named)
     best = [key for key, score in scores.items() if score == max(scores.values())]
-    if len(best) > 1:
+    if len(best) > 1:  # Columns that all point to the same images are as good as one.
         sure = max(best, key=lambda key: sum(len(paths) == 1 for paths in hits[key]))
         if all(
             set(ours) <= set(theirs) for key in best for ours, theirs in zip(hits[sure], hits[key]) if theirs
@@ -196,15 +208,14 @@ def _image_column(collected: Collected, table: Table, keys: list[str]) -> str:
     return found[0]
 
 
-def _read(collected: Collected, tables: list[Table]) -> None:
+def _read_rows(collected: Collected, tables: list[Table]) -> None:
     marks = {table.dialect.decimal for table in tables} - {""}
-    collected.dialect = max(table.dialect for table in tables)._replace(
-        decimal=marks.pop() if len(marks) == 1 else ""
-    )
+    dialect = next((table.dialect for table in tables if table.dialect.text_cells), tables[0].dialect)
+    collected.dialect = dialect._replace(decimal=marks.pop() if len(marks) == 1 else "")
     for table in tables:
         if not table.rows:
             raise ShardkitError(f"{table.file} has no rows. Export it again.")
-        keys = keys_of(table)
+        keys = table.keys()
         column = _image_column(collected, table, keys) if keys else ""
         mask = pick([key for key in keys if key != column], MASK_KEYS)
         for where, row in table.rows:
@@ -227,7 +238,7 @@ def _read(collected: Collected, tables: list[Table]) -> None:
 
 
 def _label_one_hot(collected: Collected, annotations: Iterable[Annotation]) -> None:
-    """Roboflow writes a column of 0 and 1 for each class."""
+    """Make a label of Roboflow's columns, of which each is a class and holds 0 or 1."""
     chosen = [
         [key for key, cell in annotation.extra.items() if cell not in ("0", "0.0")]
         for annotation in annotations

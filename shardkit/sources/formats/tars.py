@@ -1,4 +1,4 @@
-"""Tars as a source to repack: other people's, compressed or not, and datasets that shardkit wrote."""
+"""Reads tars to repack them: other people's, compressed or not, and datasets that shardkit wrote."""
 
 import bz2
 import functools
@@ -26,6 +26,7 @@ from shardkit.shards.format.names import JOB_NAME
 from shardkit.shards.format.part import NativePart
 from shardkit.shards.locate import NoShardsError, SplitsError, find, is_pattern, is_tar_name, open_splits
 from shardkit.sources.files.naming import family, split_of_file
+from shardkit.sources.options import SourceOptions
 from shardkit.sources.sample import FileRange, Problem, Sample, Source
 from shardkit.storage.folder import Folder
 from shardkit.storage.local import LocalFolder
@@ -60,29 +61,31 @@ def is_tars(source: Any) -> bool:
     return True
 
 
-def read_tars(source: Any, *, spool: Path, storage_options: Mapping[str, Any] | None = None) -> Source:
-    """Remote and compressed tars are first copied into `spool`, since writing reads them in a new order."""
+def read_tars(source: Any, options: SourceOptions, scratch: Path) -> Source:
+    """Remote and compressed tars are first copied into `scratch`, since writing reads them in a new order."""
     try:
-        places = open_splits(source, storage_options)
+        locations = open_splits(source, options.storage_options)
     except NoShardsError as error:
         raise ShardkitError(
             f"{error.finding}. A source in an object store must be tars or a shardkit "
             "dataset: copy other files to a disk first."
         ) from None
-    reader = _Reader(spool)
-    if "" in places and not places[""][0]:
-        tars = places[""][1]
+    reader = _Reader(scratch)
+    if "" in locations and not locations[""][0]:
+        tars = locations[""][1]
         named = [split_of_file(tar.name) or "" for tar in tars]
         if len(set(map(family, named)) - {""}) > 1:
             if all(named) and isinstance(source, str | os.PathLike) and not is_pattern(os.fspath(source)):
-                places = {n: ([], [t for t, own in zip(tars, named) if own == n]) for n in sorted(set(named))}
+                locations = {
+                    n: ([], [t for t, own in zip(tars, named) if own == n]) for n in sorted(set(named))
+                }
             else:
                 reader.notes.append(
                     f"Tars named {some(sorted(set(named) - {''}))} are written together, not as splits. To "
                     "keep them apart, write each split's tars by their own pattern"
                 )
-    catalogs = {name: reader.open(*found) for name, found in places.items()}
-    native = all(not tars for _, tars in places.values())
+    catalogs = {name: reader.open(*found) for name, found in locations.items()}
+    native = all(not tars for _, tars in locations.values())
     result = Source("a shardkit dataset" if native else "WebDataset tars", {}, {}, roots=reader.roots)
     result.notes += reader.notes
     result.classes = max((catalog.classes for catalog in catalogs.values()), key=len)
@@ -103,8 +106,8 @@ def read_tars(source: Any, *, spool: Path, storage_options: Mapping[str, Any] | 
 
 
 class _Reader:
-    def __init__(self, spool: Path) -> None:
-        self._spool = spool
+    def __init__(self, scratch: Path) -> None:
+        self._scratch = scratch
         self._copies = 0
         self._paths: dict[str, str] = {}  # where each tar is on this machine, by its name in messages
         self.roots: list[Path] = []
@@ -132,13 +135,13 @@ class _Reader:
 
     def _new_path(self) -> Path:
         self._copies += 1
-        return self._spool / f"tars-{self._copies}"
+        return self._scratch / f"tars-{self._copies}"
 
     def _index(self, job: tuple[Tar, Path]) -> TarIndex:
         tar, copy = job
         path = _unpacked(tar, _on_disk(tar, copy.with_suffix(".copy")), copy)
         self._paths[tar.describe()] = str(path)
-        here = Tar(_StandIn(path.parent, tar), path.name)
+        here = Tar(_CopyFolder(path.parent, tar), path.name)
         return parse(here, build(here, here.folder.stat(here.name)))
 
     def _block(self, job: tuple[Catalog, int, Path]) -> list[Sample | Problem]:
@@ -178,8 +181,8 @@ class _Reader:
         return path, rows["offset"].tolist()
 
 
-class _StandIn(LocalFolder):
-    """Holds the copy of a tar, and gives the original's name in messages."""
+class _CopyFolder(LocalFolder):
+    """The folder of a tar's temporary copy. Messages name the original tar."""
 
     def __init__(self, path: Path, original: Tar) -> None:
         super().__init__(path)
@@ -190,6 +193,7 @@ class _StandIn(LocalFolder):
 
 
 def _on_disk(tar: Tar, copy: Path) -> Path:
+    """The path of a local tar, or of the copy that is made of a remote one."""
     before = tar.folder.stat(tar.name)
     size = before.size
     if isinstance(tar.folder, LocalFolder):
@@ -205,6 +209,7 @@ def _on_disk(tar: Tar, copy: Path) -> Path:
 
 
 def _unpacked(tar: Tar, path: Path, copy: Path) -> Path:
+    """The path of a plain tar, or of the copy into which a compressed one is unpacked."""
     try:
         with open(path, "rb") as file:
             start = file.read(512)

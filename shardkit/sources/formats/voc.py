@@ -1,6 +1,7 @@
-"""Pascal VOC: an XML file an image, with its mask folders and image sets."""
+"""Reads Pascal VOC: an XML file for each image, with its mask folders and image sets."""
 
 import os
+import re
 from collections import defaultdict
 from dataclasses import replace
 from xml.etree.ElementTree import Element
@@ -9,16 +10,14 @@ import numpy as np
 
 from shardkit.errors import ShardkitError, counted, some
 from shardkit.fields.rle import to_runs
-from shardkit.sources.collected import Annotation, Collected
+from shardkit.sources.collected import Annotation, Collected, stated_size
 from shardkit.sources.files.listing import image_sizes
 from shardkit.sources.files.naming import folder_of, name_of, stem_of
-from shardkit.sources.files.text import Fault, lines_of, parse_xml, read_text
-from shardkit.sources.formats.sidecars import describe_files
+from shardkit.sources.files.text import Fault, parse_xml, read_lines, read_text
 from shardkit.sources.interpret.boxes import four_numbers, to_corners
-from shardkit.sources.interpret.masks import MaskFile, attach_masks, pair_masks
-from shardkit.sources.interpret.records import stated_size
+from shardkit.sources.interpret.masks import MaskFile, attach_mask_files, pair_masks
 from shardkit.sources.values.classes import class_name
-from shardkit.sources.values.columns import Dialect
+from shardkit.sources.values.dialect import LABELLING_TOOL
 from shardkit.sources.values.shapes import Shape, bounds, parse_polygon, parse_rle
 
 # The ids in the challenge's own masks.
@@ -30,28 +29,27 @@ _CLASSES = (
 _FLAGS = ("difficult", "truncated", "occluded")
 
 
-def read_voc(collected: Collected, files: list[str], given_masks: list[str]) -> None:
-    """`given_masks` are those of --masks, which take the place of SegmentationClass."""
-    matcher = collected.matcher
-    collected.dialect = Dialect(strict=False)
-    collected.description = (
-        f"Pascal VOC ({describe_files(collected, files)})" if files else "Pascal VOC (masks)"
-    )
-    class_masks, object_masks = (
-        _take_folder(collected, name) for name in ("SegmentationClass", "SegmentationObject")
-    )
+def sniff(head: str) -> bool:
+    return bool(re.search(r"(?i)<(?:\w+:)?annotation[\s>/]", head))
+
+
+def read(collected: Collected, files: list[str]) -> None:
+    matcher, collected.dialect = collected.matcher, LABELLING_TOOL
+    if not files:
+        collected.description = "Pascal VOC (masks)"
+    # Those of --masks replace SegmentationClass. They are paired here, since the image sets depend on them.
+    given_masks, collected.mask_files = collected.mask_files, []
+    class_masks = _take_folder(collected, "SegmentationClass")
+    object_masks = _take_folder(collected, "SegmentationObject")
     for file in files:
-        try:
-            collected.annotations.append(_entry(collected, file))
-        except Fault as fault:
-            collected.problem(file, "", fault)
-            collected.accounted.update(matcher.beside(file))
+        with collected.reading(file):
+            collected.annotations.append(_read_file(collected, file))
     if masks := given_masks or class_masks:
-        known = collected.accounted.union(annotation.image for annotation in collected.annotations)
+        known = collected.known_images()
         collected.annotations += [
             Annotation(image) for image in pair_masks(matcher, masks)[0] if image not in known
         ]
-        attach_masks(collected, masks)
+        attach_mask_files(collected, masks)
         _name_mask_ids(collected)
     _apply_image_sets(collected, segmentation=bool(given_masks) or not files)
     if object_masks and not _take_object_masks(collected, object_masks):
@@ -62,16 +60,14 @@ def read_voc(collected: Collected, files: list[str], given_masks: list[str]) -> 
 
 def _take_folder(collected: Collected, name: str) -> list[str]:
     listing = collected.matcher.listing
-    taken = {path for path in listing.images if name in folder_of(path).split("/")}
-    listing.images = [path for path in listing.images if path not in taken]
-    return [collected.matcher.path(path) for path in sorted(taken)]
+    return listing.take_images({path for path in listing.images if name in folder_of(path).split("/")})
 
 
 def _text(element: Element, path: str) -> str:
     return (element.findtext(path) or "").strip()
 
 
-def _entry(collected: Collected, file: str) -> Annotation:
+def _read_file(collected: Collected, file: str) -> Annotation:
     root = parse_xml(read_text(file))
     if root.tag != "annotation":
         raise Fault(f"its root is <{root.tag}>, and Pascal VOC's is <annotation>. Export it as Pascal VOC.")
@@ -94,11 +90,8 @@ def _entry(collected: Collected, file: str) -> Annotation:
             points = [(point.text or "").strip() for point in element.findall("polygon/*") if not len(point)]
             shape = (parse_polygon(points),) if points else ()
             corners = [_text(element, f"bndbox/{side}") for side in ("xmin", "ymin", "xmax", "ymax")]
-            box = (
-                bounds(shape)
-                if shape and not any(corners)
-                else four_numbers(corners, "," * ("," in "".join(corners)))
-            )
+            dialect = LABELLING_TOOL._replace(decimal="," if "," in "".join(corners) else "")
+            box = bounds(shape) if shape and not any(corners) else four_numbers(corners, dialect)
             annotation.boxes.append(to_corners(box, "xyxy"))
             annotation.labels.append(name)
             annotation.shapes.append(shape)
@@ -113,8 +106,9 @@ def _entry(collected: Collected, file: str) -> Annotation:
 
 
 def _name_mask_ids(collected: Collected) -> None:
+    """Number the classes as the masks do, where their names show that they are the challenge's."""
     used = {name for annotation in collected.annotations for name in annotation.labels or ()}
-    if not used or collected.class_files() or collected.options.has_classes:
+    if not used or collected.class_files() or collected.options.classes is not None:
         return
     if used <= set(_CLASSES):
         collected.classes = list(_CLASSES)
@@ -126,29 +120,26 @@ def _name_mask_ids(collected: Collected) -> None:
 
 
 def _apply_image_sets(collected: Collected, segmentation: bool) -> None:
-    """ImageSets/Main/train.txt and its like name the images of each split."""
+    """Give each image the splits that ImageSets/Main/train.txt and its like list it in."""
     matcher = collected.matcher
-    lists: dict[str, dict[str, dict[str, str]]] = defaultdict(
-        lambda: defaultdict(dict)
-    )  # dataset, task, split
+    lists: dict[str, dict[str, dict[str, str]]] = defaultdict(dict)  # paths by dataset, task and split
     for path in matcher.listing.others:
         top, found, rest = path.partition("ImageSets/")
         if found and name_of(rest) in ("train.txt", "val.txt", "valid.txt", "test.txt", "trainval.txt"):
-            lists[top][folder_of(rest)][stem_of(rest)] = path
-    members: dict[tuple[str, str], list[str]] = defaultdict(list)
+            lists[top].setdefault(folder_of(rest), {})[stem_of(rest)] = path
+    members: dict[tuple[str, str], list[str]] = defaultdict(list)  # splits by dataset and image name
+    origins = []
     for top, tasks in lists.items():
         order = ("Segmentation/", "Main/", "") if segmentation else ("Main/", "", "Segmentation/")
         task = next((name for name in order if name in tasks), min(tasks))
-        collected.notes.append(f"Splits from {top}ImageSets/{task}")
+        origins.append(f"Splits from {top}ImageSets/{task}")
         for split, path in tasks[task].items():
             if split != "trainval" or "train" not in tasks[task]:
-                try:
-                    lines = lines_of(read_text(matcher.path(path)))
-                except Fault as fault:
-                    raise fault.fatal(matcher.path(path)) from None
-                for name in {name_of(line.strip().replace("\\", "/")) for line in lines} - {""}:
+                for name in {name_of(line.replace("\\", "/")) for line in read_lines(matcher.path(path))} - {
+                    ""
+                }:
                     members[top, name].append(split)
-    if not members:
+    if not lists:
         return
     listed, unlisted, seen = [], [], set()
     for annotation in collected.annotations:
@@ -163,12 +154,10 @@ def _apply_image_sets(collected: Collected, segmentation: bool) -> None:
         listed += [replace(annotation, split=split) for split in splits]
         unlisted += [] if splits else [annotation.image]
     if not listed:
-        collected.notes[-len(lists) :] = ["Not read: ImageSets, which names none of the annotated images"]
+        collected.notes.append("Not read: ImageSets, which names none of the annotated images")
         return
-    if unlisted:
-        collected.notes.append(
-            f"Left out {counted(len(unlisted), 'image')} that no image set names: {some(unlisted)}"
-        )
+    collected.notes += origins
+    collected.leave_out(unlisted, "that no image set names")
     if gone := sorted(name for _, name in members.keys() - seen):
         collected.notes.append(
             f"{counted(len(gone), 'name')} in the image sets with no annotation: {some(gone)}"
@@ -177,12 +166,11 @@ def _apply_image_sets(collected: Collected, segmentation: bool) -> None:
         collected.notes.append(
             f"The image sets overlap: {counted(repeated, 'image')} written to more than one split"
         )
-    collected.accounted.update(unlisted)
     collected.annotations = listed
 
 
 def _take_object_masks(collected: Collected, masks: list[str]) -> bool:
-    """An object's id is its position in the XML file. The masks are used only if that always holds."""
+    """Take instance masks, and return True, if every object's position in its XML file is its id."""
     paired = pair_masks(collected.matcher, masks)[0]
     annotations = [annotation for annotation in collected.good() if annotation.boxes]
     if not annotations or any(len(paired.get(annotation.image, ())) != 1 for annotation in annotations):

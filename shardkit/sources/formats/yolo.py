@@ -1,4 +1,4 @@
-"""YOLO: a text file of boxes or polygons for each image, as Darknet and Ultralytics lay them out."""
+"""Reads YOLO: a text file of boxes or polygons for each image, as Darknet and Ultralytics lay them out."""
 
 import os
 import posixpath
@@ -10,13 +10,12 @@ from typing import Any, NamedTuple
 from shardkit.errors import ShardkitError, counted, some
 from shardkit.sources.collected import Annotation, Collected
 from shardkit.sources.files import naming
-from shardkit.sources.files.listing import ending
+from shardkit.sources.files.listing import ending, is_yaml
 from shardkit.sources.files.naming import folder_of, name_of, split_of_folder, stem_of
-from shardkit.sources.files.text import Fault, lines_of, parse_yaml, read_text, shown
-from shardkit.sources.formats.sidecars import describe_files
+from shardkit.sources.files.text import Fault, fatal_in, lines_of, parse_yaml, read_lines, read_text, shown
 from shardkit.sources.interpret.boxes import LARGEST_FRACTION, to_corners
 from shardkit.sources.values.classes import is_class_file, numbered_names, read_class_file
-from shardkit.sources.values.columns import Dialect
+from shardkit.sources.values.dialect import LABELLING_TOOL
 from shardkit.sources.values.shapes import bounds, parse_polygon
 
 _SPLITS = ("train", "val", "valid", "test")
@@ -25,6 +24,8 @@ _MOST_CLASSES = 100_000
 
 
 class Config(NamedTuple):
+    """What a data.yaml says."""
+
     file: str
     names: dict[int, str]
     splits: dict[str, list[str]]  # folders of images, or files that list them
@@ -33,8 +34,8 @@ class Config(NamedTuple):
 
 
 def read_config(file: str) -> Config | None:
-    """None for YAML that does not describe a dataset."""
-    try:
+    """Read a data.yaml, or return None for YAML that does not describe a dataset."""
+    with fatal_in(file):
         document = parse_yaml(read_text(file))
         if not isinstance(document, dict) or not ("names" in document or {"nc", "train"} <= document.keys()):
             return None
@@ -55,8 +56,6 @@ def read_config(file: str) -> Config | None:
         return Config(
             file, classes, splits, base if isinstance(base, str) else "", int(shape[0]) * int(shape[1])
         )
-    except Fault as fault:
-        raise fault.fatal(file) from None
 
 
 def is_label_file(path: str) -> bool:
@@ -70,49 +69,49 @@ def looks_like_labels(text: str) -> bool:
     return bool(re.match(r"\s*[\w.-]+(?:[ \t,;]+[-+]?[\d.,]+(?:[eE][-+]?\d+)?){4}", text))
 
 
-def read_yolo(collected: Collected, files: list[str], given_config: str | None) -> None:
-    matcher = collected.matcher
-    collected.dialect = Dialect(strict=False)
+def read(collected: Collected, files: list[str]) -> None:
+    matcher, given, collected.dialect = collected.matcher, collected.options.annotations, LABELLING_TOOL
+    given_config = str(given) if is_yaml(given) else None
     files, tag, other_tags = _one_label_set(collected, files, given_config)
     config = read_config(given_config) if given_config else _find_config(collected, tag, other_tags)
     if given_config and not config:
         raise ShardkitError(
             f'{given_config} has no "names", so it is not a YOLO data file. Check --annotations.'
         )
-    collected.description = f"YOLO ({describe_files(collected, files)})"
+    collected.description = f"YOLO ({collected.describe_files(files)})"
     classes, origin = (config.names, config.file) if config else ({}, "")
-    if not classes and not collected.options.has_classes and (lists := collected.class_files()):
-        classes, origin = dict(enumerate(read_class_file(lists[0]))), lists[0]
+    if not classes and collected.options.classes is None and (class_files := collected.class_files()):
+        classes, origin = dict(enumerate(read_class_file(class_files[0]))), class_files[0]
     if classes:
         collected.classes = list(classes.values())
         collected.notes.append(f"Classes from {matcher.relative(origin)}")
-    elif not collected.options.has_classes:
+    elif collected.options.classes is None:
         collected.notes.append("The classes have only numbers: pass --classes to name them")
     for file in files:
-        try:
+        with collected.reading(file):
             annotation = Annotation(matcher.find_beside(file), file, relative=True)
             _add_objects(collected, annotation, classes, origin, config.keypoints if config else 0)
             collected.annotations.append(annotation)
-        except Fault as fault:
-            collected.problem(file, "", fault)
-            collected.accounted.update(matcher.beside(file))
     _add_backgrounds(collected)
     if config and config.splits:
         _apply_splits(collected, config)
     elif not any(split_of_folder(folder_of(annotation.image)) for annotation in collected.annotations):
-        lists_of = {
-            stem_of(p): [p] for p in matcher.listing.others if ending(p) == "txt" and stem_of(p) in _SPLITS
+        # Darknet lists each split's images in train.txt and valid.txt.
+        lists = {
+            stem_of(p): p for p in matcher.listing.others if ending(p) == "txt" and stem_of(p) in _SPLITS
         }
-        if len(lists_of) > 1 and not any(
-            map(matcher.beside, (matcher.path(p) for [p] in lists_of.values()))
-        ):  # Darknet
-            _apply_splits(collected, Config(matcher.path(min(lists_of.values())[0]), {}, lists_of, "", 0))
+        if len(lists) > 1 and not any(matcher.beside(matcher.path(path)) for path in lists.values()):
+            splits = {split: [path] for split, path in lists.items()}
+            _apply_splits(collected, Config(matcher.path(min(lists.values())), {}, splits, "", 0))
 
 
 def _one_label_set(
     collected: Collected, files: list[str], config: str | None
 ) -> tuple[list[str], str, set[str]]:
-    """The files of one labels folder, what follows `labels` in its name, and what follows it in others'."""
+    """Choose among folders such as labels/ and labels-seg/, whose tags are "" and "seg".
+
+    Returns the chosen folder's files, its tag, and the tags of the others.
+    """
 
     def tag_of(path: str) -> str:
         match = _LABEL_SET.search(path)
@@ -134,13 +133,13 @@ def _one_label_set(
 
 
 def _find_config(collected: Collected, tag: str, other_tags: set[str]) -> Config | None:
-    """`config-seg.yaml` goes with `labels-seg/`."""
+    """The data file for the labels with this tag: `config-seg.yaml` goes with `labels-seg/`."""
     paths = [path for path in collected.other_files() if ending(path) in ("yaml", "yml")]
     paths = [path for path in paths if not stem_of(path).endswith(tuple(other_tags))]
-    for best in (lambda stem: tag and stem.endswith(tag), lambda stem: stem in ("data", "dataset"), bool):
-        configs = [
-            c for path in paths if best(stem_of(path)) and (c := read_config(collected.matcher.path(path)))
-        ]
+    tagged = [path for path in paths if tag and stem_of(path).endswith(tag)]
+    named_data = [path for path in paths if stem_of(path) in ("data", "dataset")]
+    for candidates in (tagged, named_data, paths):
+        configs = [config for path in candidates if (config := read_config(collected.matcher.path(path)))]
         if rival := next((config for config in configs if config.names != configs[0].names), None):
             raise ShardkitError(
                 f"{configs[0].file} and {rival.file} name the classes differently. Pass --annotations with "
@@ -197,9 +196,9 @@ def _add_objects(
 
 
 def _add_backgrounds(collected: Collected) -> None:
-    """To YOLO, an image with no label file shows no objects."""
+    """Add the images that have no label file, which in YOLO means that they show no objects."""
     homes = {folder_of(annotation.image): annotation.file for annotation in collected.annotations}
-    known = collected.accounted.union(annotation.image for annotation in collected.annotations)
+    known = collected.known_images()
     bare = [
         image
         for image in collected.matcher.listing.images
@@ -227,10 +226,8 @@ def _apply_splits(collected: Collected, config: Config) -> None:
             )
         elif images:
             folders = {split_of_folder(folder_of(image)) or "" for image in images}
-            own = folders.pop() if len(folders) == 1 else ""
-            members[own if naming.family(own) == naming.family(split) else split] = (
-                images  # `valid/` stays so
-            )
+            own = folders.pop() if len(folders) == 1 else ""  # A folder called valid/ keeps that name.
+            members[own if naming.family(own) == naming.family(split) else split] = images
         else:
             collected.notes.append(
                 f"{name_of(config.file)} puts {split} in {some(paths)}, which holds no images"
@@ -243,29 +240,22 @@ def _apply_splits(collected: Collected, config: Config) -> None:
     ]
     if not listed:
         return
+    collected.annotations = listed
     for split, images in members.items():
-        if by_image.keys().isdisjoint(images) and not collected.options.has_annotations:
-            listed += [Annotation(image, split=split) for image in sorted(images)]
-            collected.notes.append(
-                f"{split}: {counted(len(images), 'image')} with no annotation, written without"
-            )
+        if by_image.keys().isdisjoint(images) and not collected.only_annotated:
+            collected.add_unannotated(sorted(images), split)
     unlisted = []
     for image in sorted(by_image.keys() - set().union(*members.values())):
         own = split_of_folder(folder_of(image)) or ""
         if own and naming.family(own) not in map(naming.family, members):
-            listed += [replace(annotation, split=own) for annotation in by_image[image]]
+            collected.annotations += [replace(annotation, split=own) for annotation in by_image[image]]
         else:
             unlisted.append(image)
-    if unlisted:
-        collected.notes.append(
-            f"Left out {counted(len(unlisted), 'image')} that no split names: {some(unlisted)}"
-        )
-    collected.accounted.update(unlisted)
-    collected.annotations = listed
+    collected.leave_out(unlisted, "that no split names")
 
 
 def _images_at(collected: Collected, config: Config, stated: str) -> list[str]:
-    """Data files keep the paths of the machine that made them, so try ever shorter ends of the path."""
+    """The images of a folder or a list. The path may be another machine's, so ever shorter ends are tried."""
     matcher = collected.matcher
     near = folder_of(matcher.relative(config.file))
     parts = posixpath.normpath(posixpath.join(config.base.replace("\\", "/"), stated)).split("/")
@@ -276,13 +266,9 @@ def _images_at(collected: Collected, config: Config, stated: str) -> list[str]:
                     image for image in matcher.listing.images if path == "." or image.startswith(path + "/")
                 ]
             if ending(path) == "txt" and path in matcher.listing.others:
-                try:
-                    lines = [line.strip() for line in lines_of(read_text(matcher.path(path)))]
-                except Fault as fault:
-                    raise fault.fatal(matcher.path(path)) from None
-                found = [
-                    matcher.matches(line, matcher.path(folder_of(path) + "list")) for line in lines if line
-                ]
+                # The list's own name is left out, so that a train.txt may name images in any folder.
+                unnamed = matcher.path(folder_of(path) + "list")
+                found = [matcher.matches(line, unnamed) for line in read_lines(matcher.path(path))]
                 if lost := sum(len(paths) != 1 for paths in found):
                     collected.notes.append(f"{counted(lost, 'line')} of {path} with no image")
                 return [paths[0] for paths in found if len(paths) == 1]

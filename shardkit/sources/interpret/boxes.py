@@ -1,4 +1,4 @@
-"""Boxes: check that each is four numbers, tell which four they are, and turn them into corners."""
+"""Checks that each box is four numbers, works out their format and unit, and turns them into corners."""
 
 import functools
 import math
@@ -10,16 +10,17 @@ from shardkit.errors import OptionError, ShardkitError
 from shardkit.sources.collected import Annotation, Collected
 from shardkit.sources.files.listing import image_sizes
 from shardkit.sources.files.text import Fault, locate, shown
-from shardkit.sources.values.columns import to_number
+from shardkit.sources.options import BOX_FORMATS
+from shardkit.sources.values.columns import is_missing, to_number
+from shardkit.sources.values.dialect import JSON, Dialect
 
-BOX_FORMATS = ("xyxy", "xywh", "cxcywh")
 LARGEST_FRACTION = 1.5  # relative boxes may hang over the edge
 
 _NUMBERS = frozenset((int, float))
 _FARTHEST = 1e9
 _IMAGES_TO_TRY = 1000
 _USUAL_OVERHANG = 0.1  # real boxes hang over the edge a little
-_NAMED = {
+_FORMATS_BY_NAMES = {
     "xmin ymin xmax ymax": ("xyxy",),
     "x1 y1 x2 y2": ("xyxy",),
     "x0 y0 x1 y1": ("xyxy",),
@@ -38,40 +39,88 @@ _NAMED = {
 def box_keys(keys: tuple[str, ...]) -> tuple[list[str], tuple[str, ...]] | None:
     """The four of these keys that make a box, and the formats that their names allow."""
     plain = {}
-    for key in sorted(keys, key=lambda key: ("box" in key.lower(), -len(key))):  # bbox_w, then w, then width
+    for key in sorted(keys, key=lambda key: ("box" in key.lower(), -len(key))):  # bbox_w wins, then w
         name = re.sub(r"^b?box|[\W_]", "", key.lower())
         plain[{"width": "w", "height": "h"}.get(name, name)] = key
-    for names, formats in _NAMED.items():
+    for names, formats in _FORMATS_BY_NAMES.items():
         if all(name in plain for name in names.split()):
             return [plain[name] for name in names.split()], formats
     return None
 
 
-def four_numbers(value: Any, decimal: str = "") -> list[float]:
+class BoxScale:
+    """Tells pixels from fractions of the image, from the boxes of one record at a time."""
+
+    def __init__(self) -> None:
+        self._all_small, self._any_fraction = True, False
+
+    def add(self, boxes: list[list[float]]) -> None:
+        if self._all_small:
+            self._all_small = all(max(box) <= LARGEST_FRACTION for box in boxes)
+            self._any_fraction |= any(value % 1 for box in boxes for value in box)
+
+    def is_relative(self, dialect: Dialect, notes: list[str]) -> bool:
+        if not (self._all_small and self._any_fraction):
+            return False
+        if dialect.boxes_are_pixels:
+            notes.append(
+                "Boxes are read as pixels, but look like fractions: multiply them by the image's size"
+            )
+        else:
+            notes.append("Boxes are read as fractions of the image's width and height")
+        return not dialect.boxes_are_pixels
+
+
+def box_list(value: Any) -> list[Any]:
+    """A record's boxes as a list, where it may hold several, one or none."""
+    if is_missing(value) or value == []:
+        return []
+    return value if isinstance(value, list) and any(isinstance(item, list) for item in value) else [value]
+
+
+def read_boxes(values: list[Any], dialect: Dialect) -> tuple[list[list[float]], tuple[str, ...]]:
+    """Each box as four numbers, and the formats that are possible, which named numbers narrow down."""
+    boxes = []
+    formats: tuple[str, ...] = BOX_FORMATS
+    for number, value in enumerate(values, 1):
+        if isinstance(value, dict) and (named := box_keys(tuple(value))):
+            value = [value[key] for key in named[0]]
+            formats = tuple(name for name in formats if name in named[1])
+        try:
+            boxes.append(four_numbers(value, dialect))
+        except Fault as fault:
+            raise Fault(f"in object {number}, {fault.cause}" if len(values) > 1 else fault.cause) from None
+    return boxes, formats
+
+
+def four_numbers(value: Any, dialect: Dialect = JSON) -> list[float]:
     if isinstance(value, list | tuple) and len(value) == 4:
         numbers: Any = value
         if not _NUMBERS.issuperset(map(type, numbers)):
             numbers = [
-                to_number(v, decimal) if isinstance(v, str) else v if type(v) in _NUMBERS else None
+                to_number(v, dialect.decimal) if isinstance(v, str) else v if type(v) in _NUMBERS else None
                 for v in value
             ]
         try:
-            if math.hypot(*numbers) < _FARTHEST:
+            if math.hypot(*numbers) < (math.inf if dialect.allows_impossible_boxes else _FARTHEST):
                 return list(map(float, numbers))
         except (TypeError, OverflowError):
             pass
     raise Fault(f"the box {shown(value)} is not four numbers. Fix it.")
 
 
-def to_corners(box: list[float], box_format: str) -> list[float]:
+def to_corners(box: list[float], box_format: str, dialect: Dialect = JSON) -> list[float]:
     x, y, a, b = box
     if box_format == "xyxy":
-        if a < x or b < y:
+        if (a < x or b < y) and not dialect.allows_impossible_boxes:
             raise Fault(f"the box {_plain(box)} ends before it starts, read as x1, y1, x2, y2. Fix it.")
         return box
-    if a < 0 or b < 0:
+    if (a < 0 or b < 0) and not dialect.allows_impossible_boxes:
         raise Fault(f"the box {_plain(box)} has a negative width or height. Fix it.")
-    return [x, y, x + a, y + b] if box_format == "xywh" else [x - a / 2, y - b / 2, x + a / 2, y + b / 2]
+    left, top = (x, y) if box_format == "xywh" else (x - a / 2, y - b / 2)
+    if box_format == "xywh" or dialect.adds_size_to_corner:
+        return [left, top, left + a, top + b]
+    return [left, top, x + a / 2, y + b / 2]
 
 
 def _plain(box: Iterable[float]) -> str:
@@ -79,13 +128,14 @@ def _plain(box: Iterable[float]) -> str:
 
 
 def settle_boxes(collected: Collected, allowed: Sequence[str], usual: str | None = None) -> None:
-    """Turn the collected's boxes into corners. `usual` is what the tool that made the files writes."""
+    """Turn every record's boxes into corners. `usual` is the format that the files' tool writes."""
     annotations = [annotation for annotation in collected.good() if annotation.boxes]
     if not annotations:
         return
-    boxes = [box for annotation in annotations for box in annotation.boxes or ()]
-    if all(max(box) <= LARGEST_FRACTION for box in boxes) and any(v % 1 for box in boxes for v in box):
-        collected.notes.append("Boxes are read as fractions of the image's width and height")
+    scale = BoxScale()
+    for annotation in annotations:
+        scale.add(annotation.boxes or [])
+    if scale.is_relative(collected.dialect, collected.notes):
         for annotation in annotations:
             annotation.relative = True
     chosen = collected.options.box_format
@@ -93,7 +143,9 @@ def settle_boxes(collected: Collected, allowed: Sequence[str], usual: str | None
         raise OptionError(f"--box-format {chosen}: the boxes' own names say {' or '.join(allowed)}. Drop it.")
     if not chosen:
         chosen = (
-            allowed[0] if len(allowed) == 1 else _infer(collected, annotations, allowed or BOX_FORMATS, usual)
+            allowed[0]
+            if len(allowed) == 1
+            else _infer_format(collected, annotations, allowed or BOX_FORMATS, usual)
         )
     for annotation in annotations:
         corners = []
@@ -105,23 +157,19 @@ def settle_boxes(collected: Collected, allowed: Sequence[str], usual: str | None
         annotation.boxes = corners
 
 
-def _infer(
+def _infer_format(
     collected: Collected, annotations: list[Annotation], allowed: Sequence[str], usual: str | None
 ) -> str:
+    """The one format in which the boxes lie inside their images. Images are tried until only one is left."""
     ruled_out: dict[str, str] = {}
     overhanging = set()
     stride = len(annotations) // _IMAGES_TO_TRY + 1
-    for tried, annotation in enumerate(
-        annotation for start in range(stride) for annotation in annotations[start::stride]
-    ):
+    for tried, annotation in enumerate(a for start in range(stride) for a in annotations[start::stride]):
         if tried >= _IMAGES_TO_TRY and len(ruled_out) >= len(allowed) - 1:
             break
         try:
-            size = (
-                (1, 1)
-                if annotation.relative
-                else annotation.size or image_sizes(collected.matcher.path(annotation.image))[0]
-            )
+            path = collected.matcher.path(annotation.image)
+            size = (1, 1) if annotation.relative else annotation.size or image_sizes(path)[0]
         except Fault:
             continue  # the writer reports it
         for name in set(allowed) - ruled_out.keys():
@@ -132,7 +180,8 @@ def _infer(
                 where = locate(collected.matcher.relative(annotation.file), annotation.where)
                 ruled_out[name] = f"as {name}, {_plain(box)} ({where}) does not lie in its image"
     fitting = [name for name in allowed if name not in ruled_out]
-    # Boxes that hang over the right or lower edge as xywh often fit as cxcywh, so that proves nothing.
+    # Prefer a format that fits with no overhang at all, unless it is cxcywh: xywh boxes that hang over
+    # the right or lower edge often fit exactly as cxcywh.
     if (exact := [name for name in fitting if name not in overhanging]) in (["xyxy"], ["xywh"]):
         fitting = exact
     if len(fitting) == 1:

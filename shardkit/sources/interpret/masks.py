@@ -1,4 +1,4 @@
-"""Class-id masks: image files, and nested lists."""
+"""Class-id masks from image files and from arrays: pairs them with their images and checks them."""
 
 import os
 import re
@@ -21,16 +21,18 @@ from shardkit.sources.files.naming import folder_of, name_of, stem_of
 from shardkit.sources.files.text import Fault, read_text
 
 Colour = tuple[int, int, int]
-_SUFFIX = re.compile(r"(?i)[_. -](?:masks?|seg|segmentation|labels?|labelids|gt|l)$")
-_LOSSY = ("jpg", "jpeg")
+_MASK_SUFFIX = re.compile(r"(?i)[_. -](?:masks?|seg|segmentation|labels?|labelids|gt|l)$")
+_JPEG_ENDINGS = ("jpg", "jpeg")
 _MOST_PIXELS_TO_SCAN = 1 << 28
 _FILES_TO_SCAN = 16
 
 
 @dataclass(frozen=True, slots=True)
 class MaskFile:
+    """Reads a mask image when a worker calls it."""
+
     path: str
-    version: tuple[int, int] = (0, 0)  # size and time, so that a changed file is a changed source
+    version: tuple[int, int] = (0, 0)  # size and time, so that a continued write notices a changed file
     colours: tuple[Colour, ...] = ()  # by id, where masks are in colour
 
     def __call__(self, height: int, width: int) -> NDArray[Any]:
@@ -51,12 +53,12 @@ class MaskFile:
             order = np.argsort(known)
             return order.astype(np.uint8)[np.searchsorted(known[order], packed).clip(max=len(known) - 1)]
         pixels = np.asarray(image)
-        return narrowed(pixels[..., 0] if pixels.ndim == 3 else pixels, f"the mask {self.path}")
+        return _as_ids(pixels[..., 0] if pixels.ndim == 3 else pixels, f"the mask {self.path}")
 
 
 @dataclass(frozen=True, slots=True)
 class PackedMask:
-    """A mask that was read from an annotation. Thousands of full-size ones must fit in memory."""
+    """A mask that came as an array or as nested lists, compressed so that thousands fit in memory."""
 
     size: tuple[int, int]
     dtype: str
@@ -64,16 +66,16 @@ class PackedMask:
 
     @classmethod
     def of(cls, pixels: NDArray[Any]) -> "PackedMask":
-        ids = narrowed(pixels, "the mask")
+        ids = _as_ids(pixels, "the mask")
         return cls((ids.shape[0], ids.shape[1]), ids.dtype.str, zlib.compress(ids.tobytes(), 1))
 
     def __call__(self, height: int, width: int) -> NDArray[Any]:
-        if self.size != (height, width):
+        if tuple(self.size) != (height, width):
             raise ShardkitError(_wrong_size("the mask", self.size, (height, width)))
         return np.frombuffer(zlib.decompress(self.pixels), self.dtype).reshape(self.size).copy()
 
 
-def narrowed(pixels: NDArray[Any], what: str) -> NDArray[Any]:
+def _as_ids(pixels: NDArray[Any], what: str) -> NDArray[Any]:
     if pixels.dtype.kind == "b":
         return (pixels.view(np.uint8) != 0).view(np.uint8)  # Pillow stores True as 255
     if pixels.dtype.kind == "u" and pixels.itemsize <= 2:
@@ -81,7 +83,7 @@ def narrowed(pixels: NDArray[Any], what: str) -> NDArray[Any]:
     if not (pixels.min() >= 0 and pixels.max() < 1 << 16) or (
         pixels.dtype.kind == "f" and (pixels % 1).any()
     ):
-        raise Fault(f"{what} holds values that are not whole numbers from 0 to 65535. Save it as class ids.")
+        raise Fault(f"{what} holds values that are not class ids: not whole numbers from 0 to 65535. Fix it.")
     return pixels.astype(np.uint8 if pixels.max() < 256 else np.uint16)
 
 
@@ -93,7 +95,7 @@ def _wrong_size(what: str, size: tuple[int, ...], image: tuple[int, int]) -> str
 
 
 def match_size(collected: Collected, annotation: Annotation, size: tuple[int, int], what: str) -> None:
-    """Check a mask's size against its image's header. It also tells which way up the annotations are."""
+    """Check a mask's size against its image's header, and keep it: it tells which way up the mask is."""
     try:
         sizes = image_sizes(collected.matcher.path(annotation.image))
     except Fault:
@@ -106,7 +108,7 @@ def match_size(collected: Collected, annotation: Annotation, size: tuple[int, in
 
 
 def separate_masks(listing: Listing, given: Path | None) -> list[str]:
-    """Take the masks out of a listing, and return their paths. With no folder given, only clear cases."""
+    """Take the masks out of a listing and return their paths. Without --masks, only clear cases count."""
     if given is None:
         masks = {path for path in listing.images if naming.in_mask_folder(folder_of(path))}
         others = {folder_of(path) for path in listing.images if path not in masks}
@@ -117,24 +119,23 @@ def separate_masks(listing: Listing, given: Path | None) -> list[str]:
         paired = sum(not stems.isdisjoint(_image_stems(path)) for path in masks)
         if not plain or 2 * paired <= len(masks):
             return []
-        listing.images = [path for path in listing.images if path not in masks]
-        return [os.path.join(listing.root, path) for path in sorted(masks)]
+        return listing.take_images(masks)
     if not given.is_dir():
         raise ShardkitError(f"--masks {given} is not a folder. Give the folder that holds the mask images.")
     found, root, folder = find_images(given), listing.root.resolve(), given.resolve()
     if root.is_relative_to(folder):  # the masks lie among the images
-        photos = {stem_of(path) for path in found if ending(path) in _LOSSY}
+        photos = {stem_of(path) for path in found if ending(path) in _JPEG_ENDINGS}
         found = [
-            p for p in found if _SUFFIX.search(stem_of(p)) or (ending(p) == "png" and stem_of(p) in photos)
+            p
+            for p in found
+            if _MASK_SUFFIX.search(stem_of(p)) or (ending(p) == "png" and stem_of(p) in photos)
         ]
     if not found:
         raise ShardkitError(f"--masks {given} holds no masks. Each is named as its image, or NAME_mask.png.")
     inside = next((f for f in listing.folders if (listing.root / f).resolve() == folder), None)
     if inside is None:
         return [os.path.join(given, path) for path in found]
-    masks = {inside + path for path in found}
-    listing.images = [path for path in listing.images if path not in masks]
-    return [os.path.join(listing.root, path) for path in sorted(masks)]
+    return listing.take_images({inside + path for path in found})
 
 
 def _image_stems(mask: str) -> list[str]:
@@ -142,7 +143,7 @@ def _image_stems(mask: str) -> list[str]:
     stem = stem_of(mask)
     others = [re.sub("(?i)mask", word, stem) for word in ("image", "img", "sat")]
     cityscapes = stem.replace("_gtFine_labelIds", "_leftImg8bit")
-    return list(dict.fromkeys((stem, _SUFFIX.sub("", stem), *others, cityscapes)))
+    return list(dict.fromkeys((stem, _MASK_SUFFIX.sub("", stem), *others, cityscapes)))
 
 
 def pair_masks(matcher: ImageMatcher, masks: list[str]) -> tuple[dict[str, list[str]], list[str]]:
@@ -160,7 +161,7 @@ def pair_masks(matcher: ImageMatcher, masks: list[str]) -> tuple[dict[str, list[
     return paired, alone
 
 
-def attach_masks(collected: Collected, masks: list[str]) -> None:
+def attach_mask_files(collected: Collected, masks: list[str]) -> None:
     paired, alone = pair_masks(collected.matcher, masks)
     if not paired:
         raise ShardkitError(
@@ -215,7 +216,7 @@ def check_mask_files(collected: Collected) -> None:
         annotation.mask = replace(mask, version=(status.st_size, status.st_mtime_ns), colours=palette)
     if not palette:
         spread = [annotation for annotation, _ in files[:: len(files) // _FILES_TO_SCAN + 1]]
-        _note_two_values(
+        _note_black_and_white(
             collected, [*spread, *(annotation for annotation in by_mode.values() if not annotation.rejected)]
         )
 
@@ -255,7 +256,8 @@ def _palette(collected: Collected, colours: dict[str, set[Colour]], paths: list[
     return palette
 
 
-def _note_two_values(collected: Collected, annotations: list[Annotation]) -> None:
+def _note_black_and_white(collected: Collected, annotations: list[Annotation]) -> None:
+    """Add a note if the masks hold only 0 and 255, because 255 also marks pixels that have no class."""
     examples: dict[frozenset[int], str] = {}  # by the ids other than 0
     for annotation in annotations:
         mask, size = annotation.mask, annotation.size

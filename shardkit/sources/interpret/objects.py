@@ -1,8 +1,7 @@
-"""Find the objects in free-form records: their boxes, labels, masks and other values."""
+"""Finds the objects in free-form records: their boxes, labels, masks and other values."""
 
-import json
-import re
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,73 +9,63 @@ import numpy as np
 from shardkit.errors import some
 from shardkit.fields.rle import to_runs
 from shardkit.sources.collected import Annotation, Collected
-from shardkit.sources.files.text import Fault, parse_json, shown
-from shardkit.sources.interpret.boxes import BOX_FORMATS, box_keys, four_numbers
+from shardkit.sources.files.text import Fault, parse_cell, shown
+from shardkit.sources.interpret.boxes import box_keys, box_list, read_boxes
+from shardkit.sources.interpret.keys import (
+    BOX_KEYS,
+    OBJECT_LABEL_KEYS,
+    SHAPE_KEYS,
+    WHOLE_IMAGE_KEYS_IN_FILES,
+    pick,
+)
 from shardkit.sources.interpret.masks import match_size
+from shardkit.sources.options import BOX_FORMATS
 from shardkit.sources.values.classes import class_name
 from shardkit.sources.values.columns import is_missing
 from shardkit.sources.values.shapes import Shape, parse_rle, parse_shape, size_of
 
-BOX_KEYS = ("bboxes", "boxes", "bbox", "box", "bounding_boxes", "bounding_box", "bndbox", "box2d")
-LABEL_KEYS = (
-    *("labels", "label", "category", "categories", "class", "classes", "class_name", "class_names"),
-    *("category_name", "category_id", "category_ids", "class_id", "class_ids", "name", "names"),
-)
-_NAMED_LABELS = tuple(name for name in LABEL_KEYS if "_id" not in name)  # Ids and names do not mix.
-SHAPE_KEYS = ("masks", "segmentation", "segmentations", "mask")
-_OF_THE_IMAGE = re.compile(r"(?i)(?:.*_)?(?:size|shape|resolution|dims|dimensions)")
-_NUMBER_LIST = re.compile(r"[-+0-9.eE]+(?:[\s,]+[-+0-9.eE]+){3}")
-
-
-def pick(keys: Any, wanted: tuple[str, ...]) -> str | None:
-    """The first of `wanted` that is among `keys`, in any case."""
-    spelled = {key.lower(): key for key in keys}
-    return next((spelled[name] for name in wanted if name in spelled), None)
+# Class names under one key and class ids under another are never joined.
+_NAMED_LABELS = tuple(name for name in OBJECT_LABEL_KEYS if "_id" not in name)
 
 
 def take_objects(collected: Collected, keys: list[str]) -> tuple[str, ...] | None:
-    """Move boxes, and all that goes with them, out of each annotation's `extra`. Returns their possible formats."""
-    matcher = _Objects(collected, [key for key in keys if key not in collected.options.field_types])
-    if matcher.find():
-        matcher.take_lists()
-        matcher.take_labels_and_masks()
-        return matcher.formats
-    return None
+    """Move boxes and all that goes with them out of each `extra`. Returns their possible formats, if any."""
+    reader = _ObjectReader(collected, [key for key in keys if key not in collected.options.stated_types])
+    if not reader.take_boxes():
+        return None
+    reader.take_lists()
+    reader.take_labels_and_masks()
+    return reader.formats
 
 
-class _Objects:
+class _ObjectReader:
     def __init__(self, collected: Collected, keys: list[str]) -> None:
         self.collected, self.keys = collected, keys
         self.formats: tuple[str, ...] = BOX_FORMATS
 
-    def find(self) -> bool:
-        annotations = self.collected.good()
-        listed = [key for name in BOX_KEYS for key in self.keys if key.lower() == name]
-        listed = [
-            key
-            for key in listed
-            if any(_is_collection(annotation.extra.get(key)) for annotation in annotations)
+    def take_boxes(self) -> bool:
+        """Boxes lie under a key named for them, inside objects under any key, or in four columns."""
+        records = [annotation.extra for annotation in self.collected.good()]
+        named = [key for name in BOX_KEYS for key in self.keys if key.lower() == name]
+        named = [
+            key for key in named if any(isinstance(parse_cell(r.get(key)), list | dict) for r in records)
         ]
-        found = listed + [key for key in self.keys if key not in listed and _any_objects(annotations, key)]
-        found.sort(
-            key=lambda key: not any(parse_cell(annotation.extra.get(key)) for annotation in annotations)
-        )
+        found = named + [key for key in self.keys if key not in named and _any_objects(records, key)]
+        found.sort(key=lambda key: not any(parse_cell(record.get(key)) for record in records))
         if found:
-            joined = self._join([annotation.extra for annotation in annotations], found)
-            self._take(found[0], self._nested if joined.isdisjoint(listed) else self._listed)
-            return True
-        if named := box_keys(tuple(self.keys)):
-            columns, self.formats = named
-            for annotation in annotations:
-                if columns[0] in annotation.extra:
-                    cells = [annotation.extra.pop(column, None) for column in columns]
-                    annotation.extra[columns[0]] = [] if all(map(is_missing, cells)) else cells
-            self._take(columns[0], self._listed)
-            return True
-        return False
+            joined = self._join_spellings(records, found)
+            self._take(found[0], self._read_objects if joined.isdisjoint(named) else self._read_boxes)
+        elif four := box_keys(tuple(self.keys)):
+            found, self.formats = four
+            for record in records:
+                if found[0] in record:
+                    cells = [record.pop(column, None) for column in found]
+                    record[found[0]] = [] if all(map(is_missing, cells)) else cells
+            self._take(found[0], self._read_boxes)
+        return bool(found)
 
-    def _join(self, records: list[dict[str, Any]], keys: list[str]) -> set[str]:
-        """Keys that no record has together are spellings of the first. Returns those that became one."""
+    def _join_spellings(self, records: list[dict[str, Any]], keys: list[str]) -> set[str]:
+        """Read keys that never share a record with the first as other names for it. Returns all its names."""
         joined = set(keys[:1])
         for key in keys[1:]:
             having = [record for record in records if not is_missing(record.get(key))]
@@ -92,69 +81,44 @@ class _Objects:
                     record.pop(key, None)
         return joined
 
-    def _take(self, key: str, read: Any) -> None:
-        single = True
+    def _take(self, key: str, read: Callable[[Annotation, Any], bool]) -> None:
+        one_box_a_row = True
         for annotation in self.collected.annotations:
             if key in annotation.extra and not annotation.rejected:
                 try:
-                    single &= read(annotation, parse_cell(annotation.extra.pop(key)))
+                    one_box_a_row &= read(annotation, parse_cell(annotation.extra.pop(key)))
                 except Fault as fault:
                     self.collected.reject(annotation, fault.cause)
-        if single:
+        if one_box_a_row:
             self._merge_rows()
 
-    def _listed(self, annotation: Annotation, value: Any) -> bool:
-        """Read a list of boxes, or one. Returns whether it was at most one."""
+    def _read_boxes(self, annotation: Annotation, value: Any) -> bool:
+        """Read a list of boxes, or a bare one. Returns whether the row could be one of a box each."""
         if holds_objects(value) or (isinstance(value, list) and value and isinstance(value[0], dict)):
-            return self._nested(annotation, value)
-        if is_missing(value):
-            value = []
-        many = isinstance(value, list) and any(isinstance(item, list) for item in value)
-        annotation.boxes = self._boxes(value if many or value == [] else [value])
-        return not many
+            return self._read_objects(annotation, value)
+        boxes = box_list(value)
+        self._set_boxes(annotation, boxes)
+        return not boxes or boxes is not value
 
-    def _nested(self, annotation: Annotation, value: Any) -> bool:
-        """Read a list of objects, or Hugging Face's dict of lists."""
-        if is_missing(value) or not value:
-            value = []
-        if isinstance(value, dict):
-            key = pick(value, BOX_KEYS)
-            boxes = value[key] or [] if key else None
-            if not isinstance(boxes, list) or (boxes and not isinstance(boxes[0], list | dict)):
-                return self._nested(annotation, [value])
-            columns = {name: items or [] for name, items in value.items() if name != key}
-            for name, items in columns.items():
-                _check_length(name, items, len(boxes))
-        elif isinstance(value, list) and all(isinstance(item, dict) for item in value):
-            items = [dict(item) for item in value]
-            boxes = [pop_box(item) for item in items]
-            names = dict.fromkeys(name for item in items for name in item)
-            columns = {name: [item.get(name) for item in items] for name in names}
-        else:
-            raise Fault(f"{shown(value)} is not a list of objects, as in the other records. Fix it.")
-        annotation.boxes, annotation.per_object = self._boxes(boxes), columns
+    def _read_objects(self, annotation: Annotation, value: Any) -> bool:
+        boxes, columns = split_objects([] if is_missing(value) or not value else value)
+        annotation.per_object = {name: items or [] for name, items in columns.items()}
+        for name, items in annotation.per_object.items():
+            if cause := _wrong_length(name, items, len(boxes)):
+                raise Fault(f"{cause}.")
+        self._set_boxes(annotation, boxes)
         return False
 
-    def _boxes(self, values: list[Any]) -> list[list[float]]:
-        boxes = []
-        for number, value in enumerate(values, 1):
-            if isinstance(value, dict) and (named := box_keys(tuple(value))):
-                value = [value[key] for key in named[0]]
-                self.formats = tuple(name for name in self.formats if name in named[1])
-            try:
-                boxes.append(four_numbers(value, self.collected.dialect.decimal))
-            except Fault as fault:
-                raise Fault(
-                    f"in object {number}, {fault.cause}" if len(values) > 1 else fault.cause
-                ) from None
-        return boxes
+    def _set_boxes(self, annotation: Annotation, values: list[Any]) -> None:
+        annotation.boxes, formats = read_boxes(values, self.collected.dialect)
+        self.formats = tuple(name for name in self.formats if name in formats)
 
     def _merge_rows(self) -> None:
-        """A row a box: join the rows of each image. A column that never varies within one is the image's."""
+        """Join the rows of each image. A column that varies within an image goes with the boxes."""
         groups = defaultdict(list)
         for annotation in self.collected.annotations:
             groups[annotation.file, annotation.image].append(annotation)
-        label = self.collected.options.label_column or pick(self.keys, LABEL_KEYS)
+        label = self.collected.options.label_column or pick(self.keys, OBJECT_LABEL_KEYS)
         keys = dict.fromkeys(key for annotation in self.collected.annotations for key in annotation.extra)
         varying = [
             key
@@ -168,7 +132,7 @@ class _Objects:
         self.collected.annotations = []
         for rows in groups.values():
             first, boxed = rows[0], [row for row in rows if row.boxes]
-            first.rejected = any(row.rejected for row in rows)  # an image is never written with a box missing
+            first.rejected = any(row.rejected for row in rows)  # Never write an image that lacks one box.
             if first.boxes is not None or boxed:
                 columns = {key: [row.extra.get(key) for row in boxed] for key in varying}
                 first.boxes, first.per_object = [box for row in boxed for box in row.boxes or ()], columns
@@ -182,52 +146,44 @@ class _Objects:
                 annotation.extra.pop(label or "", None)
 
     def take_lists(self) -> None:
-        """A key that always has one value a box belongs to the boxes."""
-        annotations = self.collected.good()
-        label = self.collected.options.label_column or pick(self.keys, LABEL_KEYS[:2])
+        """Give the boxes each key that always has one value for each box, and the labels' key in any case."""
+        collected, good = self.collected, self.collected.good()
+        label = collected.options.label_column or pick(self.keys, OBJECT_LABEL_KEYS[:2])
         found = []
         for key in self.keys:
-            if self.collected.dialect.cells and not any(
-                str(e.extra.get(key))[0:1] == "[" for e in annotations[:100]
-            ):
+            is_text = collected.dialect.text_cells and all(
+                str(a.extra.get(key))[:1] != "[" for a in good[:100]
+            )
+            if is_text or WHOLE_IMAGE_KEYS_IN_FILES.fullmatch(key):
                 continue
-            held = [(e, parse_cell(e.extra[key])) for e in annotations if not is_missing(e.extra.get(key))]
-            if (
-                not held
-                or not all(isinstance(value, list) for _, value in held)
-                or _OF_THE_IMAGE.fullmatch(key)
-            ):
+            held = [(a, parse_cell(a.extra[key])) for a in good if not is_missing(a.extra.get(key))]
+            if not held or not all(isinstance(value, list) for _, value in held):
                 continue
-            fits = [len(value) == len(annotation.boxes or ()) for annotation, value in held]
-            if key == label or (all(fits) and any(value for _, value in held)):
+            fits = all(len(value) == len(a.boxes or ()) for a, value in held)
+            if key == label or (fits and any(value for _, value in held)):
                 found.append(key)
                 for annotation, value in held:
-                    try:
-                        _check_length(key, value, len(annotation.boxes or ()))
-                        annotation.per_object = {**(annotation.per_object or {}), key: value}
-                    except Fault as fault:
-                        self.collected.reject(annotation, f"{fault.cause[:-1]}, or pass --field {key}:value.")
-                for annotation in annotations:
+                    annotation.per_object = {**(annotation.per_object or {}), key: value}
+                    if cause := _wrong_length(key, value, len(annotation.boxes or ())):
+                        collected.reject(annotation, f"{cause}, or pass --field {key}:value.")
+                for annotation in good:
                     annotation.extra.pop(key, None)
         if others := [key for key in found if key != label]:
-            self.collected.notes.append(f"One value a box, which goes when its box does: {some(others, 10)}")
+            collected.notes.append(f"One value a box, which goes when its box does: {some(others, 10)}")
 
     def take_labels_and_masks(self) -> None:
-        annotations = [annotation for annotation in self.collected.good() if annotation.boxes]
-        records = [annotation.per_object for annotation in annotations if annotation.per_object]
-        seen = set().union(*records) - self.collected.options.field_types.keys()
-        for names in (SHAPE_KEYS, () if self.collected.options.label_column else _NAMED_LABELS):
-            self._join(records, [key for name in names for key in sorted(seen) if key.lower() == name])
-        keys = dict.fromkeys(key for annotation in annotations for key in annotation.per_object or ())
-        free = [key for key in keys if key not in self.collected.options.field_types]
-        stated = self.collected.options.label_column
-        label = next((key for key in keys if stated in (key, f"objects.{key}")), None) or pick(
-            free, LABEL_KEYS
+        stated, typed = self.collected.options.label_column, self.collected.options.stated_types
+        records = [a.per_object for a in self.collected.good() if a.boxes and a.per_object]
+        seen = sorted(set().union(*records) - typed.keys())
+        for names in (SHAPE_KEYS, () if stated else _NAMED_LABELS):
+            self._join_spellings(records, [key for name in names for key in seen if key.lower() == name])
+        keys = dict.fromkeys(key for record in records for key in record)
+        free = [key for key in keys if key not in typed]
+        label = next((k for k in keys if stated in (k, f"objects.{k}")), None) or pick(
+            free, OBJECT_LABEL_KEYS
         )
         mask = pick(free, SHAPE_KEYS)
-        if mask and not any(
-            is_shape(v) for annotation in annotations for v in (annotation.per_object or {}).get(mask, ())
-        ):
+        if mask and not any(is_shape(value) for record in records for value in record.get(mask, ())):
             mask = None
         for annotation in self.collected.good():
             columns, blank = annotation.per_object or {}, [None] * len(annotation.boxes or ())
@@ -244,29 +200,8 @@ class _Objects:
                 self.collected.reject(annotation, fault)
 
 
-def parse_cell(value: Any) -> Any:
-    """A cell that spells a list or a dict, as JSON, Python or NumPy prints one."""
-    if not isinstance(value, str):
-        return value
-    text = f"[{value}]" if _NUMBER_LIST.fullmatch(value) else value
-    if text[:1] not in ("[", "(", "{"):
-        return value
-    python = text.translate(str.maketrans("()'", '[]"'))
-    numpy = re.sub(r"(?<=[\d\]])\s+(?=[-\d\[])", ",", re.sub(r"(?<=\d)\.(?!\d)", "", python))
-    for spelling in (text, python, numpy):
-        try:
-            return parse_json(spelling)
-        except Fault:
-            continue
-    return value
-
-
-def _is_collection(value: Any) -> bool:
-    return isinstance(parse_cell(value), list | dict)
-
-
-def _any_objects(annotations: list[Annotation], key: str) -> bool:
-    values: list[Any] = [annotation.extra.get(key) for annotation in annotations]
+def _any_objects(records: list[dict[str, Any]], key: str) -> bool:
+    values: list[Any] = [record.get(key) for record in records]
     types = set(map(type, values))
     if types == {str} and "{" not in "".join(values):
         return False
@@ -274,6 +209,7 @@ def _any_objects(annotations: list[Annotation], key: str) -> bool:
 
 
 def holds_objects(value: Any) -> bool:
+    """Whether a value is a list of objects that have boxes, or a dict with boxes in it."""
     if isinstance(value, str):
         value = parse_cell(value) if value.startswith(("{", "[{")) else None
     first = value[0] if isinstance(value, list) and value else value
@@ -286,18 +222,33 @@ def holds_objects(value: Any) -> bool:
     return isinstance(value, list) and isinstance(inner, dict) and bool(box_keys(tuple(inner)))
 
 
-def pop_box(item: dict[str, Any]) -> Any:
+def split_objects(value: Any) -> tuple[list[Any], dict[str, Any]]:
+    """The unchecked boxes and the other columns of: a list of objects, one object, or a dict of lists."""
+    if isinstance(value, dict):
+        key = pick(value, BOX_KEYS)
+        boxes = value[key] or [] if key else None
+        if isinstance(boxes, list) and (not boxes or isinstance(boxes[0], list | dict)):
+            return boxes, {name: items for name, items in value.items() if name != key}
+        value = [value]
+    if not isinstance(value, list) or not all(isinstance(item, dict) for item in value):
+        raise Fault(f"{shown(value)} is not a list of objects, as in the other records. Fix it.")
+    items = [dict(item) for item in value]
+    boxes = [_pop_box(item) for item in items]
+    names = dict.fromkeys(name for item in items for name in item)
+    return boxes, {name: [item.get(name) for item in items] for name in names}
+
+
+def _pop_box(item: dict[str, Any]) -> Any:
     if key := pick(item, (*BOX_KEYS, "coordinates")):
         return item.pop(key)
     named = box_keys(tuple(item))
     return {key: item.pop(key) for key in named[0]} if named else None
 
 
-def _check_length(name: str, items: Any, boxes: int) -> None:
-    if not isinstance(items, list) or len(items) != boxes:
-        raise Fault(
-            f"{json.dumps(name)} is {shown(items)}, and there are {boxes} boxes. Give each box one value."
-        )
+def _wrong_length(name: str, items: Any, boxes: int) -> str | None:
+    if isinstance(items, list) and len(items) == boxes:
+        return None
+    return f'"{name}" is {shown(items)}, and there are {boxes} boxes. Give each box one value'
 
 
 def _object_class(value: Any, key: str) -> str:
@@ -307,6 +258,7 @@ def _object_class(value: Any, key: str) -> str:
 
 
 def is_shape(value: Any) -> bool:
+    """Whether a value is RLE, polygons or rows of pixels, and not a list of flags."""
     value = parse_cell(value)
     if isinstance(value, dict):
         return "counts" in value
@@ -318,6 +270,7 @@ def is_shape(value: Any) -> bool:
 
 
 def object_shape(value: Any) -> Shape:
+    """One object's mask, from rows of pixels or from what `parse_shape` takes."""
     rows: list[Any] = value if isinstance(value, list) and len(value) > 2 else [None]
     if all(
         isinstance(row, list) and len(row) == len(rows[0]) > 2 and all(v in (0, 1, 255) for v in row)

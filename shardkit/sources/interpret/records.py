@@ -1,4 +1,7 @@
-"""What the keys of free-form records mean: rows of a table, or the JSON files of single images."""
+"""Applies the rules for records to those from files: the rows of a table, or a JSON file for each image.
+
+`rows.py` applies them to a stream of Python dicts.
+"""
 
 import functools
 import re
@@ -10,62 +13,49 @@ import numpy as np
 
 from shardkit.errors import OptionError, ShardkitError, counted, some
 from shardkit.fields.rle import to_runs
-from shardkit.sources.collected import Annotation, Collected
+from shardkit.sources.collected import Annotation, Collected, stated_size
 from shardkit.sources.files.listing import IMAGE_ENDINGS, ending
 from shardkit.sources.files.naming import folders_of, name_of, split_of_folder
-from shardkit.sources.files.text import Fault, locate, shown
+from shardkit.sources.files.text import Fault, locate, parse_cell, shown
 from shardkit.sources.interpret.boxes import settle_boxes
+from shardkit.sources.interpret.keys import MASK_KEYS, pick
 from shardkit.sources.interpret.masks import MaskFile, PackedMask, match_size
-from shardkit.sources.interpret.objects import parse_cell, pick, take_objects
-from shardkit.sources.values.classes import class_name
+from shardkit.sources.interpret.objects import take_objects
+from shardkit.sources.values.arrays import one_channel
+from shardkit.sources.values.classes import class_name, holds_classes
 from shardkit.sources.values.columns import is_missing, to_number
 from shardkit.sources.values.shapes import ShapeMask, parse_shape, size_of
 
-MASK_KEYS = ("mask", "mask_path", "mask_file", "mask_filename", "mask_file_name")
-_SIZE_PREFIXES = ("", "frame", "im", "img", "image")  # The last that is there wins.
+_SIZE_PREFIXES = ("", "frame", "im", "img", "image")  # A later prefix wins.
 _SIZE_HOLDERS = ("size", "imagesize", "imgsize", "framesize", "dimensions", "resolution", "image")
 _NO_LABEL = ("", "nan", "NaN", "#N/A", "<NA>", "NULL")
 
 
 def interpret(collected: Collected, usual_box_format: str | None = None) -> None:
-    """Call this once every record has an annotation, and `take_mask` has seen each."""
-    keys = list(dict.fromkeys(chain.from_iterable(annotation.extra for annotation in collected.annotations)))
-    a_box = any(annotation.mask_a_box and not annotation.mask for annotation in collected.annotations)
-    for annotation in collected.annotations if a_box else ():
-        if annotation.mask_a_box and isinstance(
-            annotation.mask, PackedMask
-        ):  # A lone box's looks like the image's.
-            size = annotation.mask.size
-            annotation.extra["masks"] = [{"size": list(size), "counts": to_runs(annotation.mask(*size) != 0)}]
-            annotation.mask = None
-    if a_box or any(annotation.mask for annotation in collected.annotations):
-        _drop_empty_masks(collected, keys)
+    """Take masks, objects and labels out of each `extra`. Call `take_mask` on each annotation first."""
+    keys = list(dict.fromkeys(chain.from_iterable(a.extra for a in collected.annotations)))
+    _settle_masks(collected, keys)
     if (formats := take_objects(collected, keys)) is not None:
         _take_sizes(collected)
         settle_boxes(collected, formats, usual_box_format)
     _take_label(collected, keys)
-    annotations = collected.good()
-    for annotation in annotations:
+    good, options = collected.good(), collected.options
+    for annotation in good:
         if annotation.boxes and annotation.labels is None:
             annotation.labels = [annotation.label or "object"] * len(annotation.boxes)
-    images = {annotation.image for annotation in annotations}
-    repeats = Counter(
-        (annotation.file, annotation.image) for annotation in annotations if len(images) < len(annotations)
-    )
-    if repeated := [image for (_, image), count in repeats.items() if count > 1]:
-        collected.notes.append(
-            f"{counted(len(repeated), 'image')} in several rows, written once a row: {some(repeated)}"
-        )
-    if not any(annotation.label or annotation.boxes or annotation.mask for annotation in annotations):
+    if len({annotation.image for annotation in good}) < len(good):
+        rows = Counter((annotation.file, annotation.image) for annotation in good)
+        if repeated := [image for (_, image), count in rows.items() if count > 1]:
+            images = counted(len(repeated), "image")
+            collected.notes.append(f"{images} in several rows, written once a row: {some(repeated)}")
+    if not any(annotation.label or annotation.boxes or annotation.mask for annotation in good):
         _hint_at_labels(collected, keys)
-    elif not (
-        collected.options.has_annotations or collected.options.label_column or collected.options.has_format
-    ):
-        _compare_with_folders(collected, annotations)
+    elif not (collected.only_annotated or options.label_column or options.format):
+        _compare_with_folders(collected, good)
 
 
 def _take_sizes(collected: Collected) -> None:
-    """Beside a row's box, a width and a height may be those of the box."""
+    """Take each image's stated size, unless that width and height are those of the record's first box."""
     for annotation in collected.annotations:
         if annotation.boxes and annotation.size is None:
             take_size(annotation)
@@ -94,18 +84,10 @@ def _size_keys(keys: tuple[str, ...]) -> tuple[list[tuple[str, str]], list[str]]
     return pairs, [plain[name] for name in _SIZE_HOLDERS if name in plain]
 
 
-def stated_size(height: Any, width: Any) -> tuple[int, int] | None:
-    """Tools write 0 or nothing where they do not know."""
-    sides: list[Any] = [to_number(side) if isinstance(side, str) else side for side in (height, width)]
-    if all(type(side) in (int, float) and 1 <= side < 1 << 31 for side in sides):
-        return round(sides[0]), round(sides[1])
-    return None
-
-
 def take_mask(collected: Collected, annotation: Annotation, key: str) -> None:
     """Turn `key` into the annotation's mask if it is one. Anything else stays an ordinary field."""
     value = parse_cell(annotation.extra.get(key))
-    if key in collected.options.field_types:
+    if key in collected.options.stated_types:
         return
     try:
         if isinstance(value, str) and ending(value) in IMAGE_ENDINGS:
@@ -114,8 +96,8 @@ def take_mask(collected: Collected, annotation: Annotation, key: str) -> None:
                 raise Fault(f"the mask {shown(value)} is the image itself. Name the mask's folder.")
             collected.accounted.add(path)
             annotation.mask = MaskFile(collected.matcher.path(path))
-        elif _is_a_mask_a_box(annotation, value):
-            annotation.mask_a_box = True
+        elif _is_mask_per_box(annotation, value):
+            annotation.has_mask_per_box = True
             if len(value) == 1 and len(value[0]) > 2 and len(set(map(len, value[0]))) == 1:
                 _take_grid(collected, annotation, value)
             if not annotation.mask:
@@ -129,9 +111,9 @@ def take_mask(collected: Collected, annotation: Annotation, key: str) -> None:
         annotation.extra.pop(key, None)
 
 
-def _is_a_mask_a_box(annotation: Annotation, value: Any) -> bool:
-    """For each box, rows of pixels or a list of polygons. Lists of points are the polygons of one mask."""
-    if not isinstance(value, list) or len(value) != _boxes_in(annotation) or "masks" in annotation.extra:
+def _is_mask_per_box(annotation: Annotation, value: Any) -> bool:
+    """Whether each box has rows of pixels or a list of polygons. Lists of points are one mask's polygons."""
+    if not isinstance(value, list) or len(value) != _box_count(annotation) or "masks" in annotation.extra:
         return False
     if not all(isinstance(item, list) and all(isinstance(row, list) for row in item) for item in value):
         return False
@@ -139,19 +121,15 @@ def _is_a_mask_a_box(annotation: Annotation, value: Any) -> bool:
 
 
 def _take_drawn_mask(collected: Collected, annotation: Annotation, value: Any) -> None:
+    """Take RLE, polygons or rows of pixels as the image's mask. Any other list or dict stays a field."""
     first = value[0] if isinstance(value, list) else value
     if isinstance(first, dict):
         if "counts" not in first and not {"x", "y"} <= first.keys():
             return
     elif not any(isinstance(item, list) and item for item in value):
-        numbers = all(type(item) in (int, float) for item in value)
-        if (
-            not numbers
-            or len(value) < 6
-            or len(value) % 2
-            or max(value) <= 2
-            or len(value) == _boxes_in(annotation)
-        ):
+        if not all(type(item) in (int, float) for item in value) or len(value) == _box_count(annotation):
+            return
+        if len(value) < 6 or len(value) % 2 or max(value) <= 2:  # Flags, or too few numbers for a polygon.
             return
     elif _take_grid(collected, annotation, value):
         return
@@ -163,7 +141,7 @@ def _take_drawn_mask(collected: Collected, annotation: Annotation, value: Any) -
 
 
 def _take_grid(collected: Collected, annotation: Annotation, rows: list[Any]) -> bool:
-    """Deal with a list of lists unless it is polygons, and return whether it was dealt with."""
+    """Take a list of lists as rows of pixels, or leave it as a field. Returns False if it is polygons."""
     try:
         grid = np.array(rows)
     except ValueError:
@@ -173,26 +151,26 @@ def _take_grid(collected: Collected, annotation: Annotation, rows: list[Any]) ->
     if not grid.size:
         return True
     if grid.dtype.kind not in "biuf":
-        if len(rows) != _boxes_in(annotation) and grid.size > 64:
+        if len(rows) != _box_count(annotation) and grid.size > 64:
             raise Fault("the mask holds values that are not numbers. Save it as class ids.")
         return not isinstance(grid.flat[0], dict)
-    if grid.ndim == 3 and 1 in (grid.shape[0], grid.shape[2]) and grid.shape[2] != 2:
-        grid = grid[0] if grid.shape[0] == 1 else grid[..., 0]
+    if grid.shape[-1] != 2 and (len(rows) != _box_count(annotation) or 1 in grid.shape[::2]):
+        grid = one_channel(grid)
     if grid.ndim != 2:
         if grid.shape[-1] == 2:
             return False
-        if len(rows) != _boxes_in(annotation):
+        if len(rows) != _box_count(annotation):
             raise Fault(f"the mask has the shape {grid.shape}, not (height, width). Save it as class ids.")
-        annotation.mask_a_box = True
+        annotation.has_mask_per_box = True
         annotation.extra["masks"] = annotation.extra.pop("mask", rows)  # one for each box
         return True
     try:
         match_size(collected, annotation, (grid.shape[0], grid.shape[1]), "the mask")
-    except Fault:
+    except Fault:  # It is a mask of the wrong size, a row of flags for each box, or polygons.
         height, width = grid.shape
         whole = grid.dtype.kind != "f" or (np.floor(grid) == grid).all()
         flags = whole and grid.max() <= 2
-        if height == _boxes_in(annotation) and (flags or width < 6):
+        if height == _box_count(annotation) and (flags or width < 6):
             return True
         few_values = height >= 4 and grid.size >= 64 and len(np.unique(grid)) <= grid.size // 8
         # Polygons seldom share a length unless they have few corners, and never lie within a few pixels.
@@ -204,29 +182,35 @@ def _take_grid(collected: Collected, annotation: Annotation, rows: list[Any]) ->
     return True
 
 
-def _boxes_in(annotation: Annotation) -> int | None:
+def _box_count(annotation: Annotation) -> int | None:
     boxes = parse_cell(annotation.extra.get("bboxes", annotation.extra.get("boxes")))
     return len(boxes) if isinstance(boxes, list) else None
 
 
-def _drop_empty_masks(collected: Collected, keys: list[str]) -> None:
-    key = pick(keys, MASK_KEYS)
-    outlines = {type(annotation.mask) for annotation in collected.annotations if annotation.mask} == {
-        ShapeMask
-    }
-    for annotation in collected.good() if key else ():
-        value = annotation.extra.pop(key or "", None)
+def _settle_masks(collected: Collected, keys: list[str]) -> None:
+    """Once any record has a mask, read the doubtful ones of the other records the same way."""
+    if any(annotation.has_mask_per_box and not annotation.mask for annotation in collected.annotations):
+        # In a record with one box, a list of one mask was taken for the mask of the whole image.
+        for annotation in collected.annotations:
+            if annotation.has_mask_per_box and isinstance(mask := annotation.mask, PackedMask):
+                annotation.extra["masks"] = [{"size": mask.size, "counts": to_runs(mask(*mask.size) != 0)}]
+                annotation.mask = None
+    elif not any(annotation.mask for annotation in collected.annotations):
+        return
+    key = pick(keys, MASK_KEYS) or ""
+    outlines = {type(a.mask) for a in collected.annotations if a.mask} == {ShapeMask}
+    for annotation in collected.good():
+        value = annotation.extra.pop(key, None) if key else None
         if value in ([], [[]], "[]"):
             annotation.mask = annotation.mask or (ShapeMask(()) if outlines else None)
         elif not is_missing(value) and value != {}:
-            collected.reject(
-                annotation, f"the mask {shown(value)} is not a nested list, a path, RLE or polygons. Fix it."
-            )
+            cause = f"the mask {shown(value)} is not a nested list, a path, RLE or polygons. Fix it."
+            collected.reject(annotation, cause)
 
 
 def _take_label(collected: Collected, keys: list[str]) -> None:
     stated = collected.options.label_column
-    key = stated or pick([key for key in keys if key not in collected.options.field_types], ("label",))
+    key = stated or pick([key for key in keys if key not in collected.options.stated_types], ("label",))
     annotations = [annotation for annotation in collected.good() if key in annotation.extra]
     if key is None or not annotations:
         if (
@@ -239,7 +223,7 @@ def _take_label(collected: Collected, keys: list[str]) -> None:
                 f"--label-column {stated}: no such column. There are: {some(keys, 20) or 'none'}."
             )
         return
-    if any(isinstance(annotation.extra[key], list | dict) for annotation in annotations):
+    if not holds_classes({type(annotation.extra[key]) for annotation in annotations}, collected.dialect):
         if stated:
             raise OptionError(
                 f"--label-column {stated} holds lists, and an image has one label. Drop the flag."
@@ -263,7 +247,7 @@ def _take_label(collected: Collected, keys: list[str]) -> None:
 
 
 def _compare_with_folders(collected: Collected, annotations: list[Annotation]) -> None:
-    """Folders named after the labels are a second set of labels, which had better agree."""
+    """Refuse labels that contradict the class folders in which the images lie."""
     folders = {name_of(folder[:-1]) for folder in folders_of(e.image for e in annotations if e.label)}
     if len(folders) < 2 or not folders <= {annotation.label for annotation in annotations}:
         return

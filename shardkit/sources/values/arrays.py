@@ -1,7 +1,4 @@
-"""Pillow images, arrays, tensors and other Python objects, as plain data.
-
-Each function raises `ValueError` with the cause and the fix.
-"""
+"""Converts Pillow images, arrays, tensors and other Python objects to plain data, or raises `Fault`."""
 
 import datetime
 import enum
@@ -9,6 +6,7 @@ import os
 import sys
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +16,7 @@ from PIL import Image, ImageOps
 
 from shardkit.images.codecs import encode_npy
 from shardkit.images.pillow import open_image, to_array
-from shardkit.sources.files.text import MAX_DEPTH
+from shardkit.sources.files.text import MAX_DEPTH, Fault
 
 _CHANNELS = (1, 2, 3, 4)
 
@@ -40,28 +38,32 @@ def as_array(value: Any) -> NDArray[Any]:
     return np.asarray(value)
 
 
+def as_list(value: Any) -> Any:
+    return value.tolist() if isinstance(value, np.ndarray) else value
+
+
 def image_of(value: Any, changes: Counter[str]) -> str | bytes:
     """An absolute path, or bytes: the original file's where they are known, else the pixels as .npy."""
-    if isinstance(value, Mapping) and value.keys() == {"bytes", "path"}:  # Hugging Face's, undecoded
+    if isinstance(value, Mapping) and value.keys() == {"bytes", "path"}:  # Hugging Face's undecoded image
         value = value["bytes"] or value["path"]
     if isinstance(value, str | os.PathLike):
         if not os.path.isfile(path := os.path.abspath(os.path.expanduser(os.fsdecode(value)))):
-            raise ValueError(f"there is no image file {path!r}. Fix the path")
+            raise Fault(f"there is no image file {path!r}. Fix the path")
         return path
     if isinstance(value, bytes | bytearray | memoryview):
         return bytes(value)
     if isinstance(value, Image.Image):
         return _file_of(value) or encode_npy(to_array(ImageOps.exif_transpose(value), None))
     if isinstance(value, np.ndarray) or is_tensor(value):
-        return encode_npy(_levels(_channels_last(as_array(value), first=is_tensor(value)), changes))
-    raise ValueError(
+        return encode_npy(_to_levels(_channels_last(as_array(value), first=is_tensor(value)), changes))
+    raise Fault(
         f"its image is {'missing' if value is None else f'a {type(value).__name__}'}. Give a path, encoded "
         "bytes, a Pillow image, an array or a tensor"
     )
 
 
 def mask_of(value: Any) -> NDArray[Any] | None:
-    """A class-id map, or None for a value that has not the shape of one."""
+    """An (H, W) array of class ids, or None for a value that is not shaped like one."""
     if isinstance(value, os.PathLike) or (isinstance(value, str) and Path(value).suffix[1:].isalpha()):
         value = open_image(Path(value).read_bytes())
     elif isinstance(value, bytes) and value.startswith(b"\x89PNG"):
@@ -72,40 +74,48 @@ def mask_of(value: Any) -> NDArray[Any] | None:
         return None
     if ids.ndim not in (2, 3) or ids.dtype.kind not in "buif" or not ids.size:
         return None
-    if ids.ndim == 3:
-        if len(ids) != 1 and (ids.shape[2] not in _CHANNELS or (ids[:, :, :3] != ids[:, :, :1]).any()):
-            raise ValueError(f"its mask has the shape {ids.shape}. Give one class id a pixel, as (H, W)")
-        ids = ids[0] if len(ids) == 1 else ids[:, :, 0]
-    if not 0 <= ids.min() <= ids.max() <= 65535 or (ids.dtype.kind == "f" and (ids % 1).any()):
-        raise ValueError("its mask holds values that are not class ids. Give whole numbers from 0 to 65535")
-    return ids.astype(np.uint8 if ids.max() < 256 and ids.dtype != np.uint16 else np.uint16)
+    if (ids := one_channel(ids)).ndim == 3:
+        raise Fault(f"its mask has the shape {ids.shape}. Give one class id a pixel, as (H, W)")
+    return ids if ids.dtype.isnative else ids.astype(np.float64)  # Only a native uint16 keeps its width.
 
 
-def boxes_of(value: Any, box_format: str | None) -> list[list[float]]:
-    """As XYXY. torchvision's BoundingBoxes know their own format."""
-    if is_tensor(value) and hasattr(value, "format"):
-        box_format = value.format.name.lower()
+def one_channel(mask: NDArray[Any]) -> NDArray[Any]:
+    """A 3-D mask as (H, W) if it has one plane or is grey, and otherwise unchanged."""
+    if mask.ndim != 3 or len(mask) == 1:
+        return mask[0] if mask.ndim == 3 else mask
+    is_grey = mask.shape[2] in _CHANNELS and not (mask[:, :, :3] != mask[:, :, :1]).any()
+    return mask[:, :, 0] if is_grey else mask
+
+
+def planes_of(masks: Any) -> NDArray[Any] | None:
+    """Instance masks as (K, H, W), or None for a value of another shape."""
     try:
-        boxes = as_array(value).astype(np.float64)
-    except (ValueError, TypeError):
-        boxes = np.array(np.nan)
-    if not boxes.size:
-        return []
-    if boxes.ndim != 2 or boxes.shape[1] != 4 or not np.isfinite(boxes).all():
-        raise ValueError(f"its boxes are {value!r:.80}. Give a list of boxes, each of four numbers")
-    if box_format == "cxcywh":
-        boxes[:, :2] -= boxes[:, 2:] / 2
-    if box_format in ("xywh", "cxcywh"):
-        boxes[:, 2:] += boxes[:, :2]
-    if box_format is None and (boxes[:, 2:] < boxes[:, :2]).any():
-        raise ValueError("a box ends before it begins, if read as xyxy. Fix it, or give box_format")
-    return boxes.tolist()
+        planes = as_array(masks)
+    except ValueError:
+        if all(getattr(plane, "ndim", 0) == 2 for plane in masks):
+            raise Fault("its masks differ in size. Give each the image's size") from None
+        return None
+    if planes.ndim == 4 and planes.shape[1] == 1:
+        planes = planes[:, 0]
+    if planes.ndim != 3 or planes.dtype.kind not in "buif":
+        return None
+    if planes.dtype.kind == "f" and (planes % 1).any():
+        raise Fault("its masks hold fractions. Threshold them, as in masks > 0.5")
+    return planes
 
 
-def plain(value: Any, depth: int = 0) -> Any:
-    """What msgpack holds or, at the top, an array of numbers."""
+def boxes_of(value: Any, key: str) -> Any:
+    """Boxes in any container as plain lists, for `read_boxes` to check."""
+    with suppress(ValueError, TypeError, OverflowError):
+        if (numbers := as_array(value).astype(np.float64)).ndim:
+            return numbers.tolist() if numbers.size else []
+    return plain(value, key, 1)
+
+
+def plain(value: Any, key: Any, depth: int = 0) -> Any:
+    """The value under `key` as data that msgpack holds. An array of numbers stays one, unless it is nested."""
     if depth > MAX_DEPTH:
-        raise ValueError(f"is nested more than {MAX_DEPTH} deep. Flatten it")
+        raise Fault(f"its {key!r} is nested more than {MAX_DEPTH} deep. Flatten it")
     if isinstance(value, enum.Enum):
         value = value.value
     if isinstance(value, np.ndarray | np.generic | Image.Image) or is_tensor(value):
@@ -116,26 +126,26 @@ def plain(value: Any, depth: int = 0) -> Any:
             return np.ascontiguousarray(array, array.dtype.newbyteorder("<"))
         value = array.tolist()
     if isinstance(value, int) and not -(1 << 63) <= value < 1 << 63:
-        raise ValueError("is a whole number past 64 bits. Give it as text")
+        raise Fault(f"its {key!r} is a whole number past 64 bits. Give it as text")
     if value is None or isinstance(value, bool | int | float | str | bytes):
         return value
     if isinstance(value, Mapping):
         # As in JSON, keys become text: msgpack in other readers refuses numbers there.
-        items = {str(key): plain(item, depth + 1) for key, item in value.items()}
+        items = {str(name): plain(item, key, depth + 1) for name, item in value.items()}
         if len(items) < len(value):
-            raise ValueError("has two keys that are the same as text. Change one")
+            raise Fault(f"its {key!r} has two keys that are the same as text. Change one")
         return items
     if isinstance(value, list | tuple):
-        return [plain(item, depth + 1) for item in value]
+        return [plain(item, key, depth + 1) for item in value]
     if isinstance(value, os.PathLike):
         return os.fsdecode(value)
     if isinstance(value, datetime.date | datetime.time):
         return value.isoformat()
     if isinstance(value, bytearray):
         return bytes(value)
-    raise ValueError(
-        f"is a {type(value).__name__}, which shards cannot hold without pickle. Give numbers, text, bytes, "
-        "arrays, or lists and dicts of those"
+    raise Fault(
+        f"its {key!r} is a {type(value).__name__}, which shards cannot hold without pickle. Give "
+        "numbers, text, bytes, arrays, or lists and dicts of those"
     )
 
 
@@ -150,17 +160,18 @@ def _file_of(image: Image.Image) -> bytes | None:
 
 
 def _channels_last(pixels: NDArray[Any], *, first: bool) -> NDArray[Any]:
-    """`first` is the habit of the array's library, which settles shapes that could be either."""
+    """The pixels as (H, W, C). Where the shape allows both, `first` says that channels come first."""
     if pixels.ndim == 2:
         pixels = pixels[:, :, None]
     elif pixels.ndim == 3 and len(pixels) in _CHANNELS and (first or pixels.shape[2] not in _CHANNELS):
         pixels = pixels.transpose(1, 2, 0)
     if pixels.ndim != 3 or pixels.shape[2] not in _CHANNELS or not pixels.size:
-        raise ValueError(f"its image has the shape {pixels.shape}. Give (H, W), (H, W, C) or (C, H, W)")
-    return pixels[:, :, : 3 if pixels.shape[2] > 2 else 1]  # Alpha goes, as it does when a file is loaded.
+        raise Fault(f"its image has the shape {pixels.shape}. Give (H, W), (H, W, C) or (C, H, W)")
+    return pixels[:, :, : 3 if pixels.shape[2] > 2 else 1]  # Drop alpha, as loading a file does.
 
 
-def _levels(pixels: NDArray[Any], changes: Counter[str]) -> NDArray[Any]:
+def _to_levels(pixels: NDArray[Any], changes: Counter[str]) -> NDArray[Any]:
+    """The pixels as uint8, or as uint16 if they are 16-bit grey. `changes` counts the lossy conversions."""
     kind, size = pixels.dtype.kind, pixels.dtype.itemsize
     if (kind, size) == ("u", 1) or (kind, size, pixels.shape[2]) == ("u", 2, 1):
         return pixels
@@ -168,7 +179,7 @@ def _levels(pixels: NDArray[Any], changes: Counter[str]) -> NDArray[Any]:
         changes["16-bit colour images were reduced to 8 bits"] += 1
         return (pixels >> 8).astype(np.uint8)
     if kind not in "buif":
-        raise ValueError(f"its image holds {pixels.dtype}. Give uint8 pixels")
+        raise Fault(f"its image holds {pixels.dtype}. Give uint8 pixels")
     low, high = pixels.min(), pixels.max()
     if kind in "ui" and 0 <= low <= high <= 255:
         return pixels.astype(np.uint8)
@@ -176,7 +187,7 @@ def _levels(pixels: NDArray[Any], changes: Counter[str]) -> NDArray[Any]:
         if kind == "f":
             changes["float images were rounded to 8 bits"] += 1
         return np.rint(pixels.astype(np.float32) * 255).astype(np.uint8)
-    raise ValueError(
+    raise Fault(
         f"its image holds {pixels.dtype} from {low:g} to {high:g}. Give uint8, uint16 grey or floats from 0 "
         "to 1; Normalize belongs in the loader's transform"
     )

@@ -1,4 +1,4 @@
-"""Class lists: from labels, from the files that lie beside a dataset, and from what the user gives."""
+"""Class lists: those made from labels, those in a dataset's files, and those that the user gives."""
 
 import os
 import re
@@ -7,15 +7,19 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-from shardkit.errors import MissingFileError, OptionError
+from shardkit.errors import MissingFileError, OptionError, some
 from shardkit.shards.format.manifest import MANIFEST_NAME, parse_manifest
 from shardkit.sources.files.listing import ending
 from shardkit.sources.files.naming import name_of
-from shardkit.sources.files.text import Fault, lines_of, parse_json, parse_yaml, read_text, shown
+from shardkit.sources.files.text import Fault, fatal_in, lines_of, parse_json, parse_yaml, read_text, shown
 from shardkit.sources.values.columns import clean
+from shardkit.sources.values.dialect import Dialect
 from shardkit.storage import open_folder
 from shardkit.storage.urls import is_url
 
+Label = int | str
+
+_LARGEST_LABEL = (1 << 20) - 1
 _NUMBER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 _WHOLE_FLOAT = re.compile(r"(0|-?[1-9][0-9]*)[.,]0+")
 _LIST_FILES = ("class_names.txt", "classes.txt", "labels.txt", "labelmap.txt", "_darknet.labels")
@@ -28,8 +32,22 @@ def class_name(value: Any) -> str:
     return whole[1] if (whole := _WHOLE_FLOAT.fullmatch(text)) else text
 
 
-def look_alikes(names: list[str]) -> list[str]:
-    """Those that differ from another only in case, spacing or a full stop: typing mistakes, most likely."""
+def as_label(value: Any) -> Label | None:
+    """A Python value as a name or a whole number, or None if it is neither."""
+    if type(value) is float and value.is_integer():
+        return int(value)
+    return value if type(value) in (int, str) else None
+
+
+def holds_classes(types: set[type], dialect: Dialect) -> bool:
+    """Whether a label column with values of these types gives classes, and not an ordinary field."""
+    if dialect.float_labels_are_numbers:
+        return types <= {int, str, bool} and not types <= {bool}
+    return not types & {list, dict}
+
+
+def _look_alikes(names: list[str]) -> list[str]:
+    """The names that differ from another only in case, spacing or a full stop, as typing mistakes do."""
     plain = [re.sub(r"[\s_]|\.$", "", unicodedata.normalize("NFKC", name).casefold()) for name in names]
     counts = Counter(plain)
     return [name for name, key in zip(names, plain) if counts[key] > 1]
@@ -39,13 +57,37 @@ def are_numbers(names: Iterable[str]) -> bool:
     return all(map(_NUMBER.fullmatch, names))
 
 
-def order_classes(names: Collection[str]) -> list[str]:
-    """Names in ImageFolder's order. Labels that are small numbers keep their values, so gaps are filled."""
-    if not names or not are_numbers(names):
-        return sorted(names)
-    numbers = sorted(map(int, names))
-    keep = numbers[0] >= 0 and numbers[-1] < max(1000, 2 * len(numbers))
-    return [str(number) for number in (range(numbers[-1] + 1) if keep else numbers)]
+def infer_classes(
+    labels: Collection[Label], dialect: Dialect, notes: list[str]
+) -> tuple[list[str], dict[Label, int]]:
+    """The class list for a source that has none, and each label's number in it.
+
+    Names are sorted, as ImageFolder sorts them. Small numbers keep their values, so their gaps are filled.
+    """
+    classes = sorted(set(map(str, labels)))
+    if dialect.label_numbers_keep_values:
+        numeric = all(isinstance(label, int) and label <= _LARGEST_LABEL for label in labels)
+    else:
+        numeric = are_numbers(classes)
+    if classes and numeric:
+        numbers = sorted(map(int, classes))
+        is_small = dialect.label_numbers_keep_values or numbers[-1] < max(1000, 2 * len(numbers))
+        classes = list(map(str, range(numbers[-1] + 1) if is_small and numbers[0] >= 0 else numbers))
+    positions = {name: at for at, name in enumerate(classes)}
+    if are_numbers(classes) and any(name != str(at) for name, at in positions.items()):
+        notes.append(f"The labels are renumbered from 0: {some(classes)} are now class names")
+    if not numeric and (alike := _look_alikes(classes)):
+        notes.append(f"These classes look alike, and are kept apart: {some(map(repr, alike), 6)}")
+    return classes, {label: positions[str(label)] for label in labels}
+
+
+def class_numbers(labels: set[Label], classes: list[str]) -> dict[Label, int]:
+    """The number of every label that a given class list allows: its names, and the positions in it."""
+    numbers: dict[Label, int] = {at: at for at in range(len(classes))}
+    as_text: dict[Label, int] = {str(at): at for at in range(len(classes))}
+    if labels <= as_text.keys() and not are_numbers(classes):
+        numbers |= as_text
+    return numbers | {name: at for at, name in enumerate(classes)}
 
 
 def is_class_file(path: str) -> bool:
@@ -54,17 +96,15 @@ def is_class_file(path: str) -> bool:
 
 def read_class_file(path: str) -> list[str]:
     """One name a line; or the `names` of a YAML file, or a JSON list."""
-    try:
+    with fatal_in(path):
         text = read_text(path)
         if ending(path) in ("yaml", "yml", "json"):
             document = parse_json(text) if ending(path) == "json" else parse_yaml(text)
             if isinstance(document, dict):
                 document = document.get("names", document.get("classes"))
             return list(numbered_names(document).values())
-    except Fault as fault:
-        raise fault.fatal(path) from None
     lines = [line.strip() for line in lines_of(text) if line.strip() and not line.startswith("# ")]
-    # LabelMe gives `__ignore__` the id -1.
+    # LabelMe lists `__ignore__` first and gives it the id -1, so it is no class.
     return [class_name(m[1] if (m := _CVAT_LINE.fullmatch(n)) else n) for n in lines if n != "__ignore__"]
 
 
@@ -81,7 +121,7 @@ def numbered_names(names: Any) -> dict[int, str]:
 
 
 def given_classes(classes: Any, storage_options: Mapping[str, Any] | None) -> list[str]:
-    """The names behind `--classes`."""
+    """The names that `--classes` gives, as a list, a file or a dataset."""
     if isinstance(classes, str | os.PathLike):
         location = os.fspath(classes)
         is_file = not is_url(location) and os.path.isfile(location)

@@ -1,4 +1,4 @@
-"""Polygons, COCO's run lengths and bitmaps, drawn as the runs that shards store."""
+"""Reads polygons, COCO's RLE and bitmaps, and draws them as the run lengths that shards store."""
 
 import math
 import zlib
@@ -10,11 +10,11 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from shardkit.errors import ShardkitError
+from shardkit.errors import ShardkitError, counted
 from shardkit.fields.rle import from_runs, to_runs
 from shardkit.sources.files.text import Fault, shown
 
-_FINE = 5  # COCO traces an outline on a grid this many times finer than the pixels
+_SUBPIXELS = 5  # COCO traces an outline on a grid this many times finer than the pixels
 _FARTHEST = 1e7
 _LONGEST_OUTLINE = 20_000_000
 
@@ -58,6 +58,10 @@ class ShapeMask:
 
     def __call__(self, height: int, width: int) -> NDArray[np.uint8]:
         return np.ascontiguousarray(from_runs(draw(self.shape, height, width, self.relative), height, width))
+
+
+def note_empty_masks(objects: int) -> list[str]:
+    return [f"{counted(objects, 'object')} with only a box, given an empty mask"] if objects else []
 
 
 def parse_shape(value: Any) -> Shape:
@@ -124,6 +128,7 @@ def parse_rle(value: dict[str, Any]) -> Rle:
 
 
 def _lengths(runs: Rle) -> NDArray[np.int64]:
+    """The run lengths, decoded if they are in COCO's compressed text."""
     if not isinstance(runs.counts, str):
         return np.asarray(runs.counts, np.int64)
     # Five bits a character, low bits first; bit 5 says that more follow, and the last bit 4 is the sign.
@@ -166,6 +171,7 @@ def bounds(shape: Shape) -> list[float]:
 
 
 def draw(shape: Shape, height: int, width: int, relative: bool = False) -> list[int]:
+    """The shape's run lengths in an image of this size."""
     parts = [_edges(part, height, width, relative) for part in shape]
     edges = parts[0] if len(parts) == 1 else _union(parts)
     edges = edges[edges < height * width]
@@ -173,7 +179,7 @@ def draw(shape: Shape, height: int, width: int, relative: bool = False) -> list[
 
 
 def _edges(part: "Polygon | Rle | Bitmap", height: int, width: int, relative: bool) -> NDArray[np.int64]:
-    """Where each run of ones starts and stops, counting pixels down the columns."""
+    """Where each run of ones starts and stops, counting pixels down the columns. Overlaps cancel out."""
     if isinstance(part, Rle):
         if part[:2] != (height, width):
             raise ShardkitError(
@@ -199,8 +205,8 @@ def _edges(part: "Polygon | Rle | Bitmap", height: int, width: int, relative: bo
 
 
 def _crossings(points: NDArray[np.float64], height: int, width: int) -> NDArray[np.int64]:
-    """Where the outline passes the middle of a pixel column. The rounding is COCO's, step for step."""
-    start = (points * _FINE + 0.5).astype(np.int64)
+    """Where the outline passes the middle of a pixel column. It rounds exactly as pycocotools does."""
+    start = (points * _SUBPIXELS + 0.5).astype(np.int64)
     end = np.concatenate((start[1:], start[:1]))
     span = np.abs(end - start)
     steps = span.max(axis=1, initial=0)
@@ -222,9 +228,9 @@ def _crossings(points: NDArray[np.float64], height: int, width: int) -> NDArray[
     steep = each(major == 1)
     x, y = np.where(steep, across, along), np.where(steep, along, across)
     at = np.flatnonzero((x[1:] != x[:-1]) & (t[1:] > 0))
-    column, offset = np.divmod(np.minimum(x[at], x[at + 1]), _FINE)
-    keep = (offset == _FINE // 2) & (column >= 0) & (column < width)
-    row = (np.minimum(y[at], y[at + 1])[keep] + _FINE // 2) // _FINE
+    column, offset = np.divmod(np.minimum(x[at], x[at + 1]), _SUBPIXELS)
+    keep = (offset == _SUBPIXELS // 2) & (column >= 0) & (column < width)
+    row = (np.minimum(y[at], y[at + 1])[keep] + _SUBPIXELS // 2) // _SUBPIXELS
     return column[keep] * height + row.clip(0, height)
 
 

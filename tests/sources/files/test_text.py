@@ -9,7 +9,7 @@ import pytest
 
 from shardkit.errors import ShardkitError
 from tests.sources.exports import HEIGHT, WIDTH, coco, make, voc
-from tests.sources.internals import open_source
+from tests.sources.internals import open_source, parse_cell
 
 JUNK = [
     None,
@@ -126,3 +126,20 @@ def test_any_byte_anywhere(tmp_path, file, rounds=100):
             data[at : at + rng.choice((0, 1, 5))] = bytes([rng.choice(b'\0\xff\n\r\t ,;"[{<&*:#-e9./')])
         outcomes.add(is_read(make(tmp_path, "", {file: bytes(data)})))
     assert outcomes == {True, False}
+
+
+@pytest.mark.parametrize(
+    "value",
+    [["crane (bird)", "it's", 'a "b"', "x\xa0y"], [{"bbox": [1.5, 2, 3, 4], "name": "v1. 2"}], [[1, -2], []]],
+)
+def test_a_cell_that_python_printed_is_read_back(value):
+    assert parse_cell(repr(value)) == value
+
+
+def test_tuples_and_numpy_arrays_in_cells():
+    assert parse_cell("[(1, 2), (3, 4)]") == parse_cell("[[1. 2.]\n [3. 4.]]") == [[1, 2], [3, 4]]
+
+
+@pytest.mark.parametrize("cell", ["['a' 'b']", "(see note)", "[__import__('os')]", "(" * 100 + ")" * 100])
+def test_any_other_cell_stays_text(cell):
+    assert parse_cell(cell) == cell

@@ -198,7 +198,7 @@ def test_a_standard_name_with_another_meaning_gets_an_underscore(dest):
         rows_of(label=[0.5], mask=[[True, False]], labels=[["a"]], target=[3], filename=[7]), dest
     )
     assert list(summary.fields)[2:] == ["label_", "mask_", "labels_", "target_", "filename_"]
-    assert "'mask' is stored as 'mask_'" in str(summary)
+    assert '"mask" is stored as "mask_"' in str(summary)
 
 
 def test_a_missing_number_needs_leave(dest):
@@ -225,7 +225,7 @@ def nested(depth):
         ({"image": CHW / 128 - 1}, "Normalize"),
         ({"image": torch.zeros(2, 3, 8, 8)}, "shape"),
         ({"image": IMAGE}, "has no 'label'"),
-        ({"image": IMAGE, "label": -1}, "not one of the classes"),
+        ({"image": IMAGE, "label": 0, "boxes": [[0, 0, 5, 5]], "labels": [0.5]}, "not one of the classes"),
         ({"image": IMAGE, "label": 0, "x": object()}, "pickle"),
         ({"image": IMAGE, "label": 0, "x": 2**70}, "64 bits"),
         ({"image": IMAGE, "label": 0, "x": nested(5000)}, "nested"),

@@ -1,0 +1,30 @@
+"""The user's choices about how a source is read."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+BOX_FORMATS = ("xyxy", "xywh", "cxcywh")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SourceOptions:
+    """The keywords of `shardkit.write` that concern the source, which its docstring describes."""
+
+    annotations: Any = None
+    format: str | None = None
+    classes: Any = None
+    box_format: str | None = None
+    image_column: str | None = None
+    label_column: str | None = None
+    field_types: Mapping[str, str] | None = None
+    masks: str | os.PathLike[str] | None = None
+    split: Mapping[str, float] | None = None
+    split_by: str | None = None
+    seed: int = 0
+    storage_options: Mapping[str, Any] | None = None
+
+    @property
+    def stated_types(self) -> Mapping[str, str]:
+        return self.field_types or {}

@@ -1,0 +1,135 @@
+"""The same records as Python rows and as JSON Lines: where they agree, and each switch that parts them."""
+
+import json
+import tracemalloc
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from tests.sources.exports import HEIGHT, WIDTH, column, ids, make, notes
+from tests.sources.internals import open_source
+
+BOX = [40, 30, 60, 45]
+
+
+@pytest.fixture
+def both(tmp_path):
+    def read(*records, **options):
+        names = [f"{number}.jpg" for number in range(len(records))]
+        lines = (json.dumps({"file_name": name, **record}) for name, record in zip(names, records))
+        root = make(tmp_path / "in", names, {"t.jsonl": "\n".join(lines)})
+        rows = [{"image": root / name, **record} for name, record in zip(names, records)]
+        return open_source(rows, tmp_path, **options), open_source(root, **options)
+
+    return read
+
+
+def values(source, name):
+    return list(column(source, name).values())
+
+
+@pytest.mark.parametrize("labels", [[-1, 1], [-1, 0, 2]])
+def test_negative_labels_are_renumbered_with_a_note(both, labels):
+    for source in both(*({"label": label} for label in labels)):
+        assert values(source, "label") == source.classes == list(map(str, labels))
+        assert "renumbered from 0" in notes(source)
+
+
+def test_a_negative_label_is_no_position_in_a_class_list(both):
+    for source in both({"label": 0}, {"label": -1}, classes=["a", "b"]):
+        assert (len(source.splits[""]), len(source.problems)) == (1, 1)
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"boxes": [BOX], "labels": [1.0]},
+        {"boxes": [{"xmin": 40, "ymin": 30, "xmax": 60, "ymax": 45}], "labels": [1]},
+        {"boxes": [{"bbox": BOX, "category": 1}]},
+        {"objects": {"bbox": [BOX], "category": [1]}},
+    ],
+    ids=range(4),
+)
+def test_every_form_of_boxes_is_taken_from_both(both, record):
+    for source in both(record, box_format="xyxy"):
+        assert (values(source, "boxes"), values(source, "labels")) == ([[BOX]], [["1"]])
+
+
+def test_a_bare_box_is_taken_from_both(both):
+    for source in both({"boxes": BOX}, box_format="xyxy"):
+        assert values(source, "boxes") == [[BOX]]
+
+
+@pytest.mark.parametrize(
+    ("stated", "text", "value"), [("bool", "yes", True), ("int", "3.0", 3), ("float", "1,5", 1.5)]
+)
+def test_a_stated_type_reads_text_in_both(both, stated, text, value):
+    for source in both({"x": text}, field_types={"x": stated}):
+        assert (source.fields["x"], values(source, "x")) == (stated, [value])
+
+
+def test_a_grey_mask_with_three_channels_is_taken_from_both(both):
+    for source in both({"mask": np.stack([ids(0, 7)] * 3, axis=2).tolist()}):
+        assert np.array_equal(values(source, "mask")[0](HEIGHT, WIDTH), ids(0, 7))
+
+
+def test_objects_with_no_mask_get_an_empty_one_in_both(both):
+    for source in both({"boxes": [BOX], "masks": [ids(0, 1).tolist()]}, {"boxes": [BOX]}):
+        assert values(source, "masks")[1](HEIGHT, WIDTH) == [[HEIGHT * WIDTH]]
+        assert "1 object with only a box" in notes(source)
+
+
+def test_python_label_numbers_keep_their_values_whatever_the_gaps(both):
+    python, files = both({"label": 5}, {"label": 2000})
+    assert (len(python.classes), files.classes) == (2001, ["5", "2000"])
+
+
+def test_python_labels_that_are_text_are_names(both):
+    python, files = both({"label": "2"}, {"label": "10"})
+    assert (python.classes, len(files.classes)) == (["10", "2"], 11)
+
+
+def test_python_float_labels_are_a_number_field(both):
+    python, files = both({"label": 1.0}, {"label": 0.0})
+    assert (values(python, "label_"), values(files, "label")) == ([1.0, 0.0], ["1", "0"])
+
+
+def test_python_boxes_are_pixels_and_fractions_get_a_note(both):
+    python, files = both({"boxes": [[0.1, 0.2, 0.5, 0.6]]}, box_format="xyxy")
+    assert [source.splits[""][0].relative_boxes for source in (python, files)] == [False, True]
+    assert "look like fractions" in notes(python)
+
+
+def test_one_box_in_pixels_is_enough_for_no_note(both):
+    for source in both({"boxes": [[0.1, 0.2, 0.5, 0.6]]}, {"boxes": [BOX]}, box_format="xyxy"):
+        assert "fractions" not in notes(source)
+
+
+def test_python_leaves_an_impossible_box_to_the_writer(both):
+    python, files = both({"boxes": [[9, 9, -2, 4]]}, box_format="xywh")
+    assert values(python, "boxes") == [[[9, 9, 7, 13]]]
+    assert "negative width" in files.problems[0].cause
+
+
+def test_each_keeps_its_rounding_of_centred_boxes(both):
+    python, files = both({"boxes": [[4.1, 30, 1.1, 10]]}, box_format="cxcywh")
+    assert values(python, "boxes")[0][0][2] == (4.1 - 1.1 / 2) + 1.1
+    assert values(files, "boxes")[0][0][2] == 4.1 + 1.1 / 2
+
+
+def test_python_makes_text_with_str(both):
+    python, files = both({"x": ["a", True]}, field_types={"x": "text"})
+    assert (values(python, "x"), values(files, "x")) == (["['a', True]"], ['["a", true]'])
+
+
+def test_rows_do_not_stay_in_memory(tmp_path):
+    image = Image.new("RGB", (WIDTH, HEIGHT))
+    rows = ({"image": image, "blob": bytes(200_000), "vector": np.zeros(25_000)} for _ in range(100))
+    tracemalloc.start()
+    try:
+        source = open_source(rows, tmp_path)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert len(source.splits[""]) == 100 and peak < 10_000_000  # The rows hold 40 MB.
