@@ -69,6 +69,9 @@ class Collected:
     def known_images(self) -> set[str]:
         return self.accounted.union(annotation.image for annotation in self.annotations)
 
+    def note(self, line: str) -> None:
+        self.notes.append(line)
+
     def problem(self, file: str, where: int | str, cause: str | Fault) -> None:
         if isinstance(cause, Fault):
             where, cause = where or cause.where, cause.cause
@@ -77,6 +80,14 @@ class Collected:
     def reject(self, annotation: Annotation, cause: str | Fault, where: int | str = "") -> None:
         annotation.rejected = True
         self.problem(annotation.file or self.matcher.path(annotation.image), where or annotation.where, cause)
+
+    @contextmanager
+    def checking(self, annotation: Annotation, where: int | str = "") -> Iterator[None]:
+        """Wrap work on one annotation, so that a fault rejects it."""
+        try:
+            yield
+        except Fault as fault:
+            self.reject(annotation, fault, where)
 
     @contextmanager
     def reading(self, file: str) -> Iterator[None]:
@@ -90,11 +101,11 @@ class Collected:
     def leave_out(self, images: list[str], why: str, hint: str = "") -> None:
         if images:
             self.accounted.update(images)
-            self.notes.append(f"Left out {counted(len(images), 'image')} {why}: {some(images)}{hint}")
+            self.note(f"Left out {counted(len(images), 'image')} {why}: {some(images)}{hint}")
 
     def add_unannotated(self, images: list[str], split: str) -> None:
         self.annotations += [Annotation(image, split=split) for image in images]
-        self.notes.append(f"{split}: {counted(len(images), 'image')} with no annotation, written without")
+        self.note(f"{split}: {counted(len(images), 'image')} with no annotation, written without")
 
     def describe_files(self, files: list[str], noun: str = "file") -> str:
         top = common_folder(folder_of(self.matcher.relative(file)) for file in files)

@@ -12,7 +12,7 @@ from shardkit.sources.collected import Collected
 from shardkit.sources.files.listing import Listing, is_image, is_yaml, list_folder
 from shardkit.sources.files.matcher import ImageMatcher
 from shardkit.sources.files.naming import in_mask_folder
-from shardkit.sources.finish.fields import assemble
+from shardkit.sources.finish.fields import Assembly
 from shardkit.sources.finish.labels import renumber
 from shardkit.sources.finish.notes import general_notes
 from shardkit.sources.finish.splits import divide, find_splits
@@ -146,7 +146,7 @@ def _read_files(collected: Collected) -> Source:
         attach_mask_files(collected, collected.mask_files)
         collected.description += f", with {collected.describe_files(collected.mask_files, 'mask')}"
     check_mask_files(collected)
-    found = assemble(collected)
+    found = Assembly(collected).source()
     if not found.splits and not found.problems:
         raise ShardkitError(f"{found.description} describes no image under {matcher.top}. Check the paths.")
     found.roots += mask_folders

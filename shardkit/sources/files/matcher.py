@@ -50,7 +50,7 @@ class ImageMatcher:
         """The image that `stated` names in the annotation file `file`."""
         if self.listed and not self.anywhere and (path := self._by_name.single.get(stated)):
             split = (self._contexts.get(file) or self._context(file))[1]
-            if split is None or family(split_of_folder(folder_of(path))) in (split, None):
+            if split is None or _may_be_in(split, path):
                 return path
         found = self.matches(stated, file, mask=mask)
         if len(found) == 1:
@@ -82,7 +82,7 @@ class ImageMatcher:
         if len(found) > _FEW or "/" in name:
             found = self._closest_paths(folder_of(name), found, key)
         if split and split in self._splits and not split_of_folder(folder_of(name)):
-            found = [path for path in found if family(split_of_folder(folder_of(path))) in (split, None)]
+            found = [path for path in found if _may_be_in(split, path)]
         if len(found) > 1:
             origin = here if split is None or split_of_folder(here) else f"{here}{split}/"
             scores = [
@@ -110,7 +110,7 @@ class ImageMatcher:
         if mask_name and (others := [path for path in found if name_of(path) != mask_name]):
             mask_folders, found = naming.folders_of(set(found) - set(others)), others
         if split := family(split_of_folder(folder)):
-            found = [path for path in found if family(split_of_folder(folder_of(path))) in (split, None)]
+            found = [path for path in found if _may_be_in(split, path)]
         if len(found) > 1:
             best = _nearest(folder, list(map(folder_of, found)))
             found = [path for path in found if folder_of(path) in best]
@@ -153,7 +153,7 @@ class ImageMatcher:
                 path = "/".join([*ours[start:], key])
                 if exact := self._all & {path, self._common + path}:
                     return sorted(exact)
-            found = self._by_parent_and_name.get((ours[-1], key), found)
+            found = self._by_parent_and_name.get(f"{ours[-1]}/{key}") or found
         by_length = defaultdict(list)
         for path in found:
             theirs = _nfc(path).split("/")[:-1]
@@ -165,10 +165,7 @@ class ImageMatcher:
                 parted = "/".join(path.split("/")[: len(theirs) - length]) + "/"
                 if self._has_siblings(parted) and not split_of_folder(name_of(parted[:-1])):
                     continue
-                if (split := split_of_folder(stated)) and family(split_of_folder(parted)) not in (
-                    family(split),
-                    None,
-                ):
+                if (split := family(split_of_folder(stated))) and not _may_be_in(split, parted):
                     continue
             by_length[length].append(path)
         return by_length[max(by_length)] if by_length else []
@@ -218,14 +215,10 @@ class ImageMatcher:
         return _Index([folder_of(p) + stem_of(p) for p in self.listing.images], self.listing.images)
 
     @functools.cached_property
-    def _by_parent_and_name(self) -> dict[tuple[str, str], list[str]]:
-        """By folder name and file name, so that a `0001.jpg` in each of many folders is no slower to find."""
-        index = defaultdict(list)
-        for path in self.listing.images:
-            folder = _nfc(name_of(folder_of(path)[:-1]))
-            for name in {name_of(path), stem_of(path)}:
-                index[folder, _nfc(name)].append(path)
-        return index
+    def _by_parent_and_name(self) -> "_Index":
+        """By keys such as `cats/1.jpg` and `cats/1`, so that a name in each of many folders is quick to find."""
+        pairs = [(name, path) for path in self.listing.images for name in {name_of(path), stem_of(path)}]
+        return _Index([f"{name_of(folder_of(p)[:-1])}/{name}" for name, p in pairs], [p for _, p in pairs])
 
     @functools.cached_property
     def _by_loose_name(self) -> dict[str, str]:
@@ -249,6 +242,10 @@ class _Index:
 
     def get(self, key: str) -> list[str]:
         return [self.single[key]] if key in self.single else self._shared.get(key, [])
+
+
+def _may_be_in(split: str, path: str) -> bool:
+    return family(split_of_folder(folder_of(path))) in (split, None)
 
 
 def _nearest(folder: str, candidates: list[str]) -> set[str]:

@@ -4,52 +4,44 @@ import math
 import os
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from shardkit.errors import OptionError, some
 from shardkit.fields.kinds import Kind
-from shardkit.sources.collected import Collected
+from shardkit.sources.collected import Annotation, Collected
 from shardkit.sources.files.naming import common_folder, folders_of
 from shardkit.sources.finish.labels import choose_classes
-from shardkit.sources.finish.notes import floats_merge
+from shardkit.sources.finish.notes import note_on_numbers
+from shardkit.sources.interpret.keys import keys_in
 from shardkit.sources.sample import Sample, Source
-from shardkit.sources.values.classes import Label
-from shardkit.sources.values.columns import (
-    PER_OBJECT,
-    clean,
-    field_name,
-    is_id_name,
-    is_missing,
-    read_column,
-    to_number,
-)
+from shardkit.sources.values.columns import PER_OBJECT, clean, field_name, is_missing, read_column
 from shardkit.sources.values.shapes import ObjectMasks, note_empty_masks
 
-
-def assemble(collected: Collected) -> Source:
-    return _Assembly(collected).source()
+_Row = tuple[Annotation, dict[str, Any]]  # an annotation, and the values of the sample that it becomes
 
 
-class _Assembly:
+class Assembly:
     def __init__(self, collected: Collected) -> None:
         self.collected, self.annotations = collected, collected.good()
-        self.values: list[dict[str, Any]] = [{} for _ in self.annotations]
-        self.rows: dict[str, list[int]] = defaultdict(list)  # by split
-        for row, annotation in enumerate(self.annotations):
-            self.rows[annotation.split or ""].append(row)
+        self.rows: list[_Row] = [(annotation, {}) for annotation in self.annotations]
+        self.splits: dict[str, list[_Row]] = defaultdict(list)
+        for row in self.rows:
+            self.splits[row[0].split or ""].append(row)
+        self.classes, self.numbers = choose_classes(collected)
         self.fields = {"image": Kind.IMAGE, "filename": Kind.TEXT}
-        self.absent: dict[str, set[str]] = defaultdict(set)
+        self.absent: dict[str, set[str]] = defaultdict(set)  # by split, the fields that it lacks
         self.unused_types = set(collected.options.stated_types)
 
     def source(self) -> Source:
-        collected = self.collected
-        classes, number = choose_classes(collected)
-        self._add_label(number)
-        self._add_mask()
-        keys = list(dict.fromkeys(chain.from_iterable(annotation.extra for annotation in self.annotations)))
-        self._add_objects(number, keys)
+        collected, matcher = self.collected, self.collected.matcher
+        keys = keys_in(annotation.extra for annotation in self.annotations)
+        if any(annotation.label is not None for annotation in self.annotations):
+            self._add_label()
+        if any(annotation.mask for annotation in self.annotations):
+            self._add_mask()
+        if any(map(_has_objects, self.annotations)):
+            self._add_objects(keys)
         for key in keys:
             self._add_column(key, keys)
         if self.unused_types and self.annotations:
@@ -57,156 +49,107 @@ class _Assembly:
                 f"--field {min(self.unused_types)}: the source has no such column or key to give a type to. "
                 f"Its fields are {some(self.fields, 20)}."
             )
-        splits: dict[str, Sequence[Sample]] = {
-            split: samples for split in sorted(self.rows) if (samples := self._samples(split))
-        }
         for split, absent in sorted(self.absent.items()):
-            if absent and self.annotations[self.rows[split][0]].file:
-                collected.notes.append(
-                    f"{split} has no values for {some(sorted(absent), 6)}, and is written without"
-                )
-        roots = [collected.matcher.root]
-        if collected.matcher.anywhere:
-            roots = sorted(
-                {Path(collected.matcher.path(f)) for f in folders_of(e.image for e in self.annotations)}
-            )
-        notes, problems, absent_fields = collected.notes, collected.problems, dict(self.absent)
-        return Source(
-            collected.description, splits, self.fields, classes, roots, notes, problems, absent_fields
-        )
+            if absent and self._is_annotated(split):
+                collected.note(f"{split} has no values for {some(sorted(absent), 6)}, and is written without")
+        splits = {split: samples for split in sorted(self.splits) if (samples := self._samples(split))}
+        folders = folders_of(annotation.image for annotation in self.annotations)
+        roots = sorted({Path(matcher.path(f)) for f in folders}) if matcher.anywhere else [matcher.root]
+        source = Source(collected.description, splits, self.fields, self.classes, roots, collected.notes)
+        source.problems, source.absent = collected.problems, dict(self.absent)
+        return source
 
-    def _declare(self, name: str, kind: Kind, present: Callable[[int], bool]) -> Sequence[int]:
+    def _is_annotated(self, split: str) -> bool:
+        return bool(self.splits[split][0][0].file)
+
+    def _declare(self, name: str, kind: Kind, has_it: Callable[[Annotation], Any]) -> list[_Row]:
         """Add a field and return the rows that must have it. A split where no row has it goes without."""
         self.fields[name] = kind
-        having = {split for split, rows in self.rows.items() if any(map(present, rows))}
-        if len(having) in (0, len(self.rows)):
-            return range(len(self.annotations))
-        for split in self.rows.keys() - having:
+        having = {split for split, rows in self.splits.items() if any(has_it(a) for a, _ in rows)}
+        if len(having) in (0, len(self.splits)):
+            return self.rows
+        for split in self.splits.keys() - having:
             self.absent[split].add(name)
-        return [row for split in sorted(having) for row in self.rows[split]]
+        return [row for split in sorted(having) for row in self.splits[split]]
 
-    def _add_label(self, number: dict[Label, int]) -> None:
-        present = [annotation.label is not None for annotation in self.annotations]
-        if not any(present):
-            return
-        for row in self._declare("label", Kind.CLASS, present.__getitem__):
-            annotation = self.annotations[row]
+    def _add_label(self) -> None:
+        for annotation, values in self._declare("label", Kind.CLASS, lambda a: a.label is not None):
             if annotation.label is None:
-                self.collected.reject(
-                    annotation, f"{annotation.image} has no label, and other images do. Give it one."
-                )
+                cause = f"{annotation.image} has no label, and other images do. Give it one."
+                self.collected.reject(annotation, cause)
             else:
-                self.values[row]["label"] = number[annotation.label]
+                values["label"] = self.numbers[annotation.label]
 
     def _add_mask(self) -> None:
-        if not any(annotation.mask for annotation in self.annotations):
-            return
-        rows = self._declare(
-            "mask", Kind.MASK, [bool(e.mask or e.file) for e in self.annotations].__getitem__
-        )
-        for row in rows:
-            self.values[row]["mask"] = self.annotations[row].mask
-        if bare := [self.annotations[row].image for row in rows if not self.annotations[row].mask]:
-            self.collected.notes.append(f"No mask for {some(bare)}")
+        rows = self._declare("mask", Kind.MASK, lambda annotation: annotation.mask or annotation.file)
+        for annotation, values in rows:
+            values["mask"] = annotation.mask
+        if bare := [annotation.image for annotation, _ in rows if not annotation.mask]:
+            self.collected.note(f"No mask for {some(bare)}")
 
-    def _add_objects(self, number: dict[Label, int], image_keys: list[str]) -> None:
-        def has_objects(row: int) -> bool:
-            return self.annotations[row].boxes is not None
-
-        if all(annotation.boxes is None for annotation in self.annotations):
-            return
-        rows = self._declare("boxes", Kind.BOXES, has_objects)
-        self._declare("labels", Kind.OBJECT_CLASS, has_objects)
-        annotations = [self.annotations[row] for row in rows]
-        for row, annotation in zip(rows, annotations):
-            self.values[row].update(
-                boxes=annotation.boxes or [], labels=[number[n] for n in annotation.labels or ()]
-            )
-        if any(any(annotation.shapes or ()) for annotation in annotations):
-            self._declare("masks", Kind.OBJECT_MASKS, has_objects)
-            bare = 0
-            for row, annotation in zip(rows, annotations):
-                shapes = annotation.shapes or [()] * len(annotation.boxes or ())
-                self.values[row]["masks"] = ObjectMasks(shapes, annotation.relative)
-                bare += sum(not shape for shape in shapes)
-            self.collected.notes += note_empty_masks(bare)
-        keys = list(
-            dict.fromkeys(chain.from_iterable(annotation.per_object or () for annotation in annotations))
-        )
+    def _add_objects(self, image_keys: list[str]) -> None:
+        rows = self._declare("boxes", Kind.BOXES, _has_objects)
+        for annotation, values in self._declare("labels", Kind.OBJECT_CLASS, _has_objects):
+            values["boxes"] = annotation.boxes or []
+            values["labels"] = [self.numbers[label] for label in annotation.labels or ()]
+        if any(any(annotation.shapes or ()) for annotation, _ in rows):
+            for annotation, values in self._declare("masks", Kind.OBJECT_MASKS, _has_objects):
+                shapes = annotation.shapes or [()] * len(values["boxes"])
+                values["masks"] = ObjectMasks(shapes, annotation.relative)
+            self.collected.notes += note_empty_masks(sum(v["masks"].shapes.count(()) for _, v in rows))
+        keys = keys_in(annotation.per_object or () for annotation, _ in rows)
         for key in keys:
-            name = self._name(f"object_{key}" if key in image_keys else key, key, [*keys, *image_keys])
-            self._declare(name, Kind.OBJECT_VALUE, has_objects)
-            self._add_object_column(key, name, rows)
-
-    def _add_object_column(self, key: str, name: str, rows: Sequence[int]) -> None:
-        flat: list[Any] = []
-        for row in rows:
-            annotation = self.annotations[row]
-            flat += (annotation.per_object or {}).get(key) or [None] * len(annotation.boxes or ())
-        column = read_column(key, flat, self._stated_type(key, name), self.collected.dialect)
-        self.fields[name] = PER_OBJECT.get(column.kind, Kind.OBJECT_VALUE)
-        start = 0
-        for row in rows:
-            stop = start + len(self.annotations[row].boxes or ())
-            self.values[row][name] = column.values[start:stop]
-            for at in range(start, stop):
-                if at in column.faults:
-                    self.collected.reject(
-                        self.annotations[row], f"in object {at - start + 1}, {column.faults[at]}"
-                    )
-            start = stop
+            name, stated = self._name(f"object_{key}" if key in image_keys else key, key, keys + image_keys)
+            flat: list[Any] = []
+            for annotation, values in self._declare(name, Kind.OBJECT_VALUE, _has_objects):
+                flat += (annotation.per_object or {}).get(key) or [None] * len(values["boxes"])
+            column, stop = read_column(key, flat, stated, self.collected.dialect), 0
+            self.fields[name] = PER_OBJECT.get(column.kind, Kind.OBJECT_VALUE)
+            for annotation, values in rows:
+                start, stop = stop, stop + len(values["boxes"])
+                values[name] = column.values[start:stop]
+                for at in filter(column.faults.__contains__, range(start, stop)):
+                    self.collected.reject(annotation, f"in object {at - start + 1}, {column.faults[at]}")
 
     def _add_column(self, key: str, keys: list[str]) -> None:
-        name = self._name(key, key, keys)
-        stated, values = (
-            self._stated_type(key, name),
-            [annotation.extra.get(key) for annotation in self.annotations],
-        )
-        rows = self._declare(name, Kind.VALUE, lambda row: not is_missing(values[row]))
-        column = read_column(key, [values[row] for row in rows], stated, self.collected.dialect)
+        name, stated = self._name(key, key, keys)
+        rows = self._declare(name, Kind.VALUE, lambda annotation: not is_missing(annotation.extra.get(key)))
+        column = read_column(key, [a.extra.get(key) for a, _ in rows], stated, self.collected.dialect)
         self.fields[name] = column.kind
-        for row, value in zip(rows, column.values):
-            self.values[row][name] = value
-        for at, cause in column.faults.items():
-            self.collected.reject(self.annotations[rows[at]], cause)
+        for (_, values), value in zip(rows, column.values):
+            values[name] = value
+        for at, fault in column.faults.items():
+            self.collected.reject(rows[at][0], fault)
         if column.kind in (Kind.TEXT, Kind.VALUE) or stated == "float?":
             # These kinds allow missing values, so an annotated split that has none still gets the field.
             for split, absent in self.absent.items():
-                if name in absent and self.annotations[self.rows[split][0]].file:
+                if name in absent and self._is_annotated(split):
                     absent.remove(name)
-                    for row in self.rows[split]:
-                        self.values[row][name] = math.nan if stated == "float?" else None
-        if column.kind is Kind.FLOAT and not column.faults and floats_merge(column.values):
-            self.collected.notes.append(
-                f'"{key}" loads as float32, which cannot tell some of its numbers apart; to keep every '
-                f"digit, pass --field {key}:text"
-            )
-        quoted = column.kind is Kind.TEXT and not (
-            stated or self.collected.dialect.text_cells or is_id_name(key)
+                    for _, values in self.splits[split]:
+                        values[name] = math.nan if stated == "float?" else None
+        self.collected.notes += note_on_numbers(
+            key, column, bool(stated or self.collected.dialect.text_cells)
         )
-        if quoted and all(text and to_number(text) is not None for text in column.values):
-            self.collected.notes.append(
-                f'"{key}" holds numbers as text; to load numbers, pass --field {key}:float'
-            )
 
-    def _name(self, wanted: str, key: str, keys: list[str]) -> str:
-        return field_name(clean(wanted), key, self.fields.keys() | set(keys) - {key}, self.collected.notes)
-
-    def _stated_type(self, key: str, name: str) -> str | None:
+    def _name(self, wanted: str, key: str, keys: list[str]) -> tuple[str, str | None]:
+        """The name of a key's field, and the type that the user gave to the key or to that name."""
+        name = field_name(clean(wanted), key, {*self.fields, *(set(keys) - {key})}, self.collected.notes)
         self.unused_types -= {key, name}
         types = self.collected.options.stated_types
-        return types.get(name) or types.get(key)
+        return name, types.get(name) or types.get(key)
 
-    def _samples(self, split: str) -> list[Sample]:
-        rows, path = self.rows[split], self.collected.matcher.path
-        top = len(common_folder(folders_of([self.annotations[row].image for row in rows])))
+    def _samples(self, split: str) -> Sequence[Sample]:
+        top = len(common_folder(folders_of(annotation.image for annotation, _ in self.splits[split])))
         samples = []
-        for row in rows:
-            annotation = self.annotations[row]
+        for annotation, values in self.splits[split]:
             if not annotation.rejected:
                 name = annotation.filename or annotation.image[top:]
                 if not name.isascii():
                     name = os.fsencode(name).decode(errors="backslashreplace")
-                image = annotation.data or path(annotation.image)
-                samples.append(Sample(name, image, self.values[row], annotation.size, annotation.relative))
+                image = annotation.data or self.collected.matcher.path(annotation.image)
+                samples.append(Sample(name, image, values, annotation.size, annotation.relative))
         return samples
+
+
+def _has_objects(annotation: Annotation) -> bool:
+    return annotation.boxes is not None

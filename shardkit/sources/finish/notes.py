@@ -10,6 +10,7 @@ from shardkit.errors import some
 from shardkit.fields.kinds import Kind
 from shardkit.sources.files.naming import family, folders_of, split_of_folder
 from shardkit.sources.sample import Source
+from shardkit.sources.values.columns import Column, is_id_name, to_number
 
 _COORDINATES = re.compile(
     r"(?i)point|landmark|joints|polygon|segmentation|contour|shapes|encodedpixels|\brle|box|^x_?min$"
@@ -23,7 +24,18 @@ def general_notes(source: Source) -> list[str]:
     return [*_unmoved_fields(source), *_merged_splits(source)]
 
 
-def floats_merge(values: list[float]) -> bool:
+def note_on_numbers(key: str, column: Column, text_is_meant: bool) -> Iterator[str]:
+    if column.kind is Kind.FLOAT and not column.faults and _floats_merge(column.values):
+        yield (
+            f'"{key}" loads as float32, which cannot tell some of its numbers apart; to keep every digit, '
+            f"pass --field {key}:text"
+        )
+    may_be_numbers = column.kind is Kind.TEXT and not text_is_meant and not is_id_name(key)
+    if may_be_numbers and all(text and to_number(text) is not None for text in column.values):
+        yield f'"{key}" holds numbers as text; to load numbers, pass --field {key}:float'
+
+
+def _floats_merge(values: list[float]) -> bool:
     """Whether float32 would make distinct numbers equal, more often than chance does in a long column."""
     exact = np.unique(np.array(values, np.float64))
     exact = exact[np.abs(exact) < 3.4e38]

@@ -1,17 +1,16 @@
 """Reads COCO's instances, keypoints and captions."""
 
-import contextlib
 import os
 import re
 from collections import defaultdict
-from itertools import chain
 from typing import Any
 
 from shardkit.errors import ShardkitError, counted, some
 from shardkit.sources.collected import Annotation, Collected, stated_size
 from shardkit.sources.files.text import Fault, fatal_in, parse_json, read_text, shown
 from shardkit.sources.interpret.boxes import four_numbers, to_corners
-from shardkit.sources.interpret.masks import match_size
+from shardkit.sources.interpret.keys import columns_of
+from shardkit.sources.interpret.masks import match_size, wrong_size
 from shardkit.sources.values.classes import class_name
 from shardkit.sources.values.dialect import LABELLING_TOOL
 from shardkit.sources.values.shapes import Rle, bounds, parse_shape
@@ -24,8 +23,11 @@ _OBJECT_KEYS = frozenset(("image_id", "category_id", "bbox", "segmentation", "is
 
 
 def sniff(document: Any) -> bool:
-    has_images = isinstance(document, dict) and isinstance(document.get("images"), list)
-    return has_images and ("annotations" in document or "categories" in document)
+    return _has_images(document) and ("annotations" in document or "categories" in document)
+
+
+def _has_images(document: Any) -> bool:
+    return isinstance(document, dict) and isinstance(document.get("images"), list)
 
 
 def read(collected: Collected, files: list[str]) -> None:
@@ -34,20 +36,19 @@ def read(collected: Collected, files: list[str]) -> None:
     used = [*chosen, *captions.values()]
     collected.description = f"COCO ({some(map(collected.matcher.relative, used), 4)})"
     if unread := [collected.matcher.relative(file) for file in files if file not in used]:
-        collected.notes.append(f"Not read: {some(unread)}. Pass one as --annotations to read it instead")
+        collected.note(f"Not read: {some(unread)}. Pass one as --annotations to read it instead")
     categories: list[tuple[int | str, str]] = []
     for file in chosen:
-        document = _load(file)
-        names = _categories(document, file)
+        reader = _CocoFile(collected, file)
         known = {name for _, name in categories}
-        categories += [pair for pair in names.items() if pair[1] not in known]
-        by_id = _images(collected, document, file)
-        _annotate(collected, document, file, by_id, names)
+        categories += [pair for pair in reader.names.items() if pair[1] not in known]
         if file in captions:
-            _annotate(collected, _load(captions[file]), captions[file], by_id, {}, all_known=False)
-        collected.annotations += filter(None, by_id.values())
+            reader.add_captions(captions[file])
+        collected.annotations += filter(None, reader.images.values())
     if categories:
-        collected.classes = [name for _, name in sorted(categories, key=lambda pair: _order(pair[0]))]
+        collected.classes = [
+            name for _, name in sorted(categories, key=lambda c: (isinstance(c[0], str), c[0]))
+        ]
     if any("captions" in annotation.extra for annotation in collected.annotations):
         for annotation in collected.annotations:
             annotation.extra["caption"] = next(iter(annotation.extra.setdefault("captions", [])), None)
@@ -85,7 +86,7 @@ def _pack_shapes(record: dict[str, Any]) -> dict[str, Any]:
 def _load(file: str) -> dict[str, Any]:
     with fatal_in(file):
         document = parse_json(read_text(file), _pack_shapes)
-    if not isinstance(document, dict) or not isinstance(document.get("images"), list):
+    if not _has_images(document):
         raise ShardkitError(
             f'{file} is not COCO: it has no list of "images". Check --format and --annotations.'
         )
@@ -103,159 +104,121 @@ def _id(value: Any) -> int | str:
     return int(text) if re.fullmatch(r"0|-?[1-9][0-9]{0,30}", text) else text
 
 
-def _order(key: int | str) -> tuple[bool, Any]:
-    return isinstance(key, str), key
+class _CocoFile:
+    def __init__(self, collected: Collected, file: str) -> None:
+        self.collected, self.file, document = collected, file, _load(file)
+        self.names: dict[int | str, str] = {}  # of the categories, by id
+        self.images: dict[int | str, Annotation | None] = {}  # by id; None for one that has a problem
+        for category in document.get("categories") or ():
+            self._add_category(category)
+        for number, image in enumerate(document["images"], 1):
+            self._add_image(number, image)
+        self._annotate(document.get("annotations") or [])
 
+    def add_captions(self, file: str) -> None:
+        """Take the captions of this file's images from another file, which may know more images."""
+        for record in _load(file).get("annotations") or ():
+            if isinstance(record, dict) and "caption" in record:
+                self._add_caption(record)
 
-def _categories(document: dict[str, Any], file: str) -> dict[int | str, str]:
-    names: dict[int | str, str] = {}
-    for category in document.get("categories") or ():
+    def _add_caption(self, record: dict[str, Any]) -> None:
+        if annotation := self.images.get(_id(record.get("image_id"))):
+            annotation.extra.setdefault("captions", []).append(str(record["caption"]))
+
+    def _add_category(self, category: Any) -> None:
         if not isinstance(category, dict) or category.get("id") is None:
-            raise ShardkitError(f'{file}: the category {shown(category)} has no "id". Give it one.')
+            raise ShardkitError(f'{self.file}: the category {shown(category)} has no "id". Give it one.')
         key = _id(category["id"])
         name = class_name(key if category.get("name") in (None, "") else category["name"])
-        if names.setdefault(key, name) != name:
-            raise ShardkitError(f"{file}: {names[key]} and {name} share the category id {key}. Change one.")
-    return names
+        if (first := self.names.setdefault(key, name)) != name:
+            raise ShardkitError(f"{self.file}: {first} and {name} share the category id {key}. Change one.")
 
-
-def _images(collected: Collected, document: dict[str, Any], file: str) -> dict[int | str, Annotation | None]:
-    """Each image's annotation by its id. None stands for an image that has a problem."""
-    by_id: dict[int | str, Annotation | None] = {}
-    for number, image in enumerate(document["images"], 1):
-        if not isinstance(image, dict) or image.get("id") is None:
-            collected.problem(file, f"image number {number}", f'{shown(image)} has no "id". Give it one.')
-            continue
-        key = _id(image["id"])
-        where = f"image {key}"
-        if key in by_id:
-            collected.problem(file, where, "two images have this id, so their objects are mixed. Change one.")
-            by_id[key] = None
-            continue
-        by_id[key] = None
-        name = image.get("file_name") or "/".join(str(image.get("coco_url", "")).split("/")[-2:])  # LVIS
+    def _add_image(self, number: int, image: Any) -> None:
         try:
+            where = f"image number {number}"
+            if not isinstance(image, dict) or image.get("id") is None:
+                raise Fault(f'{shown(image)} has no "id". Give it one.')
+            key = _id(image["id"])
+            where, is_repeat, self.images[key] = f"image {key}", key in self.images, None
+            if is_repeat:
+                raise Fault("two images have this id, so their objects are mixed. Change one.")
+            name = image.get("file_name") or "/".join(str(image.get("coco_url", "")).split("/")[-2:])  # LVIS
             if not name:
                 raise Fault('it has no "file_name". Give it one.')
-            path = collected.matcher.find(str(name).strip(), file)
+            path = self.collected.matcher.find(str(name).strip(), self.file)
+            extra = {"image_id": key} | {k: v for k, v in image.items() if k not in _IMAGE_KEYS}
+            size = stated_size(image.get("height"), image.get("width"))
+            self.images[key] = Annotation(path, self.file, where, extra, size=size)
         except Fault as fault:
-            collected.problem(file, where, fault)
-            continue
-        extra = {"image_id": key} | {k: v for k, v in image.items() if k not in _IMAGE_KEYS}
-        by_id[key] = Annotation(
-            path, file, where, extra, size=stated_size(image.get("height"), image.get("width"))
-        )
-    return by_id
+            self.collected.problem(self.file, where, fault)
 
-
-def _annotate(
-    collected: Collected,
-    document: dict[str, Any],
-    file: str,
-    by_id: dict[int | str, Annotation | None],
-    names: dict[int | str, str],
-    all_known: bool = True,
-) -> None:
-    objects: dict[int | str, list[tuple[int, dict[str, Any]]]] = defaultdict(list)
-    for number, record in enumerate(document.pop("annotations", None) or (), 1):
-        if not isinstance(record, dict) or (key := _id(record.get("image_id"))) not in by_id:
-            if all_known:
-                found = shown(record)
-                if isinstance(record, dict):
-                    found = f"the image_id {shown(record.get('image_id'))}"
-                collected.problem(
-                    file, _where(record, number), f'{found} is not among the "images". Remove it.'
+    def _annotate(self, records: list[Any]) -> None:
+        objects: dict[int | str, list[tuple[int, dict[str, Any]]]] = defaultdict(list)
+        for number, record in enumerate(records, 1):
+            is_dict = isinstance(record, dict)
+            if not is_dict or (key := _id(record.get("image_id"))) not in self.images:
+                found = f"the image_id {shown(record.get('image_id'))}" if is_dict else shown(record)
+                cause = f'{found} is not among the "images". Remove it.'
+                self.collected.problem(self.file, _where(record, number), cause)
+            elif "segments_info" in record:
+                raise ShardkitError(
+                    f"{self.file} is COCO panoptic, which is not read. Pass an instances file as --annotations."
                 )
-        elif "segments_info" in record:
-            raise ShardkitError(
-                f"{file} is COCO panoptic, which is not read. Pass an instances file as --annotations."
+            elif "caption" in record and "category_id" not in record:
+                self._add_caption(record)
+            else:
+                objects[key].append((number, record))
+        records.clear()  # Each image's records can then be freed once they are read.
+        located = any(r.get("bbox") or r.get("segmentation") for own in objects.values() for _, r in own)
+        if objects and not located and all(len(own) == 1 for own in objects.values()):
+            # iNaturalist and camera-trap datasets label each image with one annotation that has no box.
+            for key, [(number, record)] in objects.items():
+                if annotation := self.images[key]:
+                    with self.collected.checking(annotation, _where(record, number)):
+                        annotation.label = self._class_of(record)
+            self.collected.note(
+                f"{counted(len(objects), 'annotation')} with no box, read as the images' labels"
             )
-        elif "caption" in record and "category_id" not in record:
-            if annotation := by_id[key]:
-                annotation.extra.setdefault("captions", []).append(str(record["caption"]))
-        else:
-            objects[key].append((number, record))
-    located = any(r.get("bbox") or r.get("segmentation") for records in objects.values() for _, r in records)
-    if objects and not located and all(len(records) == 1 for records in objects.values()):
-        _label_images(collected, by_id, objects, names)
-    elif objects or (names and all_known):
-        for key, annotation in by_id.items():
-            if annotation:
-                _add_objects(collected, annotation, objects.pop(key, []), names)
+        elif objects or self.names:
+            for key, annotation in self.images.items():
+                if annotation:
+                    self._add_objects(annotation, objects.pop(key, []))
+
+    def _class_of(self, record: dict[str, Any]) -> str:
+        key = _id(stated := record.get("category_id"))
+        if key not in self.names and (self.names or stated is None):
+            raise Fault(f'its category_id {shown(stated)} is not among the "categories". Add it.')
+        return self.names.get(key) or str(key)
+
+    def _add_objects(self, annotation: Annotation, records: list[tuple[int, dict[str, Any]]]) -> None:
+        annotation.boxes, annotation.labels, annotation.shapes = [], [], []
+        box_format, crowd = self.collected.options.box_format or "xywh", []
+        for number, record in records:
+            try:
+                shape, box = record.get("segmentation") or (), record.get("bbox")
+                if isinstance(shape, Fault):
+                    raise shape
+                for part in shape:
+                    if type(part) is Rle and not annotation.size:
+                        match_size(self.collected, annotation, part[:2], "its RLE mask")
+                    elif type(part) is Rle and annotation.size and part[:2] != annotation.size:
+                        raise Fault(wrong_size("its RLE mask", part[:2], annotation.size))
+                box = bounds(shape) if shape and not box else to_corners(four_numbers(box), box_format)
+                annotation.boxes.append(box)
+                annotation.labels.append(self._class_of(record))
+                annotation.shapes.append(shape)
+                flag = record.get("iscrowd", record.get("is_crowd"))
+                crowd.append(int(bool(flag) and flag not in ("0", "false", "False")))
+            except Fault as fault:
+                self.collected.reject(annotation, fault, _where(record, number))
+        annotation.per_object = {"iscrowd": crowd}
+        for key, values in columns_of([record for _, record in records]).items():
+            if key == "area":  # Always floats, so that the field has the same kind in every file.
+                values = [float(v) if type(v) is int and v < 1e30 else v for v in values]
+            if key not in _OBJECT_KEYS:
+                annotation.per_object["annotation_id" if key == "id" else key] = values
 
 
 def _where(record: Any, number: int) -> str:
     has_id = isinstance(record, dict) and "id" in record
     return f"annotation {shown(record['id'])}" if has_id else f"annotation number {number}"
-
-
-def _category(record: dict[str, Any], names: dict[int | str, str]) -> str:
-    key = _id(record.get("category_id"))
-    if key not in names and (names or record.get("category_id") is None):
-        raise Fault(
-            f'its category_id {shown(record.get("category_id"))} is not among the "categories". Add it.'
-        )
-    return names.get(key) or str(key)
-
-
-def _label_images(
-    collected: Collected,
-    by_id: dict[Any, Annotation | None],
-    objects: dict[Any, Any],
-    names: dict[Any, str],
-) -> None:
-    """iNaturalist and camera-trap datasets give each image one annotation with no box."""
-    for key, [(number, record)] in objects.items():
-        if annotation := by_id[key]:
-            try:
-                annotation.label = _category(record, names)
-            except Fault as fault:
-                collected.reject(annotation, fault, _where(record, number))
-    collected.notes.append(f"{counted(len(objects), 'annotation')} with no box, read as the images' labels")
-
-
-def _add_objects(
-    collected: Collected,
-    annotation: Annotation,
-    records: list[tuple[int, dict[str, Any]]],
-    names: dict[int | str, str],
-) -> None:
-    annotation.boxes, annotation.labels, annotation.shapes = [], [], []
-    crowd = []
-    for number, record in records:
-        try:
-            shape = record.get("segmentation") or ()
-            if isinstance(shape, Fault):
-                raise shape
-            for part in shape:
-                if type(part) is not Rle or (size := part[:2]) == annotation.size:
-                    continue
-                if annotation.size:
-                    raise Fault(
-                        f"its RLE mask is {size[0]}x{size[1]} and its image is "
-                        f"{annotation.size[0]}x{annotation.size[1]} (height x width). Export it at the image's size."
-                    )
-                match_size(collected, annotation, size, "its RLE mask")
-            if shape and not record.get("bbox"):
-                annotation.boxes.append(bounds(shape))
-            else:
-                annotation.boxes.append(
-                    to_corners(four_numbers(record.get("bbox")), collected.options.box_format or "xywh")
-                )
-            annotation.labels.append(_category(record, names))
-            annotation.shapes.append(shape)
-            flag = record.get("iscrowd", record.get("is_crowd"))
-            crowd.append(int(bool(flag) and flag not in ("0", "false", "False")))
-        except Fault as fault:
-            collected.reject(annotation, fault, _where(record, number))
-    keys = dict.fromkeys(chain.from_iterable(record for _, record in records))
-    annotation.per_object = {"iscrowd": crowd}
-    for key in keys:
-        if key not in _OBJECT_KEYS:
-            annotation.per_object["annotation_id" if key == "id" else key] = [
-                each.get(key) for _, each in records
-            ]
-    with contextlib.suppress(KeyError):  # Areas are floats, so that their kind is the same in every file.
-        annotation.per_object["area"] = [
-            float(v) if type(v) is int and v < 1e30 else v for v in annotation.per_object["area"]
-        ]

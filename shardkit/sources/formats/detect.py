@@ -139,9 +139,7 @@ class _Survey:
             if same_name or (of_a_split and file not in self.unmatched):
                 raise fault.fatal(file)
         if unread := some(map(self.matcher.relative, sorted([*self.unread, *self.broken]))):
-            self.collected.notes.append(
-                f"Not read: {unread}. If one holds annotations, pass it as --annotations"
-            )
+            self.collected.note(f"Not read: {unread}. If one holds annotations, pass it as --annotations")
 
     def _sort_text(self, files: list[str]) -> None:
         paired = dict.fromkeys(file for file in files if self.matcher.beside(file))

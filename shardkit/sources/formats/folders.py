@@ -19,7 +19,7 @@ def read(collected: Collected, files: list[str]) -> None:
     _read_folders(collected, format)
     mask = next((path for path in listing.images if path.endswith("_mask.png")), None)
     if mask and not collected.mask_files:
-        collected.notes.append(f"{mask} is written as an image. If it is a mask, pass --masks {listing.root}")
+        collected.note(f"{mask} is written as an image. If it is a mask, pass --masks {listing.root}")
 
 
 def _read_folders(collected: Collected, format: str | None) -> None:
@@ -53,7 +53,7 @@ def _read_folders(collected: Collected, format: str | None) -> None:
             ]
         classes |= set(children) | _empty_folders(collected, folder, children)
         if len(children) == 1 and all(folder_of(i).count("/") > folder.count("/") + 1 for i in inside):
-            collected.notes.append(
+            collected.note(
                 f"There is one class. If its folders are the classes, give {folder}{min(children)}"
             )
     if format == "folders" and not classes:
@@ -101,9 +101,7 @@ def _split_folders(
         return []
     if others and not nested and format is None:
         if len(splits) == 1 and len(others) > 1:
-            collected.notes.append(
-                f"{splits[0][1]} lies among class folders, so it is a class and not a split"
-            )
+            collected.note(f"{splits[0][1]} lies among class folders, so it is a class and not a split")
             return []
         raise ShardkitError(
             f"in {collected.matcher.path(top)}, {some(folder for _, folder in splits)} could be splits, or "
@@ -123,9 +121,9 @@ def _empty_folders(collected: Collected, folder: str, children: dict[str, list[s
         if path == f"{folder}{name}/" and name not in children:
             files = listing.others[bisect.bisect(listing.others, path) :][:1]
             if any(file.startswith(path) for file in files) or not _is_empty(collected, path):
-                collected.notes.append(f"{path} holds no images of its own, so it is not a class")
+                collected.note(f"{path} holds no images of its own, so it is not a class")
             else:
-                collected.notes.append(f"{path} is empty: its class has no images there")
+                collected.note(f"{path} is empty: its class has no images there")
                 empty.add(name)
     return empty
 

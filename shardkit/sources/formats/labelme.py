@@ -49,9 +49,7 @@ def read(collected: Collected, files: list[str]) -> None:
     _add_flags(collected, flags)
     annotations = collected.annotations
     if unmoved := sum(len(annotation.extra["other_shapes"]) for annotation in annotations):
-        collected.notes.append(
-            f'{counted(unmoved, "shape")} with no area (points and lines), kept in "other_shapes"'
-        )
+        collected.note(f'{counted(unmoved, "shape")} with no area (points and lines), kept in "other_shapes"')
     empty = {key for key in ("group_id", "description", "object_flags") if not _is_used(annotations, key)}
     for annotation in annotations:
         annotation.per_object = {k: v for k, v in (annotation.per_object or {}).items() if k not in empty}
@@ -102,24 +100,19 @@ def _add_shapes(collected: Collected, annotation: Annotation, shapes: list[Any])
     others = annotation.extra["other_shapes"] = []
     objects: dict[Any, tuple[str, dict[str, Any], list[Polygon | Bitmap]]] = {}
     for number, shape in enumerate(shapes, 1):
-        try:
+        with collected.checking(annotation, f"shape {number}"):
             if not isinstance(shape, dict) or shape.get("label") in (None, ""):
                 raise Fault('it has no "label". Give it one.')
-            label = class_name(shape["label"])
+            label, points = class_name(shape["label"]), parse_polygon(shape.get("points"))
             kind = str(shape.get("shape_type") or "polygon").strip().lower()
-            points = parse_polygon(shape.get("points"))
             if kind in _NO_AREA:
-                others.append(
-                    {"label": label, "shape_type": kind, "points": np.reshape(points, (-1, 2)).tolist()}
-                )
+                pairs = np.reshape(points, (-1, 2)).tolist()
+                others.append({"label": label, "shape_type": kind, "points": pairs})
                 continue
             part = _parse_part(kind, points, shape)
-        except Fault as fault:
-            collected.reject(annotation, fault, f"shape {number}")
-            continue
-        kinds.add(kind)
-        key = number if shape.get("group_id") is None else (label, str(shape["group_id"]))
-        objects.setdefault(key, (label, shape, []))[2].append(part)
+            kinds.add(kind)
+            key = number if shape.get("group_id") is None else (label, str(shape["group_id"]))
+            objects.setdefault(key, (label, shape, []))[2].append(part)
     firsts = [shape for _, shape, _ in objects.values()]
     annotation.labels = [label for label, _, _ in objects.values()]
     annotation.shapes = [parts for _, _, parts in objects.values()]
@@ -166,4 +159,4 @@ def _add_flags(collected: Collected, flags: list[dict[str, Any]]) -> None:
     elif any(flags):
         for annotation, names in zip(collected.annotations, set_flags):
             annotation.extra["flags"] = names
-        collected.notes.append('"flags" lists the flags that are set on each image')
+        collected.note('"flags" lists the flags that are set on each image')

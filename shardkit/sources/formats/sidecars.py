@@ -39,7 +39,7 @@ def read(collected: Collected, files: list[str]) -> None:
             if key := pick(record, MASK_KEYS):
                 take_mask(collected, annotation, key)
     if misnamed:
-        collected.notes.append(
+        collected.note(
             f"{counted(len(misnamed), 'file')} naming an image that is not there, and paired by the file's "
             f"own name instead: {some(misnamed)}"
         )

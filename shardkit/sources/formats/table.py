@@ -1,7 +1,5 @@
 """Reads a row for each image or for each box: CSV, TSV, JSON Lines, a JSON list or a pandas DataFrame."""
 
-from collections.abc import Iterable
-from itertools import chain
 from typing import Any, NamedTuple
 
 from shardkit.errors import ShardkitError, some
@@ -18,7 +16,7 @@ from shardkit.sources.files.text import (
     read_text,
     shown,
 )
-from shardkit.sources.interpret.keys import MASK_KEYS, is_image_key, pick
+from shardkit.sources.interpret.keys import MASK_KEYS, is_image_key, keys_in, pick
 from shardkit.sources.interpret.records import interpret, take_mask
 from shardkit.sources.values.classes import class_name
 from shardkit.sources.values.columns import decimal_mark, is_missing, storable
@@ -36,7 +34,7 @@ class Table(NamedTuple):
     note: str = ""
 
     def keys(self) -> list[str]:
-        return list(dict.fromkeys(chain.from_iterable(row for _, row in self.rows if isinstance(row, dict))))
+        return keys_in(row for _, row in self.rows if isinstance(row, dict))
 
 
 def is_data_frame(value: object) -> bool:
@@ -157,7 +155,7 @@ def image_columns(collected: Collected, table: Table) -> list[str]:
     rows = [row for _, row in table.rows[:: len(table.rows) // _ROWS_TO_TRY + 1] if isinstance(row, dict)]
     scores = {}
     hits: dict[str, list[list[str]]] = {}
-    for key in dict.fromkeys(chain.from_iterable(rows)):
+    for key in keys_in(rows):
         if key.lower() in MASK_KEYS or key == collected.options.label_column:
             continue
         cells = [_stated_name(row.get(key)) for row in rows]
@@ -233,29 +231,20 @@ def _read_rows(collected: Collected, tables: list[Table]) -> None:
                 take_mask(collected, annotation, mask or "")
         collected.notes += filter(None, [table.note])
     if all(name_of(table.file) == "_classes.csv" for table in tables):
-        _label_one_hot(collected, collected.annotations)
+        _label_one_hot(collected)
     interpret(collected, "xywh" if all(stem_of(table.file) == "metadata" for table in tables) else None)
 
 
-def _label_one_hot(collected: Collected, annotations: Iterable[Annotation]) -> None:
+def _label_one_hot(collected: Collected) -> None:
     """Make a label of Roboflow's columns, of which each is a class and holds 0 or 1."""
-    chosen = [
-        [key for key, cell in annotation.extra.items() if cell not in ("0", "0.0")]
-        for annotation in annotations
-    ]
-    if collected.options.label_column or not chosen:
+    rows = [annotation.extra for annotation in collected.annotations]
+    if collected.options.label_column or not rows:
         return
-    if any(
-        len(keys) != 1 or annotation.extra[keys[0]] not in ("1", "1.0")
-        for annotation, keys in zip(annotations, chosen)
-    ):
-        collected.notes.append(
-            "Not every image has exactly one class, so there is no label: each class is a field"
-        )
+    chosen = [[key for key, cell in row.items() if cell not in ("0", "0.0")] for row in rows]
+    if any(len(keys) != 1 or row[keys[0]] not in ("1", "1.0") for row, keys in zip(rows, chosen)):
+        collected.note("Not every image has exactly one class, so there is no label: each class is a field")
         return
-    collected.classes = list(
-        dict.fromkeys(class_name(key) for annotation in annotations for key in annotation.extra)
-    )
-    for annotation, keys in zip(annotations, chosen):
+    collected.classes = keys_in(map(class_name, row) for row in rows)
+    for annotation, keys in zip(collected.annotations, chosen):
         annotation.label = class_name(keys[0])
-    collected.notes.append("The label is the column that holds the 1; the columns are kept as well")
+    collected.note("The label is the column that holds the 1; the columns are kept as well")

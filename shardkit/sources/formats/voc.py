@@ -53,9 +53,7 @@ def read(collected: Collected, files: list[str]) -> None:
         _name_mask_ids(collected)
     _apply_image_sets(collected, segmentation=bool(given_masks) or not files)
     if object_masks and not _take_object_masks(collected, object_masks):
-        collected.notes.append(
-            "Not read: SegmentationObject, which lacks a mask for some of the XML files' objects"
-        )
+        collected.note("Not read: SegmentationObject, which lacks a mask for some of the XML files' objects")
 
 
 def _take_folder(collected: Collected, name: str) -> list[str]:
@@ -72,19 +70,16 @@ def _read_file(collected: Collected, file: str) -> Annotation:
     if root.tag != "annotation":
         raise Fault(f"its root is <{root.tag}>, and Pascal VOC's is <annotation>. Export it as Pascal VOC.")
     # Tools leave <filename> as it was when files are renamed, so the XML file's own name comes first.
-    own, stated = collected.matcher.beside(file), _text(root, "filename")
+    matcher, stated = collected.matcher, _text(root, "filename")
     image = (
-        collected.matcher.find(stated, file)
-        if len(own) != 1 and stated
-        else collected.matcher.find_beside(file)
+        matcher.find(stated, file) if stated and len(matcher.beside(file)) != 1 else matcher.find_beside(file)
     )
-    annotation = Annotation(
-        image, file, size=stated_size(_text(root, "size/height"), _text(root, "size/width"))
-    )
+    size = stated_size(_text(root, "size/height"), _text(root, "size/width"))
+    annotation = Annotation(image, file, size=size)
     objects = [*root.findall("object"), *root.findall("objects/object")]
     annotation.boxes, annotation.labels, annotation.shapes = [], [], []
     for number, element in enumerate(objects, 1):
-        try:
+        with collected.checking(annotation, f"object {number}"):
             if not (name := class_name(_text(element, "name"))):
                 raise Fault("it has no <name>. Give it its class.")
             points = [(point.text or "").strip() for point in element.findall("polygon/*") if not len(point)]
@@ -95,8 +90,6 @@ def _read_file(collected: Collected, file: str) -> Annotation:
             annotation.boxes.append(to_corners(box, "xyxy"))
             annotation.labels.append(name)
             annotation.shapes.append(shape)
-        except Fault as fault:
-            collected.reject(annotation, fault, f"object {number}")
     annotation.per_object = {
         flag: [int(_text(element, flag).lower() in ("1", "true", "yes")) for element in objects]
         for flag in _FLAGS
@@ -112,9 +105,9 @@ def _name_mask_ids(collected: Collected) -> None:
         return
     if used <= set(_CLASSES):
         collected.classes = list(_CLASSES)
-        collected.notes.append("The classes are the 21 of Pascal VOC, so that labels and mask ids agree")
+        collected.note("The classes are the 21 of Pascal VOC, so that labels and mask ids agree")
     else:
-        collected.notes.append(
+        collected.note(
             "Nothing says which mask id is which class: pass --classes with the names in that order"
         )
 
@@ -143,29 +136,21 @@ def _apply_image_sets(collected: Collected, segmentation: bool) -> None:
         return
     listed, unlisted, seen = [], [], set()
     for annotation in collected.annotations:
-        keys = [
-            (top, name(annotation.image))
-            for top in lists
-            if annotation.image.startswith(top)
-            for name in (stem_of, name_of)
-        ]
+        tops = filter(annotation.image.startswith, lists)
+        keys = [(top, name(annotation.image)) for top in tops for name in (stem_of, name_of)]
         seen.update(keys)
         splits = sorted({split for key in keys for split in members.get(key, ())})
         listed += [replace(annotation, split=split) for split in splits]
         unlisted += [] if splits else [annotation.image]
     if not listed:
-        collected.notes.append("Not read: ImageSets, which names none of the annotated images")
+        collected.note("Not read: ImageSets, which names none of the annotated images")
         return
     collected.notes += origins
     collected.leave_out(unlisted, "that no image set names")
     if gone := sorted(name for _, name in members.keys() - seen):
-        collected.notes.append(
-            f"{counted(len(gone), 'name')} in the image sets with no annotation: {some(gone)}"
-        )
+        collected.note(f"{counted(len(gone), 'name')} in the image sets with no annotation: {some(gone)}")
     if repeated := len(listed) + len(unlisted) - len(collected.annotations):
-        collected.notes.append(
-            f"The image sets overlap: {counted(repeated, 'image')} written to more than one split"
-        )
+        collected.note(f"The image sets overlap: {counted(repeated, 'image')} written to more than one split")
     collected.annotations = listed
 
 
@@ -196,5 +181,5 @@ def _take_object_masks(collected: Collected, masks: list[str]) -> bool:
         found.append(shapes)
     for annotation, shapes in zip(annotations, found):
         annotation.shapes = shapes
-    collected.notes.append(f"Instance masks from {os.path.basename(os.path.dirname(masks[0]))}")
+    collected.note(f"Instance masks from {os.path.basename(os.path.dirname(masks[0]))}")
     return True

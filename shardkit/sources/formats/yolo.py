@@ -84,9 +84,9 @@ def read(collected: Collected, files: list[str]) -> None:
         classes, origin = dict(enumerate(read_class_file(class_files[0]))), class_files[0]
     if classes:
         collected.classes = list(classes.values())
-        collected.notes.append(f"Classes from {matcher.relative(origin)}")
+        collected.note(f"Classes from {matcher.relative(origin)}")
     elif collected.options.classes is None:
-        collected.notes.append("The classes have only numbers: pass --classes to name them")
+        collected.note("The classes have only numbers: pass --classes to name them")
     for file in files:
         with collected.reading(file):
             annotation = Annotation(matcher.find_beside(file), file, relative=True)
@@ -128,7 +128,7 @@ def _one_label_set(
         return files, "", set()
     for other in sorted(sets.keys() - {tag}):
         folder = naming.common_folder(folder_of(collected.matcher.relative(file)) for file in sets[other])
-        collected.notes.append(f"Not read: {folder}. Pass it as --annotations to read it instead")
+        collected.note(f"Not read: {folder}. Pass it as --annotations to read it instead")
     return sets[tag], tag, set(map(tag_of, collected.matcher.listing.folders)) - {tag, ""}
 
 
@@ -154,14 +154,15 @@ def _add_objects(
     collected: Collected, annotation: Annotation, classes: dict[int, str], origin: str, keypoints: int
 ) -> None:
     annotation.boxes, annotation.labels, annotation.shapes = [], [], []
-    rest: list[Any] = []
+    box_format = collected.options.box_format or "cxcywh"
+    rest: list[Any] = []  # what follows each box: keypoints, or a confidence
     for line, text in enumerate(lines_of(read_text(annotation.file)), 1):
         words = text.partition("#")[0].split()
         if len(words) == 1 or any(word.endswith(",") for word in words):
             words = re.findall(r"[^\s,;]+", " ".join(words))
         if not words:
             continue
-        try:
+        with collected.checking(annotation, line):
             try:
                 number, *numbers = (float(word.replace(",", ".")) for word in words)
                 if number < 0 or not number.is_integer() or number > _MOST_CLASSES:
@@ -181,34 +182,24 @@ def _add_objects(
                     f"{shown(text)} is not in fractions of the image. Divide by its width and height."
                 )
             shape = () if is_box else (parse_polygon(numbers),)
-            box = (
-                bounds(shape) if shape else to_corners(numbers[:4], collected.options.box_format or "cxcywh")
-            )
-        except Fault as fault:
-            collected.reject(annotation, fault, line)
-            continue
-        annotation.boxes.append(box)
-        annotation.labels.append(classes.get(int(number)) or str(int(number)))
-        annotation.shapes.append(shape)
-        rest.append(numbers[4:] if keypoints else numbers[4] if len(numbers) == 5 else None)
+            annotation.boxes.append(bounds(shape) if shape else to_corners(numbers[:4], box_format))
+            annotation.labels.append(classes.get(int(number)) or str(int(number)))
+            annotation.shapes.append(shape)
+            rest.append(numbers[4:] if keypoints else numbers[4] if len(numbers) == 5 else None)
     if any(value is not None for value in rest):
         annotation.per_object = {"keypoints" if keypoints else "confidence": rest}
 
 
 def _add_backgrounds(collected: Collected) -> None:
     """Add the images that have no label file, which in YOLO means that they show no objects."""
-    homes = {folder_of(annotation.image): annotation.file for annotation in collected.annotations}
+    examples = {folder_of(annotation.image): annotation.file for annotation in collected.annotations}
     known = collected.known_images()
-    bare = [
-        image
-        for image in collected.matcher.listing.images
-        if image not in known and folder_of(image) in homes
-    ]
+    bare = [i for i in collected.matcher.listing.images if i not in known and folder_of(i) in examples]
     for image in bare:
-        file = os.path.join(os.path.dirname(homes[folder_of(image)]), stem_of(image) + ".txt")
+        file = os.path.join(os.path.dirname(examples[folder_of(image)]), stem_of(image) + ".txt")
         collected.annotations.append(Annotation(image, file, boxes=[]))
     if bare:
-        collected.notes.append(
+        collected.note(
             f"{counted(len(bare), 'image')} with no label file, taken to show nothing: {some(bare)}"
         )
 
@@ -221,7 +212,7 @@ def _apply_splits(collected: Collected, config: Config) -> None:
     for split, paths in config.splits.items():
         images = {image for path in paths for image in _images_at(collected, config, path)}
         if same := next((name for name, others in members.items() if images and others == images), None):
-            collected.notes.append(
+            collected.note(
                 f"{name_of(config.file)} gives {split} the images of {same}, so they are written once"
             )
         elif images:
@@ -229,9 +220,7 @@ def _apply_splits(collected: Collected, config: Config) -> None:
             own = folders.pop() if len(folders) == 1 else ""  # A folder called valid/ keeps that name.
             members[own if naming.family(own) == naming.family(split) else split] = images
         else:
-            collected.notes.append(
-                f"{name_of(config.file)} puts {split} in {some(paths)}, which holds no images"
-            )
+            collected.note(f"{name_of(config.file)} puts {split} in {some(paths)}, which holds no images")
     listed = [
         replace(annotation, split=split)
         for split, images in members.items()
@@ -270,6 +259,6 @@ def _images_at(collected: Collected, config: Config, stated: str) -> list[str]:
                 unnamed = matcher.path(folder_of(path) + "list")
                 found = [matcher.matches(line, unnamed) for line in read_lines(matcher.path(path))]
                 if lost := sum(len(paths) != 1 for paths in found):
-                    collected.notes.append(f"{counted(lost, 'line')} of {path} with no image")
+                    collected.note(f"{counted(lost, 'line')} of {path} with no image")
                 return [paths[0] for paths in found if len(paths) == 1]
     return []

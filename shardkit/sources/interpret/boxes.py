@@ -141,12 +141,9 @@ def settle_boxes(collected: Collected, allowed: Sequence[str], usual: str | None
     chosen = collected.options.box_format
     if chosen and allowed and chosen not in allowed:
         raise OptionError(f"--box-format {chosen}: the boxes' own names say {' or '.join(allowed)}. Drop it.")
-    if not chosen:
-        chosen = (
-            allowed[0]
-            if len(allowed) == 1
-            else _infer_format(collected, annotations, allowed or BOX_FORMATS, usual)
-        )
+    if not chosen and len(allowed) == 1:
+        chosen = allowed[0]
+    chosen = chosen or _infer_format(collected, annotations, allowed or BOX_FORMATS, usual)
     for annotation in annotations:
         corners = []
         for number, box in enumerate(annotation.boxes or (), 1):
@@ -185,12 +182,10 @@ def _infer_format(
     if (exact := [name for name in fitting if name not in overhanging]) in (["xyxy"], ["xywh"]):
         fitting = exact
     if len(fitting) == 1:
-        collected.notes.append(f"Boxes are read as {fitting[0]}, the only format that fits the images")
+        collected.note(f"Boxes are read as {fitting[0]}, the only format that fits the images")
         return fitting[0]
     if usual in fitting and "xyxy" not in fitting:
-        collected.notes.append(
-            f"Boxes are read as {usual}, as is usual in these files; --box-format overrides"
-        )
+        collected.note(f"Boxes are read as {usual}, as is usual in these files; --box-format overrides")
         return str(usual)
     first = annotations[0]
     found = (

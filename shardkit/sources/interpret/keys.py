@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Iterable
+from itertools import chain
+from typing import Any
 
 IMAGE_NAME_KEYS = ("filename", "file_name", "image", "image_path", "image_name", "imagepath", "file", "path")
 IMAGE_DATA_KEYS = ("image", "img", "jpg", "jpeg", "png", "webp")
@@ -29,3 +31,12 @@ def pick(keys: Iterable[str], wanted: tuple[str, ...]) -> str | None:
 def is_image_key(name: str) -> bool:
     """Whether a table's column is named as if it held the images' names."""
     return bool(_IMAGE_COLUMN.fullmatch(re.sub(r"[\W_]", "", name.lower())))
+
+
+def keys_in(records: Iterable[Iterable[str]]) -> list[str]:
+    """Every key of these records, in the order in which they first appear."""
+    return list(dict.fromkeys(chain.from_iterable(records)))
+
+
+def columns_of(records: list[dict[str, Any]]) -> dict[str, list[Any]]:
+    return {key: [record.get(key) for record in records] for key in keys_in(records)}

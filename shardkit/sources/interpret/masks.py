@@ -43,7 +43,7 @@ class MaskFile:
         except (DamageError, OSError, ValueError, SyntaxError) as error:
             raise Fault(f"the mask {self.path} cannot be read ({error}). Replace it.") from None
         if image.size != (width, height):
-            raise Fault(_wrong_size(f"the mask {self.path}", image.size[::-1], (height, width)))
+            raise Fault(wrong_size(f"the mask {self.path}", image.size[::-1], (height, width)))
         return self._ids(image)
 
     def _ids(self, image: Image.Image) -> NDArray[Any]:
@@ -71,7 +71,7 @@ class PackedMask:
 
     def __call__(self, height: int, width: int) -> NDArray[Any]:
         if tuple(self.size) != (height, width):
-            raise ShardkitError(_wrong_size("the mask", self.size, (height, width)))
+            raise ShardkitError(wrong_size("the mask", self.size, (height, width)))
         return np.frombuffer(zlib.decompress(self.pixels), self.dtype).reshape(self.size).copy()
 
 
@@ -87,7 +87,7 @@ def _as_ids(pixels: NDArray[Any], what: str) -> NDArray[Any]:
     return pixels.astype(np.uint8 if pixels.max() < 256 else np.uint16)
 
 
-def _wrong_size(what: str, size: tuple[int, ...], image: tuple[int, int]) -> str:
+def wrong_size(what: str, size: tuple[int, ...], image: tuple[int, int]) -> str:
     return (
         f"{what} is {size[0]}x{size[1]} and its image is {image[0]}x{image[1]} (height x width). "
         "Save it at the image's size."
@@ -103,7 +103,7 @@ def match_size(collected: Collected, annotation: Annotation, size: tuple[int, in
     if annotation.size in sizes:
         sizes = [annotation.size]
     if size not in sizes:
-        raise Fault(_wrong_size(what, size, sizes[0]))
+        raise Fault(wrong_size(what, size, sizes[0]))
     annotation.size = annotation.size or size
 
 
@@ -182,9 +182,7 @@ def attach_mask_files(collected: Collected, masks: list[str]) -> None:
         elif found:
             annotation.mask = MaskFile(found[0])
     if alone:
-        collected.notes.append(
-            f"Left out {counted(len(alone), 'mask')} with no image: {some(map(name_of, alone))}"
-        )
+        collected.note(f"Left out {counted(len(alone), 'mask')} with no image: {some(map(name_of, alone))}")
 
 
 def check_mask_files(collected: Collected) -> None:
@@ -197,18 +195,15 @@ def check_mask_files(collected: Collected) -> None:
         if isinstance(annotation.mask, MaskFile)
     ]
     for annotation, mask in files:
-        try:
-            with opened(mask.path) as image:
-                if image.format in ("JPEG", "MPO"):
-                    raise Fault(f"the mask {mask.path} is a JPEG, which blurs ids. Save the masks as PNG.")
-                match_size(collected, annotation, image.size[::-1], f"the mask {mask.path}")
-                by_mode.setdefault(image.mode, annotation)
-                if image.mode in ("RGB", "RGBA"):
-                    colours[mask.path] = _colours_in(image, mask.path)
-                elif image.mode not in ("1", "L", "LA", "P", "PA", "F") and not image.mode.startswith("I"):
-                    raise Fault(f"the mask {mask.path} is {image.mode}. Save it as a grey or palette PNG.")
-        except Fault as fault:
-            collected.reject(annotation, fault)
+        with collected.checking(annotation), opened(mask.path) as image:
+            if image.format in ("JPEG", "MPO"):
+                raise Fault(f"the mask {mask.path} is a JPEG, which blurs ids. Save the masks as PNG.")
+            match_size(collected, annotation, image.size[::-1], f"the mask {mask.path}")
+            by_mode.setdefault(image.mode, annotation)
+            if image.mode in ("RGB", "RGBA"):
+                colours[mask.path] = _colours_in(image, mask.path)
+            elif image.mode not in ("1", "L", "LA", "P", "PA", "F") and not image.mode.startswith("I"):
+                raise Fault(f"the mask {mask.path} is {image.mode}. Save it as a grey or palette PNG.")
     files = [(annotation, mask) for annotation, mask in files if not annotation.rejected]
     palette = _palette(collected, colours, [mask.path for _, mask in files])
     for annotation, mask in files:
@@ -252,7 +247,7 @@ def _palette(collected: Collected, colours: dict[str, set[Colour]], paths: list[
             "not classes. Save them as grey or palette PNGs."
         )
     ids = (f"{number} = #{r:02x}{g:02x}{b:02x}" for number, (r, g, b) in enumerate(palette))
-    collected.notes.append(f"The masks are RGB, so their colours were numbered: {', '.join(ids)}")
+    collected.note(f"The masks are RGB, so their colours were numbered: {', '.join(ids)}")
     return palette
 
 
@@ -271,11 +266,9 @@ def _note_black_and_white(collected: Collected, annotations: list[Annotation]) -
             examples.setdefault(ids, name_of(mask.path))
     white, one = examples.get(frozenset({255})), examples.get(frozenset({1}))
     if white and one:
-        collected.notes.append(
+        collected.note(
             f"Some masks hold 0 and 1 ({one}) and others 0 and 255 ({white}). Ids are kept, and 255 also "
             'means "no mask": if both are the object, save all masks one way'
         )
     elif white and frozenset({1, 255}) not in examples:
-        collected.notes.append(
-            "The masks seem to hold only 0 and 255. Ids are kept: `mask == 255` is the object"
-        )
+        collected.note("The masks seem to hold only 0 and 255. Ids are kept: `mask == 255` is the object")

@@ -10,14 +10,9 @@ from shardkit.errors import some
 from shardkit.fields.rle import to_runs
 from shardkit.sources.collected import Annotation, Collected
 from shardkit.sources.files.text import Fault, parse_cell, shown
+from shardkit.sources.interpret import keys as known
 from shardkit.sources.interpret.boxes import box_keys, box_list, read_boxes
-from shardkit.sources.interpret.keys import (
-    BOX_KEYS,
-    OBJECT_LABEL_KEYS,
-    SHAPE_KEYS,
-    WHOLE_IMAGE_KEYS_IN_FILES,
-    pick,
-)
+from shardkit.sources.interpret.keys import columns_of, keys_in, pick
 from shardkit.sources.interpret.masks import match_size
 from shardkit.sources.options import BOX_FORMATS
 from shardkit.sources.values.classes import class_name
@@ -25,7 +20,7 @@ from shardkit.sources.values.columns import is_missing
 from shardkit.sources.values.shapes import Shape, parse_rle, parse_shape, size_of
 
 # Class names under one key and class ids under another are never joined.
-_NAMED_LABELS = tuple(name for name in OBJECT_LABEL_KEYS if "_id" not in name)
+_NAMED_LABELS = tuple(name for name in known.OBJECT_LABEL_KEYS if "_id" not in name)
 
 
 def take_objects(collected: Collected, keys: list[str]) -> tuple[str, ...] | None:
@@ -46,7 +41,7 @@ class _ObjectReader:
     def take_boxes(self) -> bool:
         """Boxes lie under a key named for them, inside objects under any key, or in four columns."""
         records = [annotation.extra for annotation in self.collected.good()]
-        named = [key for name in BOX_KEYS for key in self.keys if key.lower() == name]
+        named = [key for name in known.BOX_KEYS for key in self.keys if key.lower() == name]
         named = [
             key for key in named if any(isinstance(parse_cell(r.get(key)), list | dict) for r in records)
         ]
@@ -72,9 +67,7 @@ class _ObjectReader:
             if all(is_missing(record.get(keys[0])) for record in having):
                 joined.add(key)
                 if any(parse_cell(record[key]) for record in having):
-                    self.collected.notes.append(
-                        f'"{key}" in some records is read as "{keys[0]}" in the others'
-                    )
+                    self.collected.note(f'"{key}" in some records is read as "{keys[0]}" in the others')
                 for record in having:
                     record[keys[0]] = record[key]
                 for record in records:
@@ -85,10 +78,8 @@ class _ObjectReader:
         one_box_a_row = True
         for annotation in self.collected.annotations:
             if key in annotation.extra and not annotation.rejected:
-                try:
+                with self.collected.checking(annotation):
                     one_box_a_row &= read(annotation, parse_cell(annotation.extra.pop(key)))
-                except Fault as fault:
-                    self.collected.reject(annotation, fault.cause)
         if one_box_a_row:
             self._merge_rows()
 
@@ -118,16 +109,10 @@ class _ObjectReader:
         groups = defaultdict(list)
         for annotation in self.collected.annotations:
             groups[annotation.file, annotation.image].append(annotation)
-        label = self.collected.options.label_column or pick(self.keys, OBJECT_LABEL_KEYS)
-        keys = dict.fromkeys(key for annotation in self.collected.annotations for key in annotation.extra)
-        varying = [
-            key
-            for key in keys
-            if key == label
-            or any(
-                row.extra.get(key) != rows[0].extra.get(key) for rows in groups.values() for row in rows[1:]
-            )
-        ]
+        label = self.collected.options.label_column or pick(self.keys, known.OBJECT_LABEL_KEYS)
+        keys = keys_in(annotation.extra for annotation in self.collected.annotations)
+        pairs = [(rows[0].extra, row.extra) for rows in groups.values() for row in rows[1:]]
+        varying = [key for key in keys if key == label or any(a.get(key) != b.get(key) for a, b in pairs)]
         one_each = len(groups) == len(self.collected.annotations)
         self.collected.annotations = []
         for rows in groups.values():
@@ -148,13 +133,13 @@ class _ObjectReader:
     def take_lists(self) -> None:
         """Give the boxes each key that always has one value for each box, and the labels' key in any case."""
         collected, good = self.collected, self.collected.good()
-        label = collected.options.label_column or pick(self.keys, OBJECT_LABEL_KEYS[:2])
+        label = collected.options.label_column or pick(self.keys, known.OBJECT_LABEL_KEYS[:2])
         found = []
         for key in self.keys:
             is_text = collected.dialect.text_cells and all(
                 str(a.extra.get(key))[:1] != "[" for a in good[:100]
             )
-            if is_text or WHOLE_IMAGE_KEYS_IN_FILES.fullmatch(key):
+            if is_text or known.WHOLE_IMAGE_KEYS_IN_FILES.fullmatch(key):
                 continue
             held = [(a, parse_cell(a.extra[key])) for a in good if not is_missing(a.extra.get(key))]
             if not held or not all(isinstance(value, list) for _, value in held):
@@ -169,25 +154,25 @@ class _ObjectReader:
                 for annotation in good:
                     annotation.extra.pop(key, None)
         if others := [key for key in found if key != label]:
-            collected.notes.append(f"One value a box, which goes when its box does: {some(others, 10)}")
+            collected.note(f"One value a box, which goes when its box does: {some(others, 10)}")
 
     def take_labels_and_masks(self) -> None:
         stated, typed = self.collected.options.label_column, self.collected.options.stated_types
         records = [a.per_object for a in self.collected.good() if a.boxes and a.per_object]
         seen = sorted(set().union(*records) - typed.keys())
-        for names in (SHAPE_KEYS, () if stated else _NAMED_LABELS):
+        for names in (known.SHAPE_KEYS, () if stated else _NAMED_LABELS):
             self._join_spellings(records, [key for name in names for key in seen if key.lower() == name])
-        keys = dict.fromkeys(key for record in records for key in record)
+        keys = keys_in(records)
         free = [key for key in keys if key not in typed]
         label = next((k for k in keys if stated in (k, f"objects.{k}")), None) or pick(
-            free, OBJECT_LABEL_KEYS
+            free, known.OBJECT_LABEL_KEYS
         )
-        mask = pick(free, SHAPE_KEYS)
+        mask = pick(free, known.SHAPE_KEYS)
         if mask and not any(is_shape(value) for record in records for value in record.get(mask, ())):
             mask = None
         for annotation in self.collected.good():
             columns, blank = annotation.per_object or {}, [None] * len(annotation.boxes or ())
-            try:
+            with self.collected.checking(annotation):
                 if label:
                     annotation.labels = [_object_class(value, label) for value in columns.pop(label, blank)]
                 if mask:
@@ -196,8 +181,6 @@ class _ObjectReader:
                     ]
                     for size in size_of(annotation.shapes):
                         match_size(self.collected, annotation, size, "an object's mask")
-            except Fault as fault:
-                self.collected.reject(annotation, fault)
 
 
 def _any_objects(records: list[dict[str, Any]], key: str) -> bool:
@@ -215,7 +198,7 @@ def holds_objects(value: Any) -> bool:
     first = value[0] if isinstance(value, list) and value else value
     if not isinstance(first, dict):
         return False
-    key = pick(first, BOX_KEYS)
+    key = pick(first, known.BOX_KEYS)
     if key and isinstance(first[key], list | dict):
         return True
     inner = first.get("coordinates", first)  # Create ML
@@ -225,7 +208,7 @@ def holds_objects(value: Any) -> bool:
 def split_objects(value: Any) -> tuple[list[Any], dict[str, Any]]:
     """The unchecked boxes and the other columns of: a list of objects, one object, or a dict of lists."""
     if isinstance(value, dict):
-        key = pick(value, BOX_KEYS)
+        key = pick(value, known.BOX_KEYS)
         boxes = value[key] or [] if key else None
         if isinstance(boxes, list) and (not boxes or isinstance(boxes[0], list | dict)):
             return boxes, {name: items for name, items in value.items() if name != key}
@@ -233,13 +216,11 @@ def split_objects(value: Any) -> tuple[list[Any], dict[str, Any]]:
     if not isinstance(value, list) or not all(isinstance(item, dict) for item in value):
         raise Fault(f"{shown(value)} is not a list of objects, as in the other records. Fix it.")
     items = [dict(item) for item in value]
-    boxes = [_pop_box(item) for item in items]
-    names = dict.fromkeys(name for item in items for name in item)
-    return boxes, {name: [item.get(name) for item in items] for name in names}
+    return [_pop_box(item) for item in items], columns_of(items)
 
 
 def _pop_box(item: dict[str, Any]) -> Any:
-    if key := pick(item, (*BOX_KEYS, "coordinates")):
+    if key := pick(item, (*known.BOX_KEYS, "coordinates")):
         return item.pop(key)
     named = box_keys(tuple(item))
     return {key: item.pop(key) for key in named[0]} if named else None

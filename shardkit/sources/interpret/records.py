@@ -6,7 +6,6 @@
 import functools
 import re
 from collections import Counter
-from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -18,7 +17,7 @@ from shardkit.sources.files.listing import IMAGE_ENDINGS, ending
 from shardkit.sources.files.naming import folders_of, name_of, split_of_folder
 from shardkit.sources.files.text import Fault, locate, parse_cell, shown
 from shardkit.sources.interpret.boxes import settle_boxes
-from shardkit.sources.interpret.keys import MASK_KEYS, pick
+from shardkit.sources.interpret.keys import MASK_KEYS, keys_in, pick
 from shardkit.sources.interpret.masks import MaskFile, PackedMask, match_size
 from shardkit.sources.interpret.objects import take_objects
 from shardkit.sources.values.arrays import one_channel
@@ -33,7 +32,7 @@ _NO_LABEL = ("", "nan", "NaN", "#N/A", "<NA>", "NULL")
 
 def interpret(collected: Collected, usual_box_format: str | None = None) -> None:
     """Take masks, objects and labels out of each `extra`. Call `take_mask` on each annotation first."""
-    keys = list(dict.fromkeys(chain.from_iterable(a.extra for a in collected.annotations)))
+    keys = keys_in(annotation.extra for annotation in collected.annotations)
     _settle_masks(collected, keys)
     if (formats := take_objects(collected, keys)) is not None:
         _take_sizes(collected)
@@ -47,7 +46,7 @@ def interpret(collected: Collected, usual_box_format: str | None = None) -> None
         rows = Counter((annotation.file, annotation.image) for annotation in good)
         if repeated := [image for (_, image), count in rows.items() if count > 1]:
             images = counted(len(repeated), "image")
-            collected.notes.append(f"{images} in several rows, written once a row: {some(repeated)}")
+            collected.note(f"{images} in several rows, written once a row: {some(repeated)}")
     if not any(annotation.label or annotation.boxes or annotation.mask for annotation in good):
         _hint_at_labels(collected, keys)
     elif not (collected.only_annotated or options.label_column or options.format):
@@ -89,7 +88,7 @@ def take_mask(collected: Collected, annotation: Annotation, key: str) -> None:
     value = parse_cell(annotation.extra.get(key))
     if key in collected.options.stated_types:
         return
-    try:
+    with collected.checking(annotation):
         if isinstance(value, str) and ending(value) in IMAGE_ENDINGS:
             path = collected.matcher.find(value, annotation.file, mask=True)
             if path == annotation.image:
@@ -105,8 +104,6 @@ def take_mask(collected: Collected, annotation: Annotation, key: str) -> None:
                 annotation.extra["masks"] = value
         elif isinstance(value, dict | list) and value:
             _take_drawn_mask(collected, annotation, value)
-    except Fault as fault:
-        collected.reject(annotation, fault)
     if annotation.mask or annotation.rejected:
         annotation.extra.pop(key, None)
 
@@ -213,12 +210,8 @@ def _take_label(collected: Collected, keys: list[str]) -> None:
     key = stated or pick([key for key in keys if key not in collected.options.stated_types], ("label",))
     annotations = [annotation for annotation in collected.good() if key in annotation.extra]
     if key is None or not annotations:
-        if (
-            stated
-            and stated not in keys
-            and collected.good()
-            and not any(e.labels for e in collected.annotations)
-        ):
+        labels_objects = any(annotation.labels for annotation in collected.annotations)
+        if stated and stated not in keys and collected.good() and not labels_objects:
             raise OptionError(
                 f"--label-column {stated}: no such column. There are: {some(keys, 20) or 'none'}."
             )
@@ -237,7 +230,7 @@ def _take_label(collected: Collected, keys: list[str]) -> None:
             known[value] = None if name in _NO_LABEL else name
         annotation.label = known[value]
     if not any(known.values()):
-        collected.notes.append(f'"{key}" is empty throughout, so there are no labels')
+        collected.note(f'"{key}" is empty throughout, so there are no labels')
     numbers = [to_number(name, collected.dialect.decimal or ",") for name in known.values() if name]
     if not stated and None not in numbers and (odd := next((n for n in numbers if n and n % 1), None)):
         raise OptionError(
@@ -264,8 +257,8 @@ def _hint_at_labels(collected: Collected, keys: list[str]) -> None:
     if key := pick(
         keys, ("class", "labels", "category", "species", "breed", "class_name", "class_id", "diagnosis")
     ):
-        collected.notes.append(f'No labels: to make classes of "{key}", pass --label-column {key}')
+        collected.note(f'No labels: to make classes of "{key}", pass --label-column {key}')
         return
     folders = folders_of(annotation.image for annotation in collected.annotations)
     if len(folders) > len(set(map(split_of_folder, folders))):
-        collected.notes.append("No labels: if the images' folders are classes, pass --format folders")
+        collected.note("No labels: if the images' folders are classes, pass --format folders")
