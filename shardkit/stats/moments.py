@@ -18,7 +18,11 @@ _STD_STEPS = 2**40  # An image's std is rounded to this many steps a level, and 
 _UNITS = np.array([1, 1, _FULL, _FULL**2, _FULL * _STD_STEPS], object)
 _LIMBS = np.array([1 << 16 * i for i in range(4)], object)
 _EXACT_ROWS = 1 << 16  # float64 adds this many products of 16-bit numbers with bits to spare.
+_CACHED_ROWS = (
+    512  # Their limbs fit in the CPU cache, and their product is too small for BLAS to start threads.
+)
 _fraction = np.frompyfunc(Fraction, 1, 1)
+_ratio = np.frompyfunc(Fraction, 2, 1)
 
 
 class Moments(NamedTuple):
@@ -39,18 +43,29 @@ def widen(sums: NDArray[np.int64], full_scale: int) -> NDArray[np.int64]:
 
 def of_integers(rows: NDArray[np.int64]) -> Moments:
     """From (N, C, 5) rows that `widen` made."""
-    pixels, total, squares, low, high = rows.transpose(2, 1, 0)
+    columns = np.ascontiguousarray(rows.transpose(2, 1, 0))
+    products: Any = 0
+    for start in range(0, len(rows), _EXACT_ROWS):
+        part = columns[..., start : start + _EXACT_ROWS]
+        pieces = (part[..., i : i + _CACHED_ROWS] for i in range(0, part.shape[-1], _CACHED_ROWS))
+        products += (
+            np.sum([_limb_products(*piece[:3]) for piece in pieces], 0).astype(np.int64).astype(object)
+        )
+    products = (products.reshape(-1, 5, 4, 5, 4) @ _LIMBS).swapaxes(2, 3) @ _LIMBS
+    low, high = columns[3].min(1) / _FULL, columns[4].max(1) / _FULL
+    return Moments(_ratio(products, np.outer(_UNITS, _UNITS)), low, high)
+
+
+def _limb_products(pixels: NDArray[Any], total: NDArray[Any], squares: NDArray[Any]) -> NDArray[np.float64]:
+    """The summed outer products of the images' vectors, with each number cut into four 16-bit limbs."""
     # The squares about the mean's whole part are exact in 64 bits, and leave floats nothing to cancel.
     whole, rest = np.divmod(total, pixels)
     variance = (squares - whole * (total + rest)) / pixels - (rest / pixels) ** 2
-    std = np.rint(np.sqrt(np.maximum(variance, 0)) * _STD_STEPS).astype(np.int64)
-    vectors = np.stack([np.ones_like(pixels), pixels, total, squares, std], -1).astype("<u8", order="C")
-    products: Any = 0
-    for start in range(0, len(rows), _EXACT_ROWS):
-        limbs = vectors[:, start : start + _EXACT_ROWS].view("<u2").astype(np.float64)
-        products += (limbs.transpose(0, 2, 1) @ limbs).astype(np.int64).astype(object)
-    products = (products.reshape(-1, 5, 4, 5, 4) @ _LIMBS).swapaxes(2, 3) @ _LIMBS
-    return Moments(_fraction(products) / np.outer(_UNITS, _UNITS), low.min(1) / _FULL, high.max(1) / _FULL)
+    vectors = np.ones((*pixels.shape, 5), "<u8")
+    vectors[..., PIXELS], vectors[..., SUM], vectors[..., SQUARES] = pixels, total, squares
+    vectors[..., STD] = np.rint(np.sqrt(np.maximum(variance, 0)) * _STD_STEPS)
+    limbs = vectors.view("<u2").astype(np.float64)
+    return limbs.transpose(0, 2, 1) @ limbs
 
 
 def of_floats(rows: NDArray[np.float64]) -> Moments:

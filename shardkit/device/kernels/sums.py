@@ -10,8 +10,8 @@ import triton.language as tl
 
 from shardkit.device.kernels.launcher import Launcher
 
-THREADS = tl.constexpr(128)
-STEPS = 8  # that a program takes at most. Its sum of squares stays within 32 bits up to 31.
+THREADS = tl.constexpr(64)
+STEPS = 8  # that a program takes at most. Its sum of squares stays within 32 bits up to 63.
 
 
 def launch(images: torch.Tensor) -> torch.Tensor | None:

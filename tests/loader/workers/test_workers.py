@@ -176,7 +176,6 @@ def test_nothing_grows_over_200_epochs_and_1000_abandoned_iterators(shards):
 SCRIPT = """
     import multiprocessing, resource, signal, sys, time
     import shardkit as sk
-from tests.loader import internals
     from torchvision.transforms import v2
 
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs start with it ignored.
