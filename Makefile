@@ -18,7 +18,7 @@ test:
 test-gpu:
 	$(PYTHON) -c "import torch; torch.cuda.is_available() or exit('make test-gpu needs a CUDA device')"
 	$(PYTHON) -m pytest -m gpu tests
-	$(PYTHON) -m tools.bench_device --gpu
+	$(PYTHON) -m tools.bench.device --gpu
 
 lint:
 	$(PYTHON) -m ruff check .

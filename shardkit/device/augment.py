@@ -83,12 +83,16 @@ class Augment:
         self._check(channels, None)
         batch: Images = images if isinstance(images, torch.Tensor) else list(images)
         fused_ops = self._fused(dtype, None)
-        draws = self._draw(uniforms, sizes) if fused_ops.is_random else None
+        draws = self._draw(uniforms, sizes) if self._random else None
         return apply_fused(batch, fused_ops, draws, torch.channels_last)
 
     @property
     def _colours(self) -> bool:
         return bool(self._jitters or self._grayscale)
+
+    @property
+    def _random(self) -> bool:
+        return bool(self._crop or self._flip or self._colours)
 
     def _check(self, channels: int | None, size: Sequence[int] | None) -> None:
         if channels is not None:

@@ -39,10 +39,14 @@ def apply_fused(
     fused_ops: ops.FusedOps,
     draws: NDArray[np.float32] | None,
     memory_format: torch.memory_format,
+    table: torch.Tensor | None = None,
 ) -> Images:
-    """`draws` has a row for each image, and may be None where the pass only converts and normalises."""
+    """`draws` has a row for each image, and may be None where the pass only converts and normalises.
+
+    `table` is their copy on the device, if it was sent ahead.
+    """
     if isinstance(images, torch.Tensor):
-        return _apply(images, fused_ops, draws, memory_format)
+        return _apply(images, fused_ops, draws, memory_format, table)
     if fused_ops.crop is None or draws is None:
         rows = [None] * len(images) if draws is None else draws[:, None]
         return [_apply(image[None], fused_ops, row, memory_format)[0] for image, row in zip(images, rows)]
@@ -59,6 +63,7 @@ def _apply(
     fused_ops: ops.FusedOps,
     draws: NDArray[np.float32] | None,
     memory_format: torch.memory_format,
+    table: torch.Tensor | None = None,
 ) -> torch.Tensor:
     count, channels = images.shape[:2]
     shape = (count, channels, *(fused_ops.crop or images.shape[2:]))
@@ -71,7 +76,8 @@ def _apply(
     tracked = images.requires_grad and torch.is_grad_enabled()
     fits = channels in (1, 3) and images.dtype != torch.float64 and not tracked
     if fits and kernels.serves(images.device):
-        table = upload_array(draws, images.device) if draws is not None and fused_ops.is_random else None
+        if table is None and draws is not None and fused_ops.is_random:
+            table = upload_array(draws, images.device)
         if kernels.attempt("fused", images.device, images, fused_ops, table, out) is not None:
             return out
     if images.is_cpu and images.dtype == torch.uint8 and channels == 3 and native.BUILT:

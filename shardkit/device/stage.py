@@ -31,6 +31,7 @@ class Pending:
     batch: dict[str, Any]
     seed: int
     draws: NDArray[np.float32] | None = None
+    table: torch.Tensor | None = None  # the draws on the device
     arrived: torch.cuda.Event | None = None
     blocks: list[torch.Tensor] = field(default_factory=list)  # what the side stream allocated
 
@@ -164,11 +165,14 @@ class DeviceStage:
             batch["image"] = decode_batch(batch["image"], self.device)
         if self.device.type != "cpu":
             pending.batch = upload_all(batch, self.device, pending.blocks)
+        # On the model's own stream, this small copy would hold the GPU up for a sixth of the kernel's time.
+        if self._stream is not None and pending.draws is not None and self._augment and self._augment._random:
+            pending.table = upload_all(torch.from_numpy(pending.draws), self.device, pending.blocks)
 
     def _convert(self, pending: Pending) -> None:
         batch = pending.batch
         if pending.draws is not None:
-            batch["image"] = self._converted(batch["image"], pending.draws)
+            batch["image"] = self._converted(batch["image"], pending.draws, pending.table)
         elif _has_images(batch):
             numbers = itertools.count()
             batch["image"] = _each(
@@ -193,7 +197,9 @@ class DeviceStage:
         out = self._converted(images, draws)
         return out if views.ndim == 4 else out.view(*views.shape[:-3], *out.shape[1:])
 
-    def _converted(self, images: Any, draws: NDArray[np.float32] | None) -> Any:
+    def _converted(
+        self, images: Any, draws: NDArray[np.float32] | None, table: torch.Tensor | None = None
+    ) -> Any:
         dtype, channels, _ = describe_images("Augment", images)
         self.check(channels, None)
         unfused, fused_ops = self._tail.fold(dtype)
@@ -203,7 +209,7 @@ class DeviceStage:
             fused_ops = self._augment._fused(dtype, fused_ops)
         if fused_ops is None:
             return self._laid_out(images)
-        return apply_fused(images, fused_ops, draws, self._memory_format)
+        return apply_fused(images, fused_ops, draws, self._memory_format, table)
 
     def _laid_out(self, images: torch.Tensor) -> torch.Tensor:
         applies = images.ndim == 4 or self._memory_format == torch.contiguous_format

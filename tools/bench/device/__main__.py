@@ -1,4 +1,4 @@
-"""Times Augment, Stats and box_mean: `python -m tools.bench_device [--gpu]`.
+"""Times Augment, Stats and box_mean: `python -m tools.bench.device [--gpu]`.
 
 OpenCV and triton-augment are compared where they are installed.
 """
@@ -11,11 +11,11 @@ from pathlib import Path
 import torch
 
 from shardkit.cores import usable_cores
-from tools.device_benchmark import cpu, gpu, training
+from tools.bench.device import cpu, gpu, training
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m tools.bench_device", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m tools.bench.device", description=__doc__)
     parser.add_argument("--gpu", action="store_true", help="measure on CUDA, and train a ResNet-18 there")
     parser.add_argument("--only", nargs="+", choices=["augment", "stats", "box_mean", "decode", "resnet"])
     parser.add_argument("--images", type=Path, help="JPEGs to decode and train on; by default it makes some")

@@ -7,7 +7,7 @@ import torch
 from torch.nn.functional import avg_pool2d
 
 import shardkit as sk
-from tools.device_benchmark.workload import EVERYTHING, batch, by_torchvision, seconds
+from tools.bench.device.workload import EVERYTHING, batch, by_torchvision, seconds
 
 
 def augment() -> Iterator[str]:

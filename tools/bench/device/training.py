@@ -17,7 +17,7 @@ from torchvision.transforms import v2
 
 import shardkit as sk
 from shardkit.cores import usable_cores
-from tools.device_benchmark.workload import NORM, batch
+from tools.bench.device.workload import NORM, batch
 
 BATCH, SAMPLES = 256, 5_120
 SECONDS = 4
@@ -85,11 +85,19 @@ def _rate(batches: Iterable[Any], step: Callable[[Any, Any], object]) -> tuple[f
 def decode(shards: Path, description: str) -> Iterator[str]:
     yield f"{description}; RandomResizedCrop(224) and flip, with no model"
     firsts = {}
-    for where, workers in ("cpu", 2), ("device", 2), ("cpu", usable_cores()):
+    for where, workers in (
+        ("cpu", 2),
+        ("device", 2),
+        ("cpu", max(usable_cores() // 2, 1)),
+        ("cpu", usable_cores()),
+    ):
         with _loader(shards, CROP, decode=where, num_workers=workers) as loader:
             firsts[where] = next(iter(loader))[0].int()
             rate, busy = _rate(loader, lambda *_: None)
-        yield f'decode="{where}", {workers} workers: {rate:,.0f} images a second; cores {busy:.0%} busy'
+            yield (
+                f'decode="{where}", {workers} workers: {rate:,.0f} images a second; cores {busy:.0%} busy; '
+                f"{loader.report().microseconds['decode']:.0f} µs to decode an image"
+            )
     error = (firsts["device"] - firsts["cpu"]).abs()
     yield (
         f"levels between the two: mean {error.float().mean():.2f}, largest {error.max()}, "
@@ -113,15 +121,27 @@ def resnet(shards: Path, description: str) -> Iterator[str]:
     # First, so that cuDNN's tuning stays out of the loaders' reports.
     first = batch(BATCH, 224, "cuda") / 255, torch.randint(10, (BATCH,), device="cuda")
     resident, _ = _rate([first] * (SAMPLES // BATCH), step)
-    yield f"on a resident batch: {resident:,.0f} images a second"
+    start = time.perf_counter()
+    step(*first)
+    yield (
+        f"on a resident batch: {resident:,.0f} images a second, or {BATCH / resident * 1e3:.1f} ms a step, "
+        f"which Python takes {(time.perf_counter() - start) * 1e3:.1f} ms to queue"
+    )
     steps = [*CROP, v2.ToDtype(torch.float32, scale=True), v2.Normalize(**NORM)]
-    for where, workers in ("cpu", usable_cores()), ("device", min(4, usable_cores())):
-        with _loader(shards, steps, decode=where, num_workers=workers) as loader:
+    cores, resized, raw = usable_cores(), shards.with_name("resized"), shards.with_name("raw")
+    sk.write(shards, resized, resize=256)
+    sk.write(shards, raw, resize=256, encoding="raw")
+    for title, data, options in [
+        ("as stored", shards, {"num_workers": cores}),
+        ('decode="device"', shards, {"num_workers": min(4, cores), "decode": "device"}),
+        ("--resize 256", resized, {"num_workers": cores}),
+        ("--resize 256 --encoding raw", raw, {"num_workers": cores}),
+    ]:
+        with _loader(data, steps, **options) as loader:
             fed, busy = _rate(loader, step)
             report = loader.report()
         yield (
-            f'decode="{where}", {workers} workers: {fed:,.0f} images a second, {fed / resident:.1%}; '
-            f"cores {busy:.0%} busy"
+            f"{title}, {options['num_workers']} workers: {fed:,.0f} images a second, {fed / resident:.1%}; "
+            f"cores {busy:.0%} busy; the loop waited {report.waited:.0%}; bottleneck: {report.bottleneck}"
         )
-        yield from (f"  {line}" for line in str(report).splitlines())
         yield "  µs an image: " + ", ".join(f"{name} {us:.0f}" for name, us in report.microseconds.items())

@@ -5,14 +5,18 @@ ahead, as it is in training. "A call" is the wall time of back-to-back calls, wh
 Bandwidth counts each needed input byte and each output byte once, and is set beside a copy of as many bytes.
 """
 
+import dataclasses
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 
+import numpy as np
 import torch
 from torch.nn.functional import avg_pool2d
 
 import shardkit as sk
-from tools.device_benchmark.workload import EVERYTHING, JITTER, NORM, batch, by_torchvision, seconds
+from shardkit.device.stage import DeviceStage
+from shardkit.fields.kinds import Kind
+from tools.bench.device.workload import EVERYTHING, JITTER, NORM, batch, by_torchvision, seconds
 
 Work = Callable[[torch.Tensor], object]
 SETS = 8  # inputs taken in turn, so that none is still in cache
@@ -57,6 +61,13 @@ def _row(title: str, work: Work, inputs: Sequence[torch.Tensor], moved: int, cop
     )
 
 
+def _as_in_a_loader(augment: sk.Augment, inputs: Sequence[torch.Tensor]) -> Work:
+    """What the training thread does for a batch. The loader's own thread has drawn and sent the parameters."""
+    stage = DeviceStage(device="cuda", tail=[], augment=augment, fields={"image": Kind.IMAGE})
+    sent = {x.data_ptr(): stage.send({"image": x}, np.arange(len(x), dtype=np.uint64)) for x in inputs}
+    return lambda x: stage.receive(dataclasses.replace(sent[x.data_ptr()], batch={"image": x}))
+
+
 def augment() -> Iterator[str]:
     large, exact = ([batch(256, side, "cuda") for _ in range(SETS)] for side in (256, 224))
     for dtype in torch.float32, torch.bfloat16:
@@ -68,6 +79,9 @@ def augment() -> Iterator[str]:
             ("every step", EVERYTHING, large),
         ]:
             yield _row(f"{title}, {dtype}", sk.Augment(**options, dtype=dtype), inputs, moved, copy)
+            if options is not NORM:
+                work = _as_in_a_loader(sk.Augment(**options, dtype=dtype), inputs)
+                yield _row("  the same in a loader", work, inputs, moved, copy)
     fused = sk.Augment(**EVERYTHING)
     ours, theirs = a_call(fused, large * 8), a_call(by_torchvision, large[:1], 3)
     yield f"torchvision v2, image by image: {theirs * 1e3:.0f} ms a call; Augment is {theirs / ours:,.0f}x"
