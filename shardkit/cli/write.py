@@ -19,7 +19,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("the source").add_argument
     add("--annotations", metavar="PATH", help="the annotation file or folder, if it is not found")
-    add("--format", type=format_name, choices=FORMATS, help="the source's format, if it is not found")
+    add("--format", type=format_name, choices=FORMATS, help="the source's format, if it is not detected")
     add("--classes", metavar="PATH", help="a text file of class names, or a dataset to take them from")
     add("--box-format", choices=BOX_FORMATS, help="for annotations that do not say")
     add("--image-column", metavar="NAME", help="the column that names the image")

@@ -2,7 +2,6 @@
 
 import gc
 import os
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -61,19 +60,19 @@ def open_source(source: Any, options: SourceOptions, scratch: Path, dest: str) -
 def _checked(options: SourceOptions) -> SourceOptions:
     """The options, with the format under its own name and the classes as a list of names."""
     if options.format is not None:
-        options = replace(options, format=format_name(options.format))
+        options = options._replace(format=format_name(options.format))
         one_of("--format", options.format, FORMATS)
     if options.box_format is not None:
         one_of("--box-format (box_format=)", options.box_format, BOX_FORMATS)
     for name, stated in options.stated_types.items():
         one_of(f"the type of {name} in --field (field_types=)", stated, FIELD_TYPES)
     if options.classes is not None:
-        options = replace(options, classes=given_classes(options.classes, options.storage_options))
+        options = options._replace(classes=given_classes(options.classes, options.storage_options))
     return options
 
 
 def _refuse_options(options: SourceOptions, allowed: tuple[str, ...], kind: str) -> None:
-    for name, value in vars(options).items():
+    for name, value in options._asdict().items():
         if value is not None and name not in (*allowed, *_FOR_ANY_SOURCE):
             raise OptionError(f"The option {name} does not apply to {kind}. Leave it out.")
 
@@ -100,12 +99,12 @@ def _locate(source: Any, options: SourceOptions) -> Collected:
             raise ShardkitError(f"{source} does not exist. Check the path.")
         if source.is_dir():
             matcher = ImageMatcher(source, listing=list_folder(source))
-            return Collected(matcher, replace(options, annotations=_resolve(options.annotations, source)))
+            return Collected(matcher, options._replace(annotations=_resolve(options.annotations, source)))
         if is_image(str(source)):
             raise ShardkitError(f"{source} is one image. Give the folder that holds the images.")
     if options.annotations is not None:
         raise OptionError("with --annotations, the source must be the folder that holds the images.")
-    return Collected(_images_around(source), replace(options, annotations=source))
+    return Collected(_images_around(source), options._replace(annotations=source))
 
 
 def _resolve(annotations: Any, folder: Path) -> Any:

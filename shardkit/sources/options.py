@@ -1,15 +1,13 @@
-"""The user's choices about how a source is read."""
+"""The user's choices about how a source is read. The command line imports this, so it stays light."""
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 BOX_FORMATS = ("xyxy", "xywh", "cxcywh")
 
 
-@dataclass(frozen=True, kw_only=True)
-class SourceOptions:
+class SourceOptions(NamedTuple):
     """The keywords of `shardkit.write` that concern the source, which its docstring describes."""
 
     annotations: Any = None

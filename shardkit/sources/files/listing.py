@@ -120,6 +120,6 @@ def image_sizes(path: str) -> list[tuple[int, int]]:
     """The (height, width) that annotations may refer to: upright, then as stored if EXIF turns it."""
     with opened(path) as image:
         width, height = image.size
-        # Asking a PNG for EXIF that its header lacks decodes all of it.
+        # Look in `info` first: getexif() decodes a whole PNG if its header has no EXIF.
         turned = "exif" in image.info and image.getexif().get(0x0112) in (5, 6, 7, 8)
     return [(width, height), (height, width)] if turned else [(height, width)]

@@ -5,7 +5,6 @@ import os
 import sys
 from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +25,7 @@ from shardkit.sources.values.shapes import note_empty_masks
 def read_python(source: Any, options: SourceOptions, scratch: Path) -> Source:
     """Read the source once, into a file in `scratch`."""
     if options.box_format is None and _is_coco(source):
-        options = replace(options, box_format="xywh")
+        options = options._replace(box_format="xywh")
     reader = RowReader(options)
     samples = _Samples(reader, Spool(scratch))
     if samples.fill(source):

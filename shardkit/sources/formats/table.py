@@ -83,7 +83,7 @@ def load_table(collected: Collected, file: str, limit: int = -1) -> Table:
         lambda cell: bool(collected.matcher.matches(cell, file)),
     )
     names, width, dialect = sheet.names, len(sheet.names), CSV._replace(decimal=_decimal_mark(sheet))
-    rows: list[Any] = sheet.rows  # changed in where, so that a million rows are not held twice
+    rows: list[Any] = sheet.rows  # changed in place, so that a million rows are not held twice
     for at, (line, cells) in enumerate(rows):
         if len(cells) > width and any(cells[width:]):
             cause = f"it has {len(cells)} cells and the header has {width}. Quote any cell with a comma."

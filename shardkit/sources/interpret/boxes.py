@@ -168,7 +168,7 @@ def _infer_format(
             path = collected.matcher.path(annotation.image)
             size = (1, 1) if annotation.relative else annotation.size or image_sizes(path)[0]
         except Fault:
-            continue  # the writer reports it
+            continue  # The writer reports images that cannot be read.
         for name in set(allowed) - ruled_out.keys():
             share, box = max((_overhang(box, name, size), box) for box in annotation.boxes or ())
             if share > 0:

@@ -99,7 +99,7 @@ def match_size(collected: Collected, annotation: Annotation, size: tuple[int, in
     try:
         sizes = image_sizes(collected.matcher.path(annotation.image))
     except Fault:
-        return  # the writer reports it
+        return  # The writer reports files that cannot be read.
     if annotation.size in sizes:
         sizes = [annotation.size]
     if size not in sizes:
@@ -260,7 +260,7 @@ def _note_black_and_white(collected: Collected, annotations: list[Annotation]) -
             try:
                 ids = frozenset(np.flatnonzero(np.bincount(mask(*size).ravel())).tolist()) - {0}
             except ShardkitError:
-                continue  # the writer reports it
+                continue  # The writer reports files that cannot be read.
             if not ids <= {1, 255}:
                 return
             examples.setdefault(ids, name_of(mask.path))

@@ -84,7 +84,7 @@ class _ObjectReader:
             self._merge_rows()
 
     def _read_boxes(self, annotation: Annotation, value: Any) -> bool:
-        """Read a list of boxes, or a bare one. Returns whether the row could be one of a box each."""
+        """Read a list of boxes or one bare box. Returns False for a list, which rules out a row for each box."""
         if holds_objects(value) or (isinstance(value, list) and value and isinstance(value[0], dict)):
             return self._read_objects(annotation, value)
         boxes = box_list(value)
@@ -117,7 +117,7 @@ class _ObjectReader:
         self.collected.annotations = []
         for rows in groups.values():
             first, boxed = rows[0], [row for row in rows if row.boxes]
-            first.rejected = any(row.rejected for row in rows)  # Never write an image that lacks one box.
+            first.rejected = any(row.rejected for row in rows)  # One bad row costs the whole image.
             if first.boxes is not None or boxed:
                 columns = {key: [row.extra.get(key) for row in boxed] for key in varying}
                 first.boxes, first.per_object = [box for row in boxed for box in row.boxes or ()], columns
