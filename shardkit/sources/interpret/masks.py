@@ -71,7 +71,7 @@ class PackedMask:
 
     def __call__(self, height: int, width: int) -> NDArray[Any]:
         if tuple(self.size) != (height, width):
-            raise ShardkitError(wrong_size("the mask", self.size, (height, width)))
+            raise ShardkitError(wrong_size("its mask", self.size, (height, width)))
         return np.frombuffer(zlib.decompress(self.pixels), self.dtype).reshape(self.size).copy()
 
 
