@@ -7,7 +7,7 @@ from typing import Any
 
 from shardkit.cli.options import add_storage, positive, print_json, size, storage_options
 from shardkit.errors import OptionError, SkippedWarning
-from shardkit.sources.formats import FORMATS, format_name
+from shardkit.sources.formats import FORMATS
 from shardkit.sources.options import BOX_FORMATS
 
 _OWN = ("run", "json", "dask", "anonymous", "field", "split")  # The rest go to `write` as they are.
@@ -19,7 +19,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("the source").add_argument
     add("--annotations", metavar="PATH", help="the annotation file or folder, if it is not found")
-    add("--format", type=format_name, choices=FORMATS, help="the source's format, if it is not detected")
+    add("--format", metavar="NAME", help=f"the source's format, if it is not detected: {', '.join(FORMATS)}")
     add("--classes", metavar="PATH", help="a text file of class names, or a dataset to take them from")
     add("--box-format", choices=BOX_FORMATS, help="for annotations that do not say")
     add("--image-column", metavar="NAME", help="the column that names the image")

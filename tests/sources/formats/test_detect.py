@@ -5,21 +5,27 @@ import sys
 
 import pytest
 
-from shardkit.cli import make_parser
-from tests.sources.internals import FORMATS
+from shardkit.cli import main
+from tests.sources.exports import make
+from tests.sources.internals import FORMATS, open_source
 
 
 @pytest.mark.parametrize("name", FORMATS)
-def test_each_format_has_a_reader_and_is_a_choice(name):
+def test_each_format_has_a_reader_and_is_in_the_help(name, capsys):
     assert callable(FORMATS[name].load().read)
-    assert make_parser().parse_args(["write", "a", "b", "--format", name.upper()]).format == name
-
-
-def test_an_unknown_format_gets_the_list(capsys):
-    assert make_parser().parse_args(["write", "a", "b", "--format", "csv"]).format == "table"
     with pytest.raises(SystemExit):
-        make_parser().parse_args(["write", "a", "b", "--format", "kitti"])
-    assert "labelme" in capsys.readouterr().err
+        main(["write", "--help"])
+    assert name in capsys.readouterr().out.rpartition("--format NAME")[2].partition("--classes")[0]
+
+
+def test_a_table_may_be_named_by_its_ending(tmp_path):
+    root = make(tmp_path, "a.jpg", {"t.csv": "file,label\na.jpg,oak\n"})
+    assert open_source(root, format="CSV").classes == ["oak"]
+
+
+def test_an_unknown_format_gets_the_list(tmp_path, capsys):
+    assert main(["write", str(tmp_path / "in"), str(tmp_path / "out"), "--format", "kitti"]) == 1
+    assert ", ".join(FORMATS) in capsys.readouterr().err
 
 
 def test_listing_the_formats_loads_no_reader():
