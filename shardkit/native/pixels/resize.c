@@ -244,10 +244,14 @@ AVX2 static void blend_rows_avx2(Ring ring, int first, const int16_t *weights, i
 
 AVX2 static void mirror_row_avx2(const uint8_t *row, int count, int channels, uint8_t *out) {
     const __m128i reverse = _mm_setr_epi8(13, 14, 15, 10, 11, 12, 7, 8, 9, 4, 5, 6, 1, 2, 3, -1);
-    for (; channels == 3 && count > 5; count -= 5, out += 15) /* Five pixels a step; the sixth absorbs the spare byte. */
+    if (channels != 3) {
+        mirror_row(row, count, channels, out);
+        return;
+    }
+    for (; count > 5; count -= 5, out += 15) /* Five pixels a step; the sixth absorbs the spare byte. */
         _mm_storeu_si128((__m128i *)out,
                          _mm_shuffle_epi8(_mm_loadu_si128((const __m128i *)(row + 3 * count - 16)), reverse));
-    mirror_row(row, count, channels, out);
+    mirror_row(row, count, 3, out);
 }
 #endif
 
