@@ -23,6 +23,7 @@ ORDER = {
     "shardkit": "cli stats loader transforms device writer sources shards fields images storage native "
     "executors cores draws options errors",
     "shardkit.loader": "trial webloader epoch prefetch stages reader advice config report workers order",
+    "shardkit.sources": "open finish formats interpret collected options values files sample",
     "shardkit.shards": "dataset verify catalog cache locate foreign format",
     "shardkit.storage": "remote parallel lock local folder urls cancel",
 }
@@ -112,6 +113,14 @@ def test_writer_and_loader_never_import_each_other(edges):
     assert [edge for edge in edges if set(map(layer, edge)) == {"writer", "loader"}] == []
 
 
+def test_no_format_imports_another(edges):
+    package = "shardkit.sources.formats"
+    formats = {child(package, name) for name in MODULES} - {None, "detect"}
+    assert {"coco", "voc", "yolo"} <= formats
+    users = [edge for edge in edges if child(package, edge[0]) not in (None, "detect")]
+    assert [edge for edge in users if child(package, edge[1]) in formats] == []
+
+
 def test_stats_and_cli_touch_nothing_private_to_the_loader():
     def nodes(*layers):
         return [(name, node) for name in MODULES if layer(name) in layers for node in ast.walk(TREES[name])]
@@ -144,7 +153,7 @@ def test_every_module_has_a_docstring():
     assert [name for name, tree in TREES.items() if not ast.get_docstring(tree)] == []
 
 
-@pytest.mark.parametrize("value", public_objects())
+@pytest.mark.parametrize("value", list(public_objects()))
 def test_a_public_docstring_names_each_argument(value):
     assert value.__doc__
     if dataclasses.is_dataclass(value):
