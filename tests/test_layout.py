@@ -15,6 +15,7 @@ import pytest
 from PIL import Image
 
 import shardkit as sk
+from shardkit.loader.report import Report
 from shardkit.writer.summary import Summary
 
 PACKAGE = Path(sk.__file__).parent
@@ -77,7 +78,7 @@ def edges():
 
 def public_objects():
     """Every public function, class, method and property, with those of what `write` returns."""
-    for value in [*(getattr(sk, name) for name in sk.__all__), Summary]:
+    for value in [*(getattr(sk, name) for name in sk.__all__), Summary, Report]:
         yield pytest.param(value, id=value.__name__)
         for name, member in vars(value).items() if isinstance(value, type) else ():
             is_code = inspect.isroutine(member) or isinstance(member, property)

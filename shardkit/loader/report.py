@@ -14,16 +14,27 @@ _HELD_UP = 0.25  # the share of the loop's time spent waiting for reads, above w
 
 @dataclass(frozen=True)
 class Report:
-    """An account of a run so far. `print` it, or read its attributes."""
+    """An account of a run so far. `print` it, or read its attributes.
+
+    Attributes:
+        images: The images that the loop has taken.
+        images_per_second: The loop's rate, start-up aside.
+        waited: The share of the loop's time that it waited for batches.
+        bottleneck: "storage", "decode", "transform" or "transfer"; "model" if the loop hardly waited; None before
+            the second batch.
+        rates: The images a second that each stage could sustain. Idle stages are left out.
+        microseconds: Each phase's time an image.
+        skipped: The damaged samples that on_error="skip" left out.
+        advice: What might help the bottleneck.
+    """
 
     images: int
     images_per_second: float
-    waited: float  # the share of the loop's time that it waited for batches, start-up aside
-    # "storage", "decode", "transform" or "transfer"; "model" if the loop hardly waited; None until it is timed
+    waited: float
     bottleneck: str | None
-    rates: dict[str, float]  # the images a second that each stage could sustain; idle stages are left out
-    microseconds: dict[str, float]  # each phase's time an image
-    skipped: int  # damaged samples that on_error="skip" left out
+    rates: dict[str, float]
+    microseconds: dict[str, float]
+    skipped: int
     advice: list[str]
 
     def to_dict(self) -> dict[str, Any]:
