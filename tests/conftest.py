@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.extension import either_build, portable_build  # noqa: F401
 from tests.storage.fixtures import bucket, index_cache, proxy, s3_server  # noqa: F401
 from tests.writer.samples import make_photos
 
@@ -29,6 +30,17 @@ def photos(tmp_path):
 @pytest.fixture
 def dest(tmp_path):
     return tmp_path / "shards"
+
+
+@pytest.fixture
+def one_thread():
+    """torch as a worker runs it. With more threads it splits its sums, and rounds them another way."""
+    import torch
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
 
 
 def pytest_runtest_setup(item):

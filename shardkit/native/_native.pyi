@@ -3,11 +3,13 @@
 Arrays are C-contiguous. Every function that takes long releases the GIL.
 """
 
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from numpy.typing import NDArray
 
 _Buffer: TypeAlias = bytes | memoryview | NDArray[Any]
+_Pixels: TypeAlias = NDArray[Any]
 # Start, extent, resized, first, count: `extent` pixels from `start` are resized to `resized`, of which
 # `count` from `first` are wanted. Columns add whether to mirror before the resize, and after it.
 _Rows: TypeAlias = tuple[float, float, int, int, int]
@@ -60,6 +62,50 @@ def box_mean(
     /,
 ) -> None:
     """Write the means whose windows start in the blocks from `first` to `last`, of `kernel` rows each."""
+
+# The steps take uint8 arrays of shape (H, W, 1) or (H, W, 3), and an `out` that does not overlap `pixels`.
+def jitter(pixels: _Pixels, out: _Pixels, steps: Sequence[tuple[int, float]], /) -> None:
+    """Apply each (kind, factor) in order. The kinds 0 to 3 are brightness, contrast, saturation and hue."""
+
+def grayscale(pixels: _Pixels, out: _Pixels, /) -> None:
+    """Write the grey of RGB pixels to every channel of `out`."""
+
+def permute(pixels: _Pixels, out: _Pixels, order: Sequence[int], /) -> None:
+    """Channel i of `out` is channel `order[i]` of RGB pixels."""
+
+def interleave(planes: _Pixels, out: _Pixels, /) -> None:
+    """Copy (3, H, W) to (H, W, 3)."""
+
+def autocontrast(pixels: _Pixels, out: _Pixels, /) -> None: ...
+def equalize(pixels: _Pixels, out: _Pixels, /) -> None: ...
+def sharpness(pixels: _Pixels, out: _Pixels, factor: float, /) -> None: ...
+def gaussian_blur(
+    pixels: _Pixels, out: _Pixels, kernel_size: Sequence[int], sigma: Sequence[float], /
+) -> None:
+    """Both pairs are (x, y)."""
+
+def warp(
+    pixels: _Pixels,
+    out: _Pixels,
+    matrix: Sequence[float],
+    bilinear: bool,
+    fill: Sequence[float],
+    has_fill: bool,
+    fused_grid: bool,
+    /,
+) -> None:
+    """torchvision's affine warp. `fill` has three levels, and `out` may have any height and width."""
+
+def pillow_warp(
+    pixels: _Pixels, out: _Pixels, matrix: Sequence[float], bicubic: bool, fill: Sequence[int], /
+) -> None:
+    """Pillow's bilinear or bicubic affine transform. `fill` has three levels."""
+
+def pillow_blur(pixels: _Pixels, out: _Pixels, radius: Sequence[float], /) -> None:
+    """Pillow's Gaussian blur, with an (x, y) radius of at most 32."""
+
+def repack(pixels: _Pixels, out: _Pixels, /) -> None:
+    """Copy (H, W, 3) to (H, W, 4), as Pillow holds RGB, or back."""
 
 def has_avx2() -> bool:
     """Whether the AVX2 and FMA code runs on this processor."""

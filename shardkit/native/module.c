@@ -1,6 +1,6 @@
 /* The extension's Python functions, which _native.pyi documents. Each checks its buffers, then calls the C. */
-#define PY_SSIZE_T_CLEAN
-#include <Python.h>
+#include "bindings.h"
+
 #include <stdlib.h>
 
 #include "jpeg/seek.h"
@@ -9,21 +9,7 @@
 const char NO_MEMORY[] = "out of memory";
 static const char WRONG_SIZE[] = "a buffer's size does not match its shape";
 
-#define WITHOUT_GIL(statement) do { Py_BEGIN_ALLOW_THREADS statement; Py_END_ALLOW_THREADS } while (0)
-#define RELEASE(...) release((Py_buffer *[]){__VA_ARGS__, NULL})
-
-static void release(Py_buffer **buffers) {
-    for (; *buffers; buffers++) PyBuffer_Release(*buffers);
-}
-
 static Span span(const Py_buffer *buffer) { return (Span){buffer->buf, (size_t)buffer->len}; }
-
-static PyObject *fail(Error error) {
-    PyErr_SetString(error == NO_MEMORY ? PyExc_MemoryError : PyExc_ValueError, error);
-    return NULL;
-}
-
-static PyObject *to_none(Error error) { return error ? fail(error) : Py_NewRef(Py_None); }
 
 static PyObject *to_bytes(Error error, Bytes bytes) {
     PyObject *result = error ? fail(error) : PyBytes_FromStringAndSize((char *)bytes.data, (Py_ssize_t)bytes.size);
@@ -154,6 +140,18 @@ static PyMethodDef methods[] = {
     {"channel_sums", py_channel_sums, METH_VARARGS, NULL},
     {"augment", py_augment, METH_VARARGS, NULL},
     {"box_mean", py_box_mean, METH_VARARGS, NULL},
+    {"jitter", py_jitter, METH_VARARGS, NULL},
+    {"grayscale", py_grayscale, METH_VARARGS, NULL},
+    {"permute", py_permute, METH_VARARGS, NULL},
+    {"interleave", py_interleave, METH_VARARGS, NULL},
+    {"autocontrast", py_autocontrast, METH_VARARGS, NULL},
+    {"equalize", py_equalize, METH_VARARGS, NULL},
+    {"sharpness", py_sharpness, METH_VARARGS, NULL},
+    {"gaussian_blur", py_gaussian_blur, METH_VARARGS, NULL},
+    {"warp", py_warp, METH_VARARGS, NULL},
+    {"pillow_warp", py_pillow_warp, METH_VARARGS, NULL},
+    {"pillow_blur", py_pillow_blur, METH_VARARGS, NULL},
+    {"repack", py_repack, METH_VARARGS, NULL},
     {"has_avx2", py_has_avx2, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},
 };

@@ -1,0 +1,29 @@
+/* What the files that define Python functions share. Include it first, as Python.h must be. */
+#ifndef SHARDKIT_BINDINGS_H
+#define SHARDKIT_BINDINGS_H
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include "native.h"
+
+#define WITHOUT_GIL(statement) do { Py_BEGIN_ALLOW_THREADS statement; Py_END_ALLOW_THREADS } while (0)
+#define RELEASE(...) release((Py_buffer *[]){__VA_ARGS__, NULL})
+
+static inline void release(Py_buffer **buffers) {
+    for (; *buffers; buffers++) PyBuffer_Release(*buffers);
+}
+
+static inline PyObject *fail(Error error) {
+    PyErr_SetString(error == NO_MEMORY ? PyExc_MemoryError : PyExc_ValueError, error);
+    return NULL;
+}
+
+static inline PyObject *to_none(Error error) { return error ? fail(error) : Py_NewRef(Py_None); }
+
+/* In steps/bindings.c. */
+typedef PyObject *Binding(PyObject *module, PyObject *args);
+Binding py_jitter, py_grayscale, py_permute, py_interleave, py_autocontrast, py_equalize, py_sharpness,
+    py_gaussian_blur, py_warp, py_pillow_warp, py_pillow_blur, py_repack;
+
+#endif
