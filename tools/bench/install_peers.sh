@@ -23,6 +23,6 @@ python=$folder/bin/python
 echo "import site; site.addsitedir('$("$base" -c "$site")')" > "$("$python" -c "$site")/base.pth"
 
 "$python" -m pip install --upgrade pip setuptools wheel
-"$python" -m pip install boto3 litdata nvidia-dali-cuda130 psutil turboloader webdataset \
+"$python" -m pip install albumentations boto3 litdata nvidia-dali-cuda130 psutil pycocotools timm turboloader webdataset \
     assertpy fastargs numba opencv-python-headless pandas pytorch_pfn_extras terminaltables
 "$python" -m pip install --no-build-isolation --no-deps ffcv

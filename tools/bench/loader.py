@@ -22,7 +22,8 @@ from torchvision.transforms import v2
 import shardkit as sk
 from shardkit.draws import permutation
 from shardkit.loader.order import schedule as order
-from tools.bench.workloads import BATCH, WORKLOADS, find_jpegs, repeat
+from tools.bench.datasets import find_jpegs, repeat
+from tools.bench.workloads import BATCH, WORKLOADS
 
 IMAGES_A_BLOCK = 37  # ImageNet's 110 kB in 4 MiB
 

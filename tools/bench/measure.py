@@ -7,6 +7,7 @@ queued when one lap stops is exactly what is queued when the next starts.
 import contextlib
 import json
 import os
+import re
 import select
 import signal
 import statistics
@@ -27,7 +28,13 @@ Row = dict[str, Any]
 Counters = Callable[[], dict[str, float]]
 
 _PATIENCE = 600  # seconds, after which a contender is taken to hang
-_OFFLINE = {"AWS_EC2_METADATA_DISABLED": "true", "LITDATA_DISABLE_VERSION_CHECK": "1"}
+_RECIPE_PATIENCE = 120  # Its laps are a few batches, however large the dataset.
+_OFFLINE = {
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "LITDATA_DISABLE_VERSION_CHECK": "1",
+    "NO_ALBUMENTATIONS_UPDATE": "1",
+    "HF_HUB_OFFLINE": "1",
+}
 
 
 class ContenderError(Exception):
@@ -41,10 +48,8 @@ class Contender:
         self.memory = 0
         self.first_batch: float | None = None
         self._tree: list[psutil.Process] = []
-
-    def __enter__(self) -> "Contender":
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("AWS_")}
-        self._log = tempfile.TemporaryFile("w+", errors="replace")
+        self._log = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115, as `close` closes it
         self._process = psutil.Popen(
             [sys.executable, "-m", "tools.bench.contender", json.dumps(asdict(self.job))],
             cwd=Path(__file__).parents[2],
@@ -55,14 +60,13 @@ class Contender:
             bufsize=0,
             process_group=0,  # If this process is killed, the kernel hangs up on the frozen group.
         )
-        try:
-            self._answer()
-        except BaseException:
-            self.__exit__()
-            raise
-        return self
 
-    def __exit__(self, *error: object) -> None:
+    def wait_until_ready(self) -> None:
+        self._answer()
+
+    def close(self) -> None:
+        if self._log.closed:
+            return
         self._find_tree()
         self._signal(signal.SIGCONT)
         self._process.stdin.close()
@@ -74,7 +78,7 @@ class Contender:
         self._log.close()
 
     def warm_up(self) -> None:
-        """One epoch off the clock, which is where memory can be watched at no cost to the timings."""
+        """The shortest lap, off the clock, which is where memory can be watched at no cost to the timings."""
         self.first_batch = self._run(0, watch=self._note_memory)["first_batch"]
         self._note_memory()
 
@@ -101,7 +105,8 @@ class Contender:
         return row
 
     def _run(self, seconds: float, watch: Callable[[], None] | None = None) -> dict[str, Any]:
-        self._process.stdin.write(f"{seconds}\n".encode())
+        with contextlib.suppress(BrokenPipeError):  # It has died, which `_answer` reports.
+            self._process.stdin.write(f"{seconds}\n".encode())
         self._signal(signal.SIGCONT)
         answer = self._answer(watch)
         self._signal(signal.SIGSTOP)  # at once, for those already known: the search takes milliseconds
@@ -110,7 +115,7 @@ class Contender:
         return answer
 
     def _answer(self, watch: Callable[[], None] | None = None) -> dict[str, Any]:
-        deadline = time.monotonic() + _PATIENCE
+        deadline = time.monotonic() + (_RECIPE_PATIENCE if self.job.task == "recipe" else _PATIENCE)
         while self._process.poll() is None and time.monotonic() < deadline:
             if select.select([self._process.stdout], [], [], 0.5)[0]:
                 if line := self._process.stdout.readline():
@@ -148,27 +153,53 @@ class Contender:
         self.memory = max(self.memory, total * 1024)
 
 
+def failure(peer: str, error: ContenderError) -> Row:
+    """The row of a contender that failed. The whole message goes to stderr."""
+    print(error, file=sys.stderr)
+    raised = re.findall(r"^[\w.]*(?:Error|Exception): .*", str(error), re.MULTILINE)
+    return {"peer": peer, "failed": raised[-1] if raised else "it died or hung"}
+
+
 def race(
     jobs: dict[str, Job],
     rounds: int,
     seconds: float = 0,
     *,
     warm: bool = True,
+    keep_going: bool = False,
     before_lap: Callable[[Job], None] = lambda job: None,
     counters: Counters = dict,
 ) -> dict[str, Row]:
-    """Gives each job a warm-up epoch, then one lap a round, of whole epochs and at least `seconds`."""
+    """Gives each job a warm-up, then one lap a round of at least `seconds`.
+
+    With `keep_going`, a contender that fails gets a row that says so, and the others race on.
+    """
+    rows: dict[str, Row] = {}
+
+    def each(stage: str, step: Callable[[Contender], None]) -> None:
+        for name, contender in contenders.items():
+            if name in rows:
+                continue
+            if stage:
+                print(f"  {contender.job.task}, {contender.job.workload}, {stage}: {name}", file=sys.stderr)
+            try:
+                step(contender)
+            except ContenderError as error:
+                if not keep_going:
+                    raise
+                contender.close()
+                rows[name] = failure(contender.job.peer, error)
+
+    def lap(contender: Contender) -> None:
+        before_lap(contender.job)
+        contender.lap(seconds, counters)
+
     with contextlib.ExitStack() as stack:
-        contenders = {}
-        for name, job in jobs.items():
-            print(f"  {job.task}, {job.workload}: {name}", file=sys.stderr)
-            contenders[name] = stack.enter_context(Contender(job))
-            if warm:
-                contenders[name].warm_up()
-        for _ in range(rounds):
-            for name, contender in contenders.items():
-                if len(jobs) > 1:
-                    print(f"    lap: {name}", file=sys.stderr)
-                before_lap(contender.job)
-                contender.lap(seconds, counters)
-        return {name: contender.row() for name, contender in contenders.items()}
+        # They import torch side by side, and no clock starts until all have.
+        contenders = {name: stack.enter_context(contextlib.closing(Contender(jobs[name]))) for name in jobs}
+        each("", Contender.wait_until_ready)
+        if warm:
+            each("warm-up", Contender.warm_up)
+        for number in range(rounds):
+            each(f"lap {number + 1}", lap)
+        return {name: rows.get(name) or contender.row() for name, contender in contenders.items()}

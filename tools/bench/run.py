@@ -6,9 +6,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from tools.bench.datasets import cached, repeat, repeat_coco, small_crops
 from tools.bench.measure import Row, race
 from tools.bench.peers import PEERS
-from tools.bench.workloads import WORKLOADS, Job, cached, repeat
+from tools.bench.recipes import RECIPES
+from tools.bench.workloads import WORKLOADS, Job
 
 _TUNING_SAMPLES = 1536  # 24 batches, which most worker counts share equally
 
@@ -17,15 +19,19 @@ _TUNING_SAMPLES = 1536  # 24 batches, which most worker counts share equally
 class Run:
     photos: list[Path]
     frames: list[Path]
+    coco: list[Path]  # the instances file and the images' folder, or nothing
     work: Path
     peers: list[str]
     photo_samples: int
     frame_samples: int
+    cifar_samples: int
+    coco_samples: int
+    keep_shards: bool
     rounds: int
     seconds: float
     workers: int | None
     cores: int = field(default_factory=lambda: len(os.sched_getaffinity(0)))
-    _written: set[Path] = field(default_factory=set)
+    _written: set[str] = field(default_factory=set)
 
     def job(self, peer: str, workload: str, samples: int | None = None) -> Job:
         """A job that loads the workload with one worker a core."""
@@ -34,19 +40,36 @@ class Run:
         source = repeat(self.frames if work.frames else self.photos, samples, self.work)
         data = source.with_name(peer + "-raw" * work.raw)
         job = Job(peer, "load", workload, str(source), str(data), samples, self.workers or self.cores)
-        if peer == "shardkit":
+        return self._packed(job)
+
+    def recipe_job(self, peer: str, name: str) -> Job:
+        """A job that runs the recipe. Every contender gets the same number of workers."""
+        data = RECIPES[name].data
+        if data == "photos":
+            return replace(self.job(peer, "train"), task="recipe", workload=name)
+        if data == "cifar":
+            samples, source = self.cifar_samples, small_crops(self.photos, self.cifar_samples, self.work)
+        else:
+            samples, source = self.coco_samples, repeat_coco(*self.coco, self.coco_samples, self.work)
+        packed = str(source.with_name(peer))
+        return self._packed(
+            Job(peer, "recipe", name, str(source), packed, samples, self.workers or self.cores)
+        )
+
+    def _packed(self, job: Job) -> Job:
+        if job.peer == "shardkit":
             self.write_shards(job)
-        elif PEERS[peer].packs:
-            cached(data, lambda folder: self._write(job))
+        elif PEERS[job.peer].packs:
+            cached(Path(job.data), lambda folder: self._write(job))
         else:
             job = replace(job, data=job.source)
         return job
 
     def write_shards(self, job: Job, **options: Any) -> None:
-        """Once a run, and never from an earlier run: they must be what today's code writes."""
-        if Path(job.data) not in self._written:
-            self._write(replace(job, options=options))
-            self._written.add(Path(job.data))
+        """Once a run, so that they are what today's code writes, unless those of an earlier run may serve."""
+        again = not self.keep_shards and job.data not in self._written
+        cached(Path(job.data), lambda folder: self._write(replace(job, options=options)), again=again)
+        self._written.add(job.data)
 
     def tuned(self, peer: str, workload: str) -> Job:
         """The same job, with the number of workers that was fastest for this peer on `train`."""

@@ -2,15 +2,19 @@
 
 import os
 import tarfile
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 import psutil
 
-from tools.bench.measure import Row
+from tools.bench.datasets import with_boxes
+from tools.bench.measure import ContenderError, Row, failure
 from tools.bench.peers import PEERS
+from tools.bench.recipes import RECIPES
 from tools.bench.run import Run
-from tools.bench.workloads import WORKLOADS, Job, with_boxes
+from tools.bench.workloads import WORKLOADS, Job
 
 
 @dataclass
@@ -22,23 +26,50 @@ class Section:
 
 
 def against_peers(title: str, rows: dict[str, Row]) -> Section:
-    """Adds each row's ratio to the fastest peer."""
-    rates = [row["rate"] for row in rows.values() if row["peer"] != "shardkit"]
+    """Adds each row's ratio to the fastest peer that finished."""
+    finished = [row for row in rows.values() if "failed" not in row]
+    rates = [row["rate"] for row in finished if row["peer"] != "shardkit"]
     if rates:
-        for row in rows.values():
+        for row in finished:
             row["ratio"] = row["rate"] / max(rates)
     return Section(title, rows)
 
 
+def _compare(run: Run, title: str, makers: dict[str, tuple[str, Callable[[str], Job]]]) -> Section:
+    """Races contenders, each given as a peer and what makes its job. One that fails leaves the rest to run."""
+    jobs, rows = {}, {}
+    for name, (peer, make) in makers.items():
+        try:
+            jobs[name] = make(peer)
+        except ContenderError as error:
+            rows[name] = failure(peer, error)
+    rows |= run.race(jobs, keep_going=True)
+    section = against_peers(title, {name: rows[name] for name in makers})
+    for name, row in rows.items():
+        if row["peer"] == "imagefolder" and "rate" in row and "rate" in rows["shardkit"]:
+            section.figures[f"times {name}"] = rows["shardkit"]["rate"] / row["rate"]
+    return section
+
+
+def recipe(run: Run, name: str) -> Section:
+    peers = {PEERS[peer].title_in(name): peer for peer in run.peers if name in PEERS[peer].recipes}
+    make = partial(run.recipe_job, name=name)
+    makers = {title: (peer, make) for title, peer in {"shardkit": "shardkit", **peers}.items()}
+    section = _compare(run, RECIPES[name].title, makers)
+    for title, peer in peers.items():
+        if differs := PEERS[peer].recipes[name]:
+            section.rows[title]["differs"] = differs
+    return section
+
+
 def loading(run: Run, workload: str) -> Section:
     peers = [peer for peer in run.peers if workload in PEERS[peer].workloads]
-    jobs = {"shardkit": run.job("shardkit", workload)}
+    ours = partial(run.job, workload=workload)
+    makers = {"shardkit": ("shardkit", ours)}
     if workload == "frames":
-        jobs["shardkit, draft"] = replace(jobs["shardkit"], options={"draft": True})
-    jobs |= {PEERS[peer].title: run.tuned(peer, workload) for peer in peers}
-    section = against_peers(WORKLOADS[workload].title, run.race(jobs))
-    if theirs := section.rows.get("ImageFolder"):
-        section.figures["times ImageFolder"] = section.rows["shardkit"]["rate"] / theirs["rate"]
+        makers["shardkit, draft"] = ("shardkit", lambda peer: replace(ours(peer), options={"draft": True}))
+    makers |= {PEERS[peer].title: (peer, partial(run.tuned, workload=workload)) for peer in peers}
+    section = _compare(run, WORKLOADS[workload].title, makers)
     for peer in map(PEERS.__getitem__, peers):
         notes = [peer.note] if WORKLOADS[workload].raw else [peer.note, peer.jpeg_note]
         section.notes += [f"{peer.title} {note}." for note in notes if note]

@@ -8,6 +8,8 @@ from litdata.streaming import downloader
 from torchvision.transforms import v2
 
 from tools.bench.peers import Epoch
+from tools.bench.peers.batches import OwnTransform
+from tools.bench.recipes import RECIPES
 from tools.bench.workloads import BATCH, Job
 
 
@@ -43,3 +45,17 @@ def load(job: Job) -> Epoch:
         return loader
 
     return epoch
+
+
+def recipe(job: Job) -> Epoch:
+    own = OwnTransform(job)
+    dataset = litdata.StreamingDataset(
+        job.data,
+        shuffle=True,
+        drop_last=False,
+        transform=lambda sample: (own(sample["image"].permute(1, 2, 0).numpy()), sample["label"]),
+    )
+    loader = litdata.StreamingDataLoader(
+        dataset, batch_size=RECIPES[job.workload].batch, num_workers=job.workers, persistent_workers=True
+    )
+    return lambda: loader

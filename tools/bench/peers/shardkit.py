@@ -1,12 +1,20 @@
 """shardkit, through its public interface. torch is imported late because `write` does without it."""
 
+from collections.abc import Iterator
+from typing import Any
+
 import shardkit as sk
+from tools.bench.datasets import SmallCrops
 from tools.bench.peers import Epoch
+from tools.bench.recipes import RECIPES
 from tools.bench.workloads import BATCH, RAW_SIDE, Job
 
 
 def write(job: Job) -> None:
-    raw = {"resize": (RAW_SIDE, RAW_SIDE), "encoding": "raw"} if job.work.raw else {}
+    if job.workload == "cifar":
+        sk.write(SmallCrops(job.source), job.data, workers=job.workers, encoding="raw")
+        return
+    raw = {"resize": (RAW_SIDE, RAW_SIDE), "encoding": "raw"} if job.raw else {}
     sk.write(job.source, job.data, workers=job.workers, **raw, **job.options)
 
 
@@ -22,6 +30,27 @@ def load(job: Job) -> Epoch:
         **{"fields": ("image", "label"), **job.options},
     )
     return lambda: loader
+
+
+def recipe(job: Job) -> Epoch:
+    from tools.bench.transforms import TRANSFORMS
+
+    work = RECIPES[job.workload]
+    keys = work.target_keys if work.data == "coco" else ("label",)
+    loader = sk.WebLoader(
+        job.data,
+        work.batch,
+        shuffle=True,
+        fields=("image", *keys),
+        transform=TRANSFORMS[job.workload](),
+        num_workers=job.workers,
+    )
+
+    def with_targets() -> Iterator[Any]:
+        for images, *columns in loader:
+            yield images, [dict(zip(keys, values)) for values in zip(*columns)]
+
+    return with_targets if work.data == "coco" else lambda: loader
 
 
 def stats(job: Job) -> None:
