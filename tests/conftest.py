@@ -8,6 +8,7 @@ from tests.storage.fixtures import bucket, index_cache, proxy, s3_server  # noqa
 from tests.writer.samples import make_photos
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # Otherwise it asks a server for its newest version.
 
 SHARED = Path(os.environ.get("SHARDKIT_TEST_DATA") or Path(__file__).parents[2] / "shared" / "data")
 

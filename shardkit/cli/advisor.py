@@ -41,6 +41,7 @@ def diagnose(data: Data, seconds: float, **options: Any) -> tuple[dict[str, Any]
         "bottleneck": report.bottleneck,
         "rates": report.rates,
         "microseconds": report.microseconds,
+        "slowest_step": report.slowest_step,
         "advice": [{"change": change, "gain": gain} for change, gain in gains if gain >= _WORTH_IT],
     }
     return findings, loader.steps

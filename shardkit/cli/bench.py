@@ -52,6 +52,8 @@ def run(args: argparse.Namespace) -> None:
     for stage, rate in result["rates"].items():
         mark = "  <- the bottleneck" if stage == result["bottleneck"] else ""
         print(f"  {stage:<10}could sustain {rate:>11,.0f}{mark}")
+    if result["slowest_step"]:
+        print(f"\nThe slowest step in the workers is {printable(result['slowest_step'])}.")
     print(
         "\nWhat would help, measured on a sample:"
         if result["advice"]

@@ -1,12 +1,15 @@
 """A transform's trailing ToDtype and Normalize steps, folded into one fused pass."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from shardkit.device.fused import apply_fused
 from shardkit.device.ops import FLOATS, FULL_SCALE, FusedOps, check_channels, normalisation
 from shardkit.errors import OptionError
+from shardkit.images.unconverted import Unconverted
 
 
 class Conversion:
@@ -54,3 +57,19 @@ class Conversion:
                 continue
             fused.append(step)
         return unfused, fused_ops
+
+
+def describe_conversion(steps: Sequence[Any]) -> list[str]:
+    return [repr(s) if hasattr(s, "std") else f"ToDtype({s.dtype}, scale={s.scale})" for s in steps]
+
+
+def finish(unconverted: Unconverted, memory_format: torch.memory_format) -> torch.Tensor:
+    """The floats that a worker left to the device, with their rectangles erased."""
+    images, start = unconverted.images, 0
+    batch = images if images.ndim == 4 else images[None]
+    out = apply_fused(batch, unconverted.ops, None, memory_format)
+    assert isinstance(out, torch.Tensor)
+    for row, top, left, height, width, shape in unconverted.patches:
+        values = unconverted.values[start : (start := start + math.prod(shape))]
+        out[row, :, top : top + height, left : left + width] = values.view(shape)
+    return out if images.ndim == 4 else out[0]

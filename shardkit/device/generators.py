@@ -20,15 +20,25 @@ def seed_all(seed: int, generators: Sequence[torch.Generator] = (torch.default_g
     np.random.seed(seed >> 32)
 
 
+class Snapshot:
+    """The state of Python's, NumPy's and these of torch's generators."""
+
+    def __init__(self, generators: Sequence[torch.Generator] = (torch.default_generator,)) -> None:
+        self._torch = [(generator, generator.get_state()) for generator in generators]
+        self._python, self._numpy = random.getstate(), np.random.get_state()
+
+    def restore(self) -> None:
+        for generator, state in self._torch:
+            generator.set_state(state)
+        random.setstate(self._python)
+        np.random.set_state(self._numpy)
+
+
 @contextlib.contextmanager
 def restored(generators: Sequence[torch.Generator] = (torch.default_generator,)) -> Iterator[None]:
-    """Leaves Python's, NumPy's and these of torch's generators as it found them."""
-    saved = [generator.get_state() for generator in generators]
-    python, numpy = random.getstate(), np.random.get_state()
+    """Leaves the generators as it found them."""
+    snapshot = Snapshot(generators)
     try:
         yield
     finally:
-        for generator, state in zip(generators, saved):
-            generator.set_state(state)
-        random.setstate(python)
-        np.random.set_state(numpy)
+        snapshot.restore()

@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from shardkit.device.augment import Augment
-from shardkit.device.convert import Conversion
+from shardkit.device.convert import Conversion, describe_conversion, finish
 from shardkit.device.decode import decode_batch
 from shardkit.device.fused import apply_fused, describe_images
 from shardkit.device.generators import generators_for, restored, seed_all
@@ -21,7 +21,9 @@ from shardkit.device.transfer import checked_device, upload_all
 from shardkit.draws import hashes, uniforms
 from shardkit.errors import OptionError
 from shardkit.fields.kinds import Kind
+from shardkit.images.unconverted import Unconverted
 from shardkit.images.view import Encoded
+from shardkit.nested import map_leaves
 
 
 @dataclass
@@ -82,15 +84,14 @@ class DeviceStage:
         if self._augment:
             self._augment._check(channels, size)
 
-    def describe(self) -> list[str]:
+    def describe(self, deferred: Sequence[str] = ()) -> list[str]:
+        """`deferred` names the steps that the workers leave to this stage."""
         lines = []
         if self.device.type == "cuda":
             lines.append(f"copy to {self.device} through pinned memory, on a side stream")
         elif self.device.type != "cpu":
             lines.append(f"copy to {self.device}")
-        for step in self._tail.steps:
-            converts = not hasattr(step, "std")
-            lines.append(f"ToDtype({step.dtype}, scale={step.scale})" if converts else repr(step))
+        lines += [*describe_conversion(self._tail.steps), *deferred]
         if self._augment or self._hook is not None:
             shown = getattr(self._hook, "__name__", None) or repr(self._augment or self._hook)
             lines.append(" ".join(shown.split()))
@@ -178,6 +179,9 @@ class DeviceStage:
             batch["image"] = _each(
                 batch["image"], lambda views: self._views(views, pending.seed, next(numbers))
             )
+        for name, value in batch.items():
+            if name == "image" or isinstance(value, Unconverted):
+                batch[name] = _each(value, lambda images: finish(images, self._memory_format), Unconverted)
         for name, kind in self._fields.items():
             if kind is Kind.MASK and name in batch:
                 batch[name] = _each(batch[name], lambda m: m if m.is_floating_point() else m.long())
@@ -232,9 +236,5 @@ def _is_plain(images: Any) -> bool:
     return isinstance(images, torch.Tensor) and images.ndim == 4
 
 
-def _each(value: Any, function: Callable[[torch.Tensor], torch.Tensor]) -> Any:
-    if isinstance(value, dict):
-        return {key: _each(item, function) for key, item in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(_each(item, function) for item in value)
-    return function(value) if isinstance(value, torch.Tensor) else value
+def _each(value: Any, function: Callable[[Any], torch.Tensor], kind: type = torch.Tensor) -> Any:
+    return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, kind) else leaf, value)

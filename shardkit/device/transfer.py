@@ -1,5 +1,6 @@
 """Copies tensors to the device through pinned memory, without waiting for the device."""
 
+import dataclasses
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,8 @@ import torch
 from numpy.typing import NDArray
 
 from shardkit.errors import OptionError
+from shardkit.images.unconverted import Unconverted
+from shardkit.nested import CONTAINERS, items_of, rebuilt
 
 _SMALL = 1 << 16  # bytes; below this, a copy of its own costs more than the data
 
@@ -64,18 +67,19 @@ def upload_all(value: Any, device: torch.device, blocks: list[torch.Tensor]) -> 
     if isinstance(value, torch.Tensor):
         blocks.append(upload(value, device))
         return blocks[-1]
-    if isinstance(value, dict):
-        return {key: upload_all(item, device, blocks) for key, item in value.items()}
-    if type(value) not in (list, tuple):
-        if isinstance(value, tuple) and hasattr(value, "_make"):
-            return value._make(upload_all(item, device, blocks) for item in value)
+    if isinstance(value, Unconverted):
+        images, values = (upload_all(tensor, device, blocks) for tensor in (value.images, value.values))
+        return dataclasses.replace(value, images=images, values=values)
+    if not isinstance(value, CONTAINERS):
         return value
-    if len(value) > 1 and all(_is_small(item) and item.dtype == value[0].dtype for item in value):
-        flat = upload_all(torch.cat([item.reshape(-1) for item in value]), device, blocks)
+    items = items_of(value)
+    listed = type(value) in (list, tuple) and len(items) > 1
+    if listed and all(_is_small(item) and item.dtype == items[0].dtype for item in items):
+        flat = upload_all(torch.cat([item.reshape(-1) for item in items]), device, blocks)
         # Unlike split's views, these share no version counter, so autograd lets each be changed in place.
-        pieces = flat.unsafe_split_with_sizes([item.numel() for item in value])
-        return type(value)(piece.view(item.shape) for piece, item in zip(pieces, value))
-    return type(value)(upload_all(item, device, blocks) for item in value)
+        pieces = flat.unsafe_split_with_sizes([item.numel() for item in items])
+        return rebuilt(value, [piece.view(item.shape) for piece, item in zip(pieces, items)])
+    return rebuilt(value, [upload_all(item, device, blocks) for item in items])
 
 
 def _is_small(item: Any) -> bool:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from shardkit.fields.kinds import Kind
 from shardkit.images.pillow import UPRIGHT, turn_upright
-from shardkit.images.view import Moves, Padding
+from shardkit.images.view import Moves, Padding, UpsideDown, View
 
 Array = NDArray[Any]
 _X, _Y = range(2)
@@ -33,6 +33,9 @@ def move_boxes(boxes: Array, moves: Moves) -> Array:
         if isinstance(move, Padding):
             boxes = boxes + _corners(move.left, move.top)
             continue
+        if isinstance(move, UpsideDown):
+            boxes = _mirror_boxes(boxes, _Y, move.out_height)
+            continue
         boxes = clip_boxes(boxes - _corners(move.left, move.top), move.height, move.width)
         boxes = _mirror_boxes(boxes, _X, move.width) if move.mirror_before else boxes
         if move.resizes:
@@ -47,8 +50,8 @@ def move_boxes(boxes: Array, moves: Moves) -> Array:
 def move_masks(masks: Array, moves: Moves) -> Array:
     """Moves (..., H, W) ids. A resize takes the neighbour that torchvision takes."""
     for move in moves:
-        if isinstance(move, Padding):
-            masks = move.padded(masks, masks.ndim - 2)
+        if not isinstance(move, View):
+            masks = move.of_masks(masks)
             continue
         masks = masks[..., move.top : move.top + move.height, move.left : move.left + move.width]
         masks = masks[..., ::-1] if move.mirror_before else masks

@@ -2,15 +2,15 @@
 
 import functools
 from time import perf_counter
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from shardkit import native
 from shardkit.images import pillow
-from shardkit.images.codecs import Pixels, decode
+from shardkit.images.codecs import MODES, Pixels, decode
 from shardkit.images.jpeg import Buffer, decode_jpeg, splice
-from shardkit.images.view import View
+from shardkit.images.view import Moves, View
 
 # For each scale, the decoded pixels that a draft keeps for each output pixel along both axes. With fewer, the
 # decoder's own coarse filter shows through the resize, and the sharpest photos fall under 35 dB.
@@ -38,6 +38,7 @@ class Renderer:
 
     def __init__(self, mode: str, *, draft: bool, native_resize: bool, seconds: dict[str, float]) -> None:
         self._mode = mode
+        self.channels, self.dtype = MODES[mode]
         self._draft = draft and native.BUILT and mode != "I;16"
         self._native_resize = native_resize and native.BUILT and mode != "I;16"
         self._seconds = seconds  # Each phase adds its time to this.
@@ -56,6 +57,20 @@ class Renderer:
         part, top, left, bottom, right = splice(jpeg, seek, height, width, region)
         self._seconds["splice"] += perf_counter() - start
         return Piece(part, top, left, bottom - top, right - left, shrink, view, jpeg)
+
+    def render(self, source: Piece | Pixels, moves: Moves, out: Pixels) -> None:
+        """`source` is pixels, or the piece that was cut for the first move."""
+        for move in moves:
+            if not isinstance(move, View):
+                source = move.of_pixels(cast(Pixels, source))
+                continue
+            last = move is moves[-1]
+            target = out if last else np.empty((move.out_height, move.out_width, self.channels), self.dtype)
+            if isinstance(source, Piece):
+                self.from_piece(source, target)
+            else:
+                self.from_pixels(source, move, target)
+            source = target
 
     def from_piece(self, piece: Piece, out: Pixels) -> None:
         """Decode the piece, and write its view into `out`."""

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from shardkit.errors import OptionError
+
 _new = tuple.__new__  # Each sample makes several views, and the class's own constructor takes twice as long.
 
 
@@ -73,23 +75,84 @@ class View(NamedTuple):
         return max(int(low), 0), min(int(high), size)
 
 
+class Border(NamedTuple):
+    """What padding is made of."""
+
+    mode: str = "constant"  # or "edge", "reflect" or "symmetric", as NumPy has them
+    levels: tuple[int, ...] = (0,)  # one for all channels, or one each
+    mask_id: int = 0
+
+
 class Padding(NamedTuple):
-    """Black borders around an image, which then lies at (top, left)."""
+    """A border around an image, which then lies at (top, left)."""
 
     top: int
     left: int
     out_height: int
     out_width: int
+    border: Border = Border()
 
-    def padded(self, array: NDArray[Any], axis: int) -> NDArray[Any]:
-        """`axis` is the height's, and the width's follows it."""
-        widths = [(0, 0)] * array.ndim
-        widths[axis] = (self.top, self.out_height - self.top - array.shape[axis])
-        widths[axis + 1] = (self.left, self.out_width - self.left - array.shape[axis + 1])
-        return np.pad(array, widths)
+    def of_pixels(self, pixels: NDArray[Any]) -> NDArray[Any]:
+        height, width, channels = pixels.shape
+        bottom, right = self.top + height, self.left + width
+        if self.border.mode != "constant":
+            widths = (self.top, self.out_height - bottom), (self.left, self.out_width - right), (0, 0)
+            return np.pad(pixels, widths, self.border.mode)  # type: ignore[call-overload]
+        if len(levels := self.border.levels) not in (1, channels):
+            raise OptionError(f"fill has {len(levels)} values, and the image has {channels} channel(s).")
+        out = np.empty((self.out_height, self.out_width, channels), pixels.dtype)
+        out[0] = levels
+        out[1:] = out[0]
+        out[self.top : bottom, self.left : right] = pixels
+        return out
+
+    def of_masks(self, masks: NDArray[Any]) -> NDArray[Any]:
+        out = np.full((*masks.shape[:-2], self.out_height, self.out_width), self.border.mask_id, masks.dtype)
+        out[..., self.top : self.top + masks.shape[-2], self.left : self.left + masks.shape[-1]] = masks
+        return out
 
 
-Moves = list[View | Padding]  # It starts and ends with a view, and nearly always is just one.
+class UpsideDown(NamedTuple):
+    """A vertical flip."""
+
+    out_height: int
+    out_width: int
+
+    def of_pixels(self, pixels: NDArray[Any]) -> NDArray[Any]:
+        return pixels[::-1]
+
+    def of_masks(self, masks: NDArray[Any]) -> NDArray[Any]:
+        return masks[..., ::-1, :]
+
+
+Moves = list[View | Padding | UpsideDown]  # It starts and ends with a view, and nearly always is just one.
+
+
+def narrowed(moves: Moves) -> Moves:
+    """Moves that give the same pixels, with each crop taken before the flip or plain border that it follows."""
+    moves = list(moves)
+    for i in range(len(moves) - 2, 0, -1):
+        before, between, after = moves[i - 1 : i + 2]
+        if not isinstance(before, View) or not isinstance(after, View):
+            continue
+        top, left, height, width = after[:4]
+        if isinstance(between, UpsideDown):
+            before = before.cropped(between.out_height - top - height, left, height, width)
+            between = UpsideDown(height, width)
+        elif isinstance(between, Padding) and between.border.mode == "constant":
+            y, x = max(top - between.top, 0), max(left - between.left, 0)
+            rows = min(top + height - between.top, before.out_height) - y
+            columns = min(left + width - between.left, before.out_width) - x
+            if rows <= 0 or columns <= 0:  # The crop holds nothing but border.
+                continue
+            before = before.cropped(y, x, rows, columns)
+            between = Padding(
+                max(between.top - top, 0), max(between.left - left, 0), height, width, between.border
+            )
+        else:
+            continue
+        moves[i - 1 : i + 2] = before, between, after._replace(top=0, left=0)
+    return moves
 
 
 class Encoded(NamedTuple):

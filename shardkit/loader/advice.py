@@ -8,7 +8,7 @@ from shardkit.images.render import draft_factor
 from shardkit.images.view import View
 from shardkit.loader.config import Setup
 from shardkit.shards.format.manifest import ImageSummary
-from shardkit.transforms.crops import Flip, RandomResizedCrop, Resize
+from shardkit.transforms.crops import FLIPS, RandomResizedCrop, Resize
 
 REPACK = "shardkit write DATA DEST (gives the JPEGs seek indexes)"
 _WORTH_SHRINKING = 1.2
@@ -27,7 +27,7 @@ def remedies(setup: Setup) -> Iterator[Remedy]:
         return
     images, spec = _images(setup), setup.spec
     encoding, (height, width) = max(images.encodings, key=images.encodings.__getitem__), _usual_size(images)
-    first = next((step for step in spec.steps if not isinstance(step, Flip)), None)
+    first = next((step for step in spec.steps if not isinstance(step, FLIPS)), None)
     resize: dict[str, Any] = {}
     # A plain crop is of pixels at their stored scale, which a smaller image would change.
     if isinstance(first, Resize | RandomResizedCrop) and first.size:

@@ -7,6 +7,8 @@ from typing import Any
 import cloudpickle
 import torch
 
+from shardkit.device.augment import Augment
+from shardkit.device.convert import describe_conversion
 from shardkit.device.stage import DeviceStage
 from shardkit.errors import OptionError, printable, warn
 from shardkit.fields.kinds import Kind
@@ -18,7 +20,7 @@ from shardkit.native import warn_if_missing
 from shardkit.options import one_of
 from shardkit.shards.catalog import Catalog
 from shardkit.transforms.classic import name_of
-from shardkit.transforms.crops import Flip, RandomResizedCrop, Resize
+from shardkit.transforms.crops import FLIPS, RandomResizedCrop, Resize
 from shardkit.transforms.per_sample import UserSteps
 from shardkit.transforms.split import split
 
@@ -62,10 +64,13 @@ class Setup:
         gives = self._with_needs(self.fields) if self.fields else None
         reads = {n: kind for n, kind in catalog.fields.items() if gives is None or per_sample or n in gives}
         annotated = any(kind.geometric for kind in reads.values())
-        self.plan = plan = split(config.transform, annotated=annotated, wide=config.mode == "I;16")
+        defers = not per_sample and not isinstance(config.augment, Augment)  # Those two need finished floats.
+        self.plan = plan = split(
+            config.transform, annotated=annotated, wide=config.mode == "I;16", defers=defers
+        )
         if annotated and plan.worker:
             reads["image"] = Kind.IMAGE
-        transformed = "image" in reads and (bool(plan.worker) or per_sample)
+        transformed = "image" in reads and bool(plan.worker or plan.erasing or per_sample)
         if config.decode == "device" and (transformed or config.mode != "RGB" or config.draft):
             raise OptionError(
                 'With decode="device" workers never see pixels, so it works only in RGB, with no draft, no '
@@ -77,9 +82,12 @@ class Setup:
         self.stage = DeviceStage(
             device=config.device,
             memory_format=config.memory_format,
-            tail=plan.tail,
+            tail=[] if plan.erasing else plan.tail,
             augment=config.augment,
             fields=reads,
+        )
+        user_steps = (
+            UserSteps(plan, config.sample_transform, reads, may_defer=defers) if transformed else None
         )
         largest = max(part.images.largest for part in catalog.parts)
         self.spec = WorkerSpec(
@@ -88,7 +96,7 @@ class Setup:
             reads=reads,
             gives=gives,
             steps=plan.decoder,
-            user_steps=UserSteps(plan.worker, config.sample_transform, reads) if transformed else None,
+            user_steps=user_steps,
             output=Transformed if transformed else self._output(),
             mode=config.mode,
             stack=bool(plan.size) if config.for_stats else plan.fixes_size or "boxes" not in catalog.fields,
@@ -110,7 +118,7 @@ class Setup:
         """Refuse mixed sizes at the first batch, and not at whichever one happens to mix them."""
         spec, parts = self.spec, self.catalog.parts
         sizes = {size for part in parts for size in (part.images.smallest, part.images.largest)} - {(0, 0)}
-        unchanged = spec.user_steps is None and all(isinstance(step, Flip) for step in spec.steps)
+        unchanged = spec.user_steps is None and all(isinstance(step, FLIPS) for step in spec.steps)
         stacks = spec.stack and any(kind in (Kind.IMAGE, Kind.MASK) for kind in spec.reads.values())
         if batch_size > 1 and stacks and unchanged and len(sizes) > 1:
             (low_h, *_, high_h), (low_w, *_, high_w) = (sorted(sides) for sides in zip(*sizes))
@@ -150,11 +158,11 @@ class Setup:
     def describe(self) -> list[str]:
         plan, spec = self.plan, self.spec
         decoder = plan.decoder_names + ["draft"] * spec.draft
-        worker = [name_of(step) for step in plan.worker] + ["sample_transform"] * bool(
-            self.config.sample_transform
-        )
+        worker = spec.user_steps.describe(MODES[spec.mode][0]) if spec.user_steps else []
+        worker += ["sample_transform"] * bool(self.config.sample_transform)
+        ending = [*describe_conversion(plan.tail), *map(name_of, plan.erasing)] if plan.erasing else []
         decodes = "decoder (on the device)" if self.config.decode == "device" else "decoder"
-        stages = {decodes: decoder, "worker": worker, "batch": self.stage.describe()}
+        stages = {decodes: decoder, "worker": worker, "batch": self.stage.describe(ending)}
         lines = [f"{where}: {', '.join(steps) or '-'}" for where, steps in stages.items()]
         return lines + plan.explain_blocker()
 

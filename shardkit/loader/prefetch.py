@@ -37,6 +37,7 @@ class Prefetcher:
         self._stages: Stages | None = None
         self._stream: _Stream | None = None
         self._at: Hashable = None
+        self._noticed: set[str] = set()
         self._lock = threading.RLock()  # Another thread may close it.
 
     @property
@@ -64,6 +65,10 @@ class Prefetcher:
                 self.close()  # A worker may be stuck, and the program may be about to end.
                 raise
             self._at = following
+        for notice in decoded.notices:
+            if notice not in self._noticed:
+                self._noticed.add(notice)
+                warn(notice)
         for error in decoded.skipped:
             self.meter.skipped += 1
             count = self.meter.skipped

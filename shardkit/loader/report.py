@@ -36,6 +36,7 @@ class Report:
     microseconds: dict[str, float]
     skipped: int
     advice: list[str]
+    slowest_step: str | None = None  # of those that workers run, by name
 
     def to_dict(self) -> dict[str, Any]:
         """The attributes, as plain JSON values."""
@@ -52,6 +53,8 @@ class Report:
                 for stage, rate in self.rates.items()
             ),
         ]
+        if self.slowest_step:
+            lines.append(f"The slowest step in the workers is {self.slowest_step}.")
         if self.skipped:
             lines.append(f"{self.skipped:,} damaged samples were skipped.")
         return "\n".join([*lines, *self.advice])
@@ -65,6 +68,7 @@ class Meter:
         self.skipped = 0
         self._seconds: dict[str, float] = defaultdict(float)
         self._images: dict[str, int] = defaultdict(int)
+        self._steps: dict[str, float] = defaultdict(float)
         self._reads = 0
         self._reading_since = 0.0
         self._lock = threading.Lock()
@@ -89,7 +93,12 @@ class Meter:
             self._seconds[phase] += spent
             self._images[phase] += images
 
+    def add_steps(self, seconds: Mapping[str, float]) -> None:
+        for step, spent in seconds.items():
+            self._steps[step] += spent
+
     def reset(self) -> None:
+        self._steps.clear()
         self._seconds.clear()
         self._images.clear()
 
@@ -98,6 +107,7 @@ class Meter:
         each = defaultdict(
             float, {p: s / n for p, s in dict(self._seconds).items() if (n := self._images[p])}
         )
+        steps = dict(self._steps)
         in_worker = ("checksum", "splice", "decode", "resize", "transform")
         each["other"] = max(each["total"] - sum(each[phase] for phase in in_worker), 0)
         cost = {
@@ -127,4 +137,5 @@ class Meter:
             microseconds={phase: 1e6 * each[phase] for phase in ("read", *in_worker, "other", "transfer")},
             skipped=self.skipped,
             advice=advice[bottleneck] if loop else [],
+            slowest_step=max(steps, key=steps.__getitem__, default=None),
         )

@@ -17,6 +17,7 @@ from shardkit.device.stage import Pending
 from shardkit.draws import hashes
 from shardkit.errors import DamageError, OptionError, ShardkitError
 from shardkit.images.codecs import MODES
+from shardkit.images.unconverted import Unconverted
 from shardkit.loader.config import Setup
 from shardkit.loader.reader import BatchRequest, Reader
 from shardkit.loader.report import Meter
@@ -26,6 +27,7 @@ from shardkit.loader.workers.messages import TASK_ROW, Result, Task
 from shardkit.loader.workers.pool import Pool
 from shardkit.loader.workers.process import run_task
 from shardkit.loader.workers.shared_memory import Arena, Bytes, Mapping
+from shardkit.nested import items_of, rebuilt
 
 _inline_user_steps = (
     threading.RLock()
@@ -48,6 +50,7 @@ class Decoded:
     pending: Pending
     images: int
     skipped: list[DamageError]
+    notices: list[str]
 
 
 class Stages:
@@ -109,6 +112,7 @@ class Stages:
                 self._sample_bytes, result.slot_size * 5 // 4 // max(len(request.rows), 1)
             )
         self.meter.add(result.seconds, len(samples))
+        self.meter.add_steps(result.step_seconds)
         start = perf_counter()
         batch = to_tensors(result.batch, self.setup.spec.reads, decoding.slot)
         if self.setup.spec.skip and self.setup.spec.user_steps is not None:
@@ -121,7 +125,7 @@ class Stages:
         seeds = hashes(self.setup.spec.seed, request.epoch, "augment", samples) if stage.augments else None
         pending = stage.send(batch, seeds)
         self.meter.add({"transfer": perf_counter() - start}, len(samples))
-        return Decoded(pending, len(samples), skipped)
+        return Decoded(pending, len(samples), skipped, result.notices)
 
     def close(self) -> None:
         if self.pool is not None:
@@ -139,6 +143,13 @@ class Stages:
 
 
 def _emptied(value: Any) -> Any:
+    """A field of a batch, with no samples in it."""
     if isinstance(value, torch.Tensor):
         return value.new_empty((0, *value.shape[1:]))
-    return [_emptied(view) for view in value if isinstance(view, torch.Tensor) and view.ndim == 4]
+    if isinstance(value, Unconverted):
+        return Unconverted(_emptied(value.images), value.ops)
+    if hasattr(value, "keys"):
+        return rebuilt(value, [_emptied(item) for item in items_of(value)])
+    return [
+        _emptied(view) for view in value if isinstance(view, Unconverted) or getattr(view, "ndim", 0) == 4
+    ]

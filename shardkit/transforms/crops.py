@@ -3,12 +3,13 @@
 Each draws its parameters as torchvision does, from uniform numbers that it is given, and narrows a view.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from shardkit.errors import OptionError
-from shardkit.images.view import Moves, Padding, View
+from shardkit.images.view import Border, Moves, Padding, UpsideDown, View
 
 
 @dataclass(frozen=True)
@@ -49,11 +50,51 @@ class CenterCrop:
 
 
 @dataclass(frozen=True)
+class Crop:
+    top: int
+    left: int
+    height: int
+    width: int
+    draws = 0
+
+    def apply(self, moves: Moves, view: View, uniform: Sequence[float]) -> View:
+        return view.cropped(self.top, self.left, self.height, self.width)
+
+
+@dataclass(frozen=True)
+class Pad:
+    left: int
+    right: int
+    top: int
+    bottom: int
+    border: Border
+    draws = 0
+
+    def apply(self, moves: Moves, view: View, uniform: Sequence[float]) -> View:
+        return self.widened(moves, view, 0, 0)
+
+    def widened(self, moves: Moves, view: View, rows: int, columns: int) -> View:
+        """With this many more rows above and below, and columns on each side."""
+        height = view.out_height + self.top + self.bottom + 2 * rows
+        width = view.out_width + self.left + self.right + 2 * columns
+        if (height, width) == (view.out_height, view.out_width):
+            return view
+        moves += [view, Padding(self.top + rows, self.left + columns, height, width, self.border)]
+        return View.whole(height, width)
+
+
+@dataclass(frozen=True)
 class RandomCrop:
     size: tuple[int, int]
+    pad: Pad | None = None
+    pad_if_needed: bool = False
     draws = 2
 
     def apply(self, moves: Moves, view: View, uniform: Sequence[float]) -> View:
+        if (pad := self.pad) is not None:
+            rows = max(self.size[0] - view.out_height - pad.top - pad.bottom, 0) * self.pad_if_needed
+            columns = max(self.size[1] - view.out_width - pad.left - pad.right, 0) * self.pad_if_needed
+            view = pad.widened(moves, view, rows, columns)
         if self.size[0] > view.out_height or self.size[1] > view.out_width:
             raise OptionError(
                 f"RandomCrop takes {self.size[0]}x{self.size[1]} from an image of {view.out_height}x"
@@ -67,11 +108,15 @@ class RandomResizedCrop:
     size: tuple[int, int]
     scale: tuple[float, float]
     ratio: tuple[float, float]
-    bicubic: bool
-    draws = 22
+    bicubic: bool | None  # None tosses a coin for each image, as timm's "random" does.
+
+    @functools.cached_property
+    def draws(self) -> int:
+        return 22 + (self.bicubic is None)
 
     def apply(self, moves: Moves, view: View, uniform: Sequence[float]) -> View:
-        return _resize(moves, self._crop(view, uniform), *self.size, self.bicubic)
+        bicubic = uniform[22] < 0.5 if self.bicubic is None else self.bicubic
+        return _resize(moves, self._crop(view, uniform), *self.size, bicubic)
 
     def _crop(self, view: View, uniform: Sequence[float]) -> View:
         full_height, full_width = view.out_height, view.out_width
@@ -99,7 +144,20 @@ class Flip:
         return view.mirrored() if uniform[0] < self.probability else view
 
 
-Step = Resize | CenterCrop | RandomCrop | RandomResizedCrop | Flip
+@dataclass(frozen=True)
+class VerticalFlip:
+    probability: float
+    draws = 1
+
+    def apply(self, moves: Moves, view: View, uniform: Sequence[float]) -> View:
+        if uniform[0] >= self.probability:
+            return view
+        moves += [view, UpsideDown(view.out_height, view.out_width)]
+        return View.whole(view.out_height, view.out_width)
+
+
+Step = Resize | CenterCrop | Crop | Pad | RandomCrop | RandomResizedCrop | Flip | VerticalFlip
+FLIPS = (Flip, VerticalFlip)  # the steps that keep every pixel
 
 
 def fold(steps: Sequence[Step], height: int, width: int, uniform: Sequence[float]) -> Moves:

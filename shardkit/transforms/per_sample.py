@@ -1,196 +1,187 @@
 """Runs the user's steps on each sample. Only a worker that has some imports this, and torch with it."""
 
 import contextlib
-import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import copy
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from time import perf_counter
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
-from PIL import Image
-from torchvision import tv_tensors
 from torchvision.transforms import v2
 
-from shardkit.device.generators import seed_all
+from shardkit.device.generators import Snapshot, restored, seed_all
 from shardkit.errors import OptionError
 from shardkit.fields.kinds import Kind
-from shardkit.fields.objects import keep_objects, settle_objects
-from shardkit.transforms.classic import children, name_of, with_children
+from shardkit.fields.objects import settle_objects
+from shardkit.images.source import Source
+from shardkit.transforms import held, trial
+from shardkit.transforms.albumentations import Albumentations, is_albumentations
+from shardkit.transforms.classic import children, interpolation_of, is_torchvision_v2, name_of, with_children
+from shardkit.transforms.ending import Ending
+from shardkit.transforms.foreign import Foreign, Surroundings
+from shardkit.transforms.forms import Form, Work, as_tensors, from_pixels, in_form, size_of, to_tensor
+from shardkit.transforms.split import Plan, fixes_size
+from shardkit.transforms.steps import Annotations, ColorJitter, Sanitize, Step, ToDtype, V2Step, blame
 
 Sample = dict[str, Any]
+_SPECIAL: dict[type, type[Step]] = {
+    v2.ToDtype: ToDtype,
+    v2.ColorJitter: ColorJitter,
+    v2.SanitizeBoundingBoxes: Sanitize,
+}
+_WARPS_ON_TENSORS = (None, "nearest", "nearest-exact", "bilinear")
+
+
+def compile_steps(
+    steps: Sequence[Any], annotations: Annotations, *, same_size: bool = False, may_defer: bool = False
+) -> list[Step]:
+    """`same_size` says that all images start at one size, and `may_defer` that the result goes into a batch."""
+    inner = functools.partial(compile_steps, annotations=annotations)
+
+    def compiled(step: Any, around: Surroundings) -> Step:
+        if children(step):
+            nested = Surroundings([], around.same_size and fixes_size([step], True), False)
+            return _Container(step, annotations, lambda child: compiled(child, nested))
+        if is_albumentations(step):
+            return Albumentations(step, annotations)
+        if isinstance(step, v2.SanitizeBoundingBoxes):
+            return Sanitize(step, annotations)
+        how = interpolation_of(step) if is_torchvision_v2(step) else "unknown"
+        if how in _WARPS_ON_TENSORS or (how == "bicubic" and hasattr(step, "antialias")):
+            return _SPECIAL.get(type(step), V2Step)(step, annotations)
+        return Foreign(step, annotations, around, inner)
+
+    return [
+        compiled(
+            step, Surroundings(list(steps[i + 1 :]), fixes_size(steps[:i], same_size), last and may_defer)
+        )
+        for i, step in enumerate(steps)
+        for last in [i + 1 == len(steps)]
+    ]
+
+
+class _Container(Step):
+    """`RandomApply` and its like draw as they always do, and pass the sample to the steps that they pick."""
+
+    def __init__(self, step: Any, annotations: Annotations, compile_child: Callable[[Any], Step]) -> None:
+        super().__init__(with_children(step, compile_child), annotations)
+
+    def run(self, work: Work) -> None:
+        self._step.forward(work)
+
+    def describe(self) -> str:
+        return f"{self.name}({', '.join(child.describe() for child in self._step.transforms)})"
 
 
 class UserSteps:
+    """The worker's part of a transform, and `sample_transform`."""
+
     def __init__(
         self,
-        steps: Sequence[Any],
+        plan: Plan,
         sample_transform: Callable[[Sample], Sample] | None,
         fields: Mapping[str, Kind],
+        *,
+        may_defer: bool,
     ) -> None:
-        self._moved = [name for name, kind in fields.items() if kind.geometric]
-        self._per_object = [name for name, kind in fields.items() if kind.per_object]
-        self._steps = [(name_of(step), self._adapt(step)) for step in steps]
-        self._sample_transform = sample_transform
+        self._plan, self._sample_transform, self._annotations = plan, sample_transform, Annotations.of(fields)
+        self._may_defer = may_defer and not (plan.tail or plan.erasing or sample_transform)
+        first = plan.worker[0] if plan.worker and not plan.decoder and not self._annotations.moved else None
+        # Whether the image should come as a `Source`, since a user's class may hold its crops.
+        self.takes_source = first is not None and held.swapped(first, _mark_pipelines) is not first
+        self.notices: list[str] = []
+        self._renames = False
 
-    def __call__(self, sample: Sample, seed: int) -> Sample:
-        """Takes NumPy arrays, the image as (H, W, C), and gives tensors."""
+    def __getstate__(self) -> dict[str, Any]:
+        """Each worker compiles the steps for itself."""
+        return {name: value for name, value in vars(self).items() if name not in ("_steps", "_ending")}
+
+    def __call__(
+        self, sample: Sample, seed: int, seconds: dict[str, float], clock: Callable[[], float]
+    ) -> Sample:
+        """Takes NumPy arrays, the image as (H, W, C), and gives tensors. `seconds` gains each step's time."""
         seed_all(seed)
-        sample = {name: _to_tensor(value) for name, value in sample.items()}
-        sample["image"] = sample["image"].permute(2, 0, 1)
-        for name, step in self._steps:
-            with _blamed(f"The transform step {name}"):
-                sample = step(_Whole(sample)).sample
-        sample["image"] = as_image(sample["image"])
-        if self._per_object:  # Boxes that sample_transform returns are the user's, in whatever format.
-            settle_objects(sample, self._per_object, *_size(sample["image"]))
+        image = sample["image"]
+        work = Work(image if isinstance(image, Source) else from_pixels(image), notices=self.notices)
+        work.sample, work.free = {name: to_tensor(value) for name, value in sample.items()}, self._plan.free
+        for step in self._steps:
+            start = clock()
+            step(work)
+            seconds[step.name] = seconds.get(step.name, 0.0) + clock() - start
+        sample = work.sample
+        sample["image"] = image = as_tensors(in_form(work.image, Form.TENSOR) if work.free else work.image)
+        if self._annotations.per_object:  # Boxes that sample_transform returns are the user's, in any format.
+            settle_objects(sample, self._annotations.per_object, *size_of(image))
             sample["boxes"] = torch.from_numpy(sample["boxes"])
+        if self._plan.erasing:
+            sample["image"] = self._ended(image, defer=True)
         if self._sample_transform is not None:
-            with _blamed("sample_transform"):
-                sample = self._sample_transform(sample)
-            if not isinstance(sample, Mapping):
-                raise OptionError(
-                    f"sample_transform must return the sample's dict, not {type(sample).__name__}."
-                )
-            sample = {name: as_image(value) if name == "image" else value for name, value in sample.items()}
+            start = clock()
+            sample = self._transform_sample(sample)
+            seconds["sample_transform"] = seconds.get("sample_transform", 0.0) + clock() - start
         return sample
 
-    def _adapt(self, step: Any) -> Callable[["_Whole"], "_Whole"]:
-        if children(step):  # A container passes whatever it is given on to the steps that it picks.
-            adapted: Callable[[_Whole], _Whole] = with_children(step, self._adapt)
-            return adapted
-        if isinstance(step, v2.SanitizeBoundingBoxes):
-            return _Sanitize(step, self._per_object)
-        moves_all = isinstance(step, v2.Transform) and not isinstance(step, v2.Lambda | v2.ToPILImage)
-        return _V2Step(step, self._moved) if moves_all else _ImageStep(step, bool(self._moved))
+    def describe(self, channels: int) -> list[str]:
+        """Each step with its form, as a copy of them settles it for a made-up image."""
+        steps = UserSteps.__new__(UserSteps)
+        vars(steps).update(self.__getstate__(), _sample_transform=None, notices=[])
+        with contextlib.suppress(Exception):
+            steps._plan = copy.deepcopy(self._plan)
+        pixels = np.zeros((*(self._plan.decoded_size or trial.SIZE), channels), np.uint8)
+        for seed in range(8 * any(map(children, self._plan.worker)) + 1):  # to reach the steps in containers
+            with restored(), contextlib.suppress(Exception):
+                steps({"image": Source.of(pixels) if self.takes_source else pixels}, seed, {}, perf_counter)
+        return [step.describe() for step in steps._steps]
 
-
-class _Whole:
-    """Hides a sample from v2's containers, which would look inside a dict."""
-
-    def __init__(self, sample: Sample) -> None:
-        self.sample = sample
-
-
-class _V2Step:
-    def __init__(self, step: Any, moved: list[str]) -> None:
-        self._step, self._moved = step, moved
-
-    def __call__(self, whole: _Whole) -> _Whole:
-        sample, step = whole.sample, self._step
-        image = sample["image"]
-        if isinstance(image, np.ndarray) or type(step) is v2.ToDtype:
-            image = as_image(image)
-        image = _marked(image)
-        if not self._moved:
-            sample["image"] = _plain(step(image))
-            return whole
-        inputs = {"image": image}
-        for name in self._moved:
-            inputs[name] = _boxes(sample) if name == "boxes" else tv_tensors.Mask(sample[name])
-        sample.update({name: _plain(value) for name, value in step(inputs).items()})
-        return whole
-
-
-class _Sanitize:
-    """SanitizeBoundingBoxes would drop a box's label and leave its other values."""
-
-    def __init__(self, step: Any, per_object: list[str]) -> None:
-        self._step, self._per_object = step, per_object
-
-    def __call__(self, whole: _Whole) -> _Whole:
-        if "boxes" in whole.sample:
-            limits = {name: getattr(self._step, name) for name in ("min_size", "min_area")}
-            _, keep = v2.functional.sanitize_bounding_boxes(_boxes(whole.sample), **limits)
-            keep_objects(whole.sample, self._per_object, keep.numpy())
-        return whole
-
-
-class _ImageStep:
-    def __init__(self, step: Any, annotated: bool) -> None:
-        self._step, self._annotated = step, annotated
-
-    def __call__(self, whole: _Whole) -> _Whole:
-        given = whole.sample["image"]
-        before = _size(given)
-        whole.sample["image"] = image = self._step(given)
-        if isinstance(given, torch.Tensor) and isinstance(image, np.ndarray) and _channels_first(image):
-            raise OptionError(f"it returned an array of shape {image.shape}, and arrays must be (H, W, C)")
-        if image is None:
-            raise OptionError("it returned None, and must return the image")
-        if self._annotated and _size(image) != before:
-            raise OptionError(
-                f"it turned a {before} image into {_size(image)} and left its boxes and masks behind. "
-                "Use a v2 step, or move them all in sample_transform."
-            )
-        return whole
-
-
-def as_image(image: Any) -> Any:
-    """What a step returned, as a (C, H, W) tensor or a sequence of them."""
-    if isinstance(image, np.ndarray):  # These are (H, W, C) or (H, W) by convention.
-        return _to_tensor(np.atleast_3d(image)).permute(2, 0, 1)
-    if isinstance(image, Image.Image):
-        return v2.functional.pil_to_tensor(image)
-    if isinstance(image, list | tuple):
-        return [as_image(view) for view in image]
-    if not isinstance(image, torch.Tensor):
-        raise OptionError(
-            f"The image became a {type(image).__name__}. A transform must return a tensor, an array, a Pillow "
-            "image or a list of those; use sample_transform to return more."
+    @functools.cached_property
+    def _steps(self) -> list[Step]:
+        same_size = self._plan.decoded_size is not None
+        return compile_steps(
+            self._plan.worker, self._annotations, same_size=same_size, may_defer=self._may_defer
         )
-    return _plain(image)
+
+    @functools.cached_property
+    def _ending(self) -> tuple[Ending, list[Step]]:
+        ending = Ending(self._plan.tail, self._plan.erasing)
+        return ending, compile_steps(ending.steps, Annotations())
+
+    def _ended(self, image: Any, *, defer: bool) -> Any:
+        ending, steps = self._ending
+        if defer and (deferred := ending.deferred(image)) is not None:
+            return deferred
+        work = Work(image, free=False)
+        for step in steps:
+            step(work)
+        return work.image
+
+    def _transform_sample(self, sample: Sample) -> Sample:
+        """The device converts the field "image". If `sample_transform` returns none, it is converted here."""
+        image, ends = sample["image"], bool(self._plan.tail)
+        if not self._renames:
+            draws = Snapshot() if ends else None
+            result = self._call_sample_transform(dict(sample))
+            if "image" in result or draws is None:
+                return result
+            if any(value is image for value in result.values()):
+                return {
+                    name: self._ended(image, defer=True) if v is image else v for name, v in result.items()
+                }
+            self._renames = True
+            draws.restore()
+        return self._call_sample_transform({**sample, "image": self._ended(image, defer=False)})
+
+    def _call_sample_transform(self, sample: Sample) -> Sample:
+        assert self._sample_transform is not None
+        try:
+            result = self._sample_transform(sample)
+        except Exception as error:
+            raise blame("sample_transform", error) from error
+        if not isinstance(result, Mapping):
+            raise OptionError(f"sample_transform must return the sample's dict, not {type(result).__name__}.")
+        return {name: as_tensors(value) if name == "image" else value for name, value in result.items()}
 
 
-@contextlib.contextmanager
-def _blamed(who: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        text = f"{type(error).__name__}: {error}"
-        if any(word in text for word in ("CUDA", "NVIDIA", "cuda")):
-            text += (
-                "\nWorkers have no GPU. Pass work on the GPU as augment=, which runs in the training process."
-            )
-        elif who != "sample_transform":
-            text += "\nSteps get the image as a CHW tensor. Put v2.ToPILImage() before one that needs Pillow."
-        raise OptionError(f"{who} failed with {text}\n\n{traceback.format_exc().rstrip()}") from error
-
-
-def _boxes(sample: Sample) -> tv_tensors.BoundingBoxes:
-    return tv_tensors.BoundingBoxes(sample["boxes"], format="XYXY", canvas_size=_size(sample["image"]))
-
-
-def _channels_first(array: NDArray[Any]) -> bool:
-    return array.ndim == 3 and array.shape[0] <= 4 < array.shape[2]
-
-
-def _size(image: Any) -> Any:
-    if isinstance(image, Image.Image):
-        return image.height, image.width
-    if isinstance(image, np.ndarray):
-        return image.shape[:2]
-    return tuple(image.shape[-2:]) if isinstance(image, torch.Tensor) else type(image).__name__
-
-
-def _to_tensor(value: Any) -> Any:
-    return (
-        torch.from_numpy(np.require(value, requirements=["C", "W"]))
-        if isinstance(value, np.ndarray)
-        else value
-    )
-
-
-def _marked(image: Any) -> Any:
-    """Of several bare tensors, v2 would take only the first for an image."""
-    if isinstance(image, list | tuple):
-        return [_marked(view) for view in image]
-    return (
-        image.as_subclass(tv_tensors.Image) if isinstance(image, torch.Tensor) and image.ndim >= 3 else image
-    )
-
-
-def _plain(value: Any) -> Any:
-    if type(value) in (list, tuple):
-        return type(value)(map(_plain, value))
-    return value.as_subclass(torch.Tensor) if isinstance(value, tv_tensors.TVTensor) else value
+def _mark_pipelines(value: Any) -> Any:
+    return name_of(value) if held.is_torchvision(value) else value

@@ -1,5 +1,6 @@
 """Splits a user's transform between the decoder, the worker and the batch, by the exact type of each step."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,12 +10,13 @@ from torchvision.transforms import v2
 
 from shardkit.errors import OptionError
 from shardkit.transforms import crops
-from shardkit.transforms.classic import children, name_of, to_v2
+from shardkit.transforms.classic import children, for_pillow, is_for_pillow, name_of, origin_of, to_v2
+from shardkit.transforms.ending import split_ending
+from shardkit.transforms.to_decoder import SIZED, TIMM_CROP, to_decoder
 
 Size = tuple[int, int]
-_SIZED = (v2.Resize, v2.CenterCrop, v2.RandomCrop, v2.RandomResizedCrop)
 _UNSIZING = (v2.RandomIoUCrop, v2.RandomResize, v2.RandomShortestSize, v2.RandomZoomOut, v2.ScaleJitter)
-# These take no boxes or masks, so on annotated data they would move the image from under them.
+# Those of these that get no v2 twin, such as a subclass, would move the image from under its boxes and masks.
 _CLASSIC_MOVERS = (
     *(classic.Resize, classic.CenterCrop, classic.RandomCrop, classic.RandomResizedCrop),
     *(classic.RandomHorizontalFlip, classic.RandomVerticalFlip, classic.Pad, classic.RandomRotation),
@@ -31,16 +33,23 @@ _POLICIES = tuple(
 class Plan:
     decoder: list[crops.Step]
     worker: list[Any]
-    tail: list[Any]
+    tail: list[Any]  # the closing conversion, which runs on the batch
+    erasing: list[Any]  # the steps after it: a worker draws their rectangles, and the batch is erased
     decoder_names: list[str]
     fixes_size: bool  # whether all images come out at one size
-    size: Size | None  # that size, where it is certain
+    decoded_size: Size | None  # of the images that leave the decoder, where it is certain
+    free: bool  # whether `ImageFolder` would still hold a Pillow image after the decoder's steps
+
+    @property
+    def size(self) -> Size | None:
+        """Of the finished images, where it is certain."""
+        return None if self.worker else self.decoded_size
 
     @property
     def blocker(self) -> tuple[Any, Any] | None:
         """A worker step, and a crop or resize behind it that the decoder could otherwise have taken."""
-        blocked = [step for step in self.worker if type(step) in _SIZED and _for_decoder(step)]
-        fast = any(not isinstance(step, crops.Flip) for step in self.decoder)
+        blocked = [step for step in self.worker if type(step) in SIZED and to_decoder(step)]
+        fast = any(not isinstance(step, crops.FLIPS) for step in self.decoder)
         return (self.worker[0], blocked[0]) if blocked and not fast else None
 
     @property
@@ -61,42 +70,54 @@ class Plan:
         return [f"{first} comes before {crop}, so whole images are decoded. {fix}"]
 
 
-def split(transform: Any, *, annotated: bool, wide: bool) -> Plan:
-    """`annotated` says that boxes or masks must move too, and `wide` that pixels start as uint16."""
+def split(transform: Any, *, annotated: bool, wide: bool, defers: bool = False) -> Plan:
+    """`annotated` says that boxes or masks must move too, and `wide` that pixels start as uint16.
+
+    `defers` says that nothing needs the erased image before the batch does.
+    """
     steps = flatten(transform)
-    if annotated:
-        for step in steps:
-            _refuse_lone_movers(step)
-    fixes_size = _fixes_size(steps, False)
-    decoder, names = [], []
+    for step in steps if annotated else ():
+        refuse_lone_movers(step)
+    fixed, free, decoder, names = fixes_size(steps, False), not wide, [], []
     while steps:
-        if (taken := _for_decoder(steps[0])) is not None:
+        if (taken := to_decoder(steps[0], annotated=annotated, pillow=free)) is not None:
             decoder.append(taken)
             names.append(name_of(steps[0]))
         elif not _leaves_pixels(steps[0], wide):
             break
+        free = free and type(steps[0]) is not v2.ToImage
         del steps[0]
-    tail: list[Any] = []
-    while steps and (_for_tail(steps[-1]) or type(steps[-1]) is v2.ToImage):
-        if _for_tail(step := steps.pop()):
-            tail.insert(0, step)
-    sized = [step for step in decoder if not isinstance(step, crops.Flip)]
-    size = sized[-1].size if sized and not steps else ()
-    return Plan(decoder, steps, tail, names, fixes_size, (size[0], size[1]) if len(size) == 2 else None)
+    worker, tail, erasing = split_ending(steps)
+    if erasing and not defers:
+        worker, tail, erasing = steps, [], []
+    sized = [step for step in decoder if not isinstance(step, crops.FLIPS)]
+    size: Any = getattr(sized[-1], "size", ()) if sized else ()
+    return Plan(
+        decoder, worker, tail, erasing, names, fixed, (size[0], size[1]) if len(size) == 2 else None, free
+    )
 
 
 def flatten(transform: Any) -> list[Any]:
+    """A transform's steps in one list, as v2 steps where they have a twin."""
+    steps = _flatten(transform)
+    # A step that makes a tensor shows that those before it were written for Pillow.
+    converts = (type(s) is v2.ToImage or (type(s) is v2.ToDtype and is_for_pillow(s)) for s in steps)
+    first = next((i for i, found in enumerate(converts) if found), 0)
+    return [*map(for_pillow, steps[:first]), *steps[first:]]
+
+
+def _flatten(transform: Any) -> list[Any]:
     if transform is None:
         return []
     if type(transform) in (classic.Compose, v2.Compose):
         transform = transform.transforms
     if type(transform) in (list, tuple, torch.nn.Sequential):
-        return [step for child in transform for step in flatten(child)]
+        return [step for child in transform for step in _flatten(child)]
     if isinstance(transform, type) or not callable(transform):
         fix = f"Call it: {transform.__name__}(...)." if isinstance(transform, type) else "Give a callable."
         raise OptionError(f"transform holds {transform!r}, which is not a step. {fix}")
     if type(step := to_v2(transform)) is v2.Compose:
-        return flatten(step)
+        return _flatten(step)
     return [] if type(step) is v2.ToPureTensor else [step]
 
 
@@ -107,48 +128,21 @@ def _leaves_pixels(step: Any, wide: bool) -> bool:
     return type(step) in (v2.ToImage, v2.Identity)
 
 
-def _for_tail(step: Any) -> bool:
-    return type(step) is v2.Normalize or (type(step) is v2.ToDtype and isinstance(step.dtype, torch.dtype))
-
-
-def _for_decoder(step: Any) -> crops.Step | None:
-    kind = type(step)
-    if kind is v2.RandomHorizontalFlip:
-        return crops.Flip(step.p)
-    if kind not in _SIZED:
-        return None
-    size: Any = tuple(step.size or ())
-    if not all(type(side) is int and side > 0 for side in size):
-        return None  # torchvision says what is wrong with it.
-    if kind is v2.CenterCrop:
-        return crops.CenterCrop(size)
-    if kind is v2.RandomCrop:
-        return None if step.padding or step.pad_if_needed else crops.RandomCrop(size)
-    how = getattr(step.interpolation, "value", step.interpolation)
-    if not step.antialias or how not in ("bilinear", "bicubic", 2, 3):  # 2 and 3 are Pillow's numbers.
-        return None
-    bicubic = how in ("bicubic", 3)
-    if kind is v2.RandomResizedCrop:
-        return crops.RandomResizedCrop(size, tuple(step.scale), tuple(step.ratio), bicubic)
-    if step.max_size is not None and size and (len(size) == 2 or step.max_size <= size[0]):
-        return None
-    return crops.Resize(size, step.max_size, bicubic)
-
-
-def _fixes_size(steps: list[Any], fixed: bool) -> bool:
+def fixes_size(steps: Sequence[Any], fixed: bool) -> bool:
+    """Whether all images leave these steps at one size. `fixed` says whether they all came at one."""
     for step in steps:
-        if isinstance(step, _SIZED):
+        if isinstance(step, SIZED) or origin_of(step) == TIMM_CROP:
             fixed = fixed or len(step.size or ()) == 2
         elif isinstance(step, _UNSIZING) or getattr(step, "expand", False) is True:
             fixed = False
         elif isinstance(step, v2.Compose):
-            fixed = _fixes_size(children(step), fixed)
+            fixed = fixes_size(children(step), fixed)
         elif children(step):
-            fixed = fixed and all(_fixes_size([child], fixed) for child in children(step))
+            fixed = fixed and all(fixes_size([child], fixed) for child in children(step))
     return fixed
 
 
-def _refuse_lone_movers(step: Any) -> None:
+def refuse_lone_movers(step: Any) -> None:
     name = type(step).__name__
     labels_only = 'or load without them: fields=("image", "label"), and no sample_transform, which gets all'
     if isinstance(step, _CLASSIC_MOVERS):
@@ -168,4 +162,4 @@ def _refuse_lone_movers(step: Any) -> None:
             "them in your loop with torchvision.ops.box_convert."
         )
     for child in children(step):
-        _refuse_lone_movers(child)
+        refuse_lone_movers(child)

@@ -2,6 +2,7 @@
 
 import random
 
+import albumentations as A
 import numpy as np
 import pytest
 import torch
@@ -48,7 +49,7 @@ def rows(data, **options):
         yield from (dict(zip(batch, row)) for row in zip(*batch.values(), strict=True))
 
 
-@pytest.mark.parametrize("seed", range(15))
+@pytest.mark.parametrize("seed", range(30))
 def test_the_decoder_moves_boxes_and_masks_as_v2_does(scenes, seed):
     steps = random_steps(random.Random(seed))
     for position, row in enumerate(rows(scenes, transform=v2.Compose(steps))):
@@ -65,7 +66,33 @@ def test_the_decoder_moves_boxes_and_masks_as_v2_does(scenes, seed):
         assert torch.equal(row["mask"], replay(steps, tv_tensors.Mask(source["mask"]), position).long())
 
 
+class Preset:
+    def __init__(self, *steps):
+        self.steps = v2.Compose(steps)
+
+    def __call__(self, image):
+        return self.steps(image)
+
+
+class Wrapper:
+    def __init__(self, *steps):
+        self.pipeline = A.Compose(steps)
+
+    def __call__(self, image):
+        return self.pipeline(image=np.array(image))["image"]
+
+
 WORKER_STEPS = {
+    "classic turns": [
+        classic.RandomApply([classic.RandomVerticalFlip(), classic.RandomRotation((90, 90), expand=True)]),
+        classic.RandomCrop(40),
+    ],
+    "a user's class": [Preset(v2.RandomHorizontalFlip(), v2.RandomCrop(40)), Preset(v2.RandomVerticalFlip())],
+    "Albumentations": [A.Compose([A.HorizontalFlip(), A.RandomCrop(40, 40), A.RandomRotate90()])],
+    "Albumentations for boxes": [
+        A.Compose([A.RandomCrop(40, 40), A.VerticalFlip()], A.BboxParams("yolo", label_fields=["names"]))
+    ],
+    "wrapped Albumentations": [Wrapper(A.HorizontalFlip(), A.RandomCrop(40, 40)), v2.RandomVerticalFlip()],
     "classic behind a worker step": [
         classic.GaussianBlur(1),
         classic.RandomCrop(40),
@@ -80,6 +107,7 @@ WORKER_STEPS = {
 }
 
 
+@pytest.mark.filterwarnings("error::shardkit.errors.ShardkitWarning")
 @pytest.mark.parametrize("name", WORKER_STEPS)
 def test_worker_steps_keep_everything_on_its_object(scenes, name):
     objects = 0
@@ -106,8 +134,9 @@ def test_images_are_a_list_until_a_step_fixes_the_size(scenes):
 @pytest.mark.parametrize(
     ("step", "fix"),
     [
-        (classic.RandomRotation(10), "v2.RandomRotation"),
-        (v2.RandomApply([classic.RandomVerticalFlip()]), "v2.RandomVerticalFlip"),
+        (type("Turn", (classic.RandomRotation,), {})(10), "v2.RandomRotation"),
+        (v2.RandomApply([classic.ElasticTransform()]), "v2.ElasticTransform"),
+        (Preset(v2.TrivialAugmentWide()), "RandomAffine"),
         (v2.RandAugment(), "RandomAffine"),
         (lambda image: image[:, 5:], "sample_transform"),
     ],
@@ -116,6 +145,28 @@ def test_a_step_that_would_move_the_image_alone_is_refused(scenes, step, fix):
     with pytest.raises(sk.ShardkitError, match=fix):
         next(rows(scenes, transform=step))
     assert next(iter(sk.WebLoader(scenes, transform=step, fields=("image",), num_workers=0)))
+
+
+def mirror(image):
+    return image.flip(-1)
+
+
+def rarely_mirror(image):
+    return image.flip(-1) if random.random() < 0.001 else image
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("step", [mirror, rarely_mirror])
+def test_a_step_that_may_have_moved_the_image_is_named_once(scenes, step, workers):
+    with pytest.warns(match=f"whether the transform step {step.__name__} moves") as said:
+        list(sk.WebLoader(scenes, 2, transform=step, num_workers=workers))
+    assert len(said) == 1
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_step_that_surely_holds_still_gets_no_warning(scenes):
+    steps = [lambda image: image.convert("RGB"), lambda image: image.float() / 255]
+    assert len(list(rows(scenes, transform=steps))) == 24
 
 
 def test_target_goes_straight_into_a_detector(scenes):

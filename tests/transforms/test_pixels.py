@@ -30,12 +30,19 @@ def replay(steps, image, position, seed=0, epoch=0):
     draws = uniforms(hashes(seed, epoch, "sample", [position]), 100)[0].tolist()
     for step in steps:
         (taken,) = split(step, annotated=False, wide=False).decoder
-        view = taken.apply([], View.whole(*F.get_size(image)), draws)
+        view = taken.apply(moves := [], View.whole(*F.get_size(image)), draws)
         del draws[: taken.draws]
         if isinstance(step, v2.RandomResizedCrop):
             image = F.resized_crop(image, *view[:4], step.size, step.interpolation)
         elif isinstance(step, v2.RandomCrop):
+            if moves:
+                (_, (top, left, height, width, _)), (rows, columns) = moves, F.get_size(image)
+                sides = [left, top, width - columns - left, height - rows - top]
+                assert sides == step.make_params([image])["padding"]
+                image = v2.Pad(sides, step.fill, step.padding_mode)(image)
             image = F.crop(image, *view[:4])
+        elif isinstance(step, v2.RandomVerticalFlip):
+            image = F.vertical_flip(image) if moves else image
         elif isinstance(step, v2.RandomHorizontalFlip):
             image = F.horizontal_flip(image) if view.mirror_before else image
         elif isinstance(step, v2.CenterCrop) and isinstance(image, tv_tensors.BoundingBoxes):
@@ -59,6 +66,11 @@ def random_steps(rng):
         lambda: v2.CenterCrop(size()),
         lambda: v2.RandomResizedCrop(size(), interpolation=rng.choice(how)),
         lambda: v2.RandomHorizontalFlip(),
+        lambda: v2.RandomVerticalFlip(),
+        lambda: v2.Pad([rng.randint(0, 9) for _ in range(rng.choice([1, 2, 4]))], rng.randint(0, 9)),
+        lambda: v2.RandomCrop(
+            size(), rng.choice([None, 4, (3, 70)]), True, {tv_tensors.Mask: 7, "others": 99}
+        ),
     ]
     last = [v2.RandomCrop((5, 7)), v2.RandomHorizontalFlip(), v2.RandomHorizontalFlip(1.0)]
     return [*(rng.choice(makers)() for _ in range(rng.randint(0, 3))), rng.choice(last)]
@@ -74,10 +86,20 @@ def check(shards, folder, transform, oracle, exact=True, batch_size=16, **option
     assert seen == len(sk.Dataset(shards))
 
 
-@pytest.mark.parametrize("seed", range(25))
+@pytest.mark.parametrize("seed", range(50))
 def test_any_run_of_decoder_steps_is_exact(shards, folder, seed):
     steps = random_steps(random.Random(seed))
     check(shards, folder, v2.Compose(steps), lambda image, n: replay(steps, image, n), batch_size=1)
+
+
+@pytest.mark.parametrize("mode", ["constant", "edge", "reflect", "symmetric"])
+def test_a_crop_that_pads_is_exact_in_every_mode(shards, folder, mode):
+    steps = [
+        v2.RandomCrop(60, 9, fill=(1, 2, 3) if mode == "constant" else 0, padding_mode=mode),
+        v2.RandomVerticalFlip(),
+    ]
+    assert "worker: -" in str(sk.WebLoader(shards, transform=steps))
+    check(shards, folder, steps, lambda image, n: replay(steps, image, n))
 
 
 @pytest.mark.parametrize("encoding", ["keep", "raw"])
@@ -99,7 +121,7 @@ def test_real_photos_are_exact_and_labelled_as_imagefolder_does(shared, tmp_path
 UNCOVERED = {
     "nearest": [v2.Resize((40, 50), InterpolationMode.NEAREST)],
     "no antialias": [v2.Resize((40, 50), antialias=False)],
-    "padding": [v2.Resize((20, 20)), v2.RandomCrop(28, padding=4, fill=9)],
+    "padding": [v2.Resize((20, 20)), v2.RandomInvert(0), v2.RandomCrop(28, padding=4, fill=9)],
     "colour first": [v2.RandomInvert(1.0), v2.Resize((40, 50))],
     "nested": [v2.Compose([v2.ToImage(), v2.Resize((40, 50))]), v2.RandomApply([v2.Grayscale(3)], 1.0)],
     "function": [v2.Resize((40, 50)), lambda image: image.flip(0), v2.Lambda(lambda image: image // 2)],
@@ -136,8 +158,8 @@ def test_a_step_can_work_in_pillow(shards, folder):
 
     steps = [classic.Resize((30, 30)), classic.ToPILImage(), blur, classic.ToTensor()]
     check(shards, folder, classic.Compose(steps), oracle, exact=False)
-    with pytest.raises(sk.ShardkitError, match="ToPILImage"):
-        next(iter(sk.WebLoader(shards, transform=blur, num_workers=0)))
+    del steps[1]  # The loader finds out by itself that the step is Pillow's.
+    check(shards, folder, classic.Compose(steps), oracle, exact=False)
 
 
 def test_grey_mode_is_pillows(shards, folder):
@@ -228,7 +250,7 @@ def test_a_batch_of_large_jpegs_is_spliced_a_few_at_a_time(tmp_path):
 def test_a_whole_image_is_let_go_once_the_workers_steps_have_shrunk_it(tmp_path):
     Image.new("RGB", (1000, 1000), "teal").save(photo := tmp_path / "flat.jpg")
     sk.write([{"image": photo}] * 40, tmp_path / "shards")
-    steps = [v2.RandomVerticalFlip(), v2.Resize(32)]
+    steps = [v2.RandomInvert(), v2.Resize(32)]
     with sk.WebLoader(tmp_path / "shards", 40, fields=("image",), transform=steps, num_workers=0) as loader:
         tracemalloc.start()
         try:

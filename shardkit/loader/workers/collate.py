@@ -1,5 +1,6 @@
 """Joins samples into a batch in a worker, and turns that batch into tensors in the training process."""
 
+import dataclasses
 import math
 import numbers
 from collections.abc import Mapping, Sequence
@@ -10,8 +11,10 @@ from numpy.typing import NDArray
 
 from shardkit.errors import OptionError
 from shardkit.fields.kinds import Kind
+from shardkit.images.unconverted import Unconverted
 from shardkit.images.view import Encoded
 from shardkit.loader.workers.messages import Placed, Slot
+from shardkit.nested import CONTAINERS, items_of, rebuilt
 
 _NUMBERS = {Kind.CLASS: np.int64, Kind.INT: np.int64, Kind.FLOAT: np.float32, Kind.BOOL: np.bool_}
 _AS_THEY_ARE = (Kind.TEXT, Kind.VALUE, Kind.OBJECT_VALUE)
@@ -44,8 +47,10 @@ def collate(name: str, kind: Kind | None, values: list[Any], slot: Slot, stack: 
     """One field of a batch. `kind` is None for a field that sample_transform made; `stack` is for images and masks."""
     if kind in _AS_THEY_ARE and not (values and all(map(_is_array, values))):
         return values
-    if kind is Kind.IMAGE and values and isinstance(values[0], list):  # several views of each image
-        return [collate(name, kind, list(views), slot, stack) for views in zip(*values, strict=True)]
+    if any(type(value) is Unconverted for value in values):
+        return _unconverted(name, values, slot, stack or kind is not Kind.IMAGE)
+    if kind is Kind.IMAGE and values and not _is_array(values[0]):
+        return _views(name, values, slot, stack)
     if kind is not None and (
         kind.per_object or kind is Kind.ARRAY or (kind in (Kind.IMAGE, Kind.MASK) and not stack)
     ):
@@ -60,24 +65,59 @@ def collate(name: str, kind: Kind | None, values: list[Any], slot: Slot, stack: 
     return values
 
 
+def _views(name: str, values: list[Any], slot: Slot, stack: bool) -> Any:
+    """What a transform returned beside or around its images, joined as `default_collate` joins it."""
+    first = values[0]
+    if isinstance(first, CONTAINERS):
+        shapes = {(len(value), *value) if isinstance(value, Mapping) else len(value) for value in values}
+        if len(shapes) > 1:
+            raise OptionError(
+                "transform must return the same number of views, or the same keys, for every image."
+            )
+        columns = zip(*map(items_of, values))
+        joined = [collate(name, Kind.IMAGE, list(column), slot, stack) for column in columns]
+        return joined if type(first) is tuple else rebuilt(first, joined)
+    return np.array(values) if isinstance(first, numbers.Real | np.bool_) else values
+
+
+def _unconverted(name: str, values: list[Any], slot: Slot, stack: bool) -> Any:
+    """uint8 images with their conversion, if all share one. Otherwise they are converted here."""
+    import torch
+
+    from shardkit.device.convert import finish
+
+    if not stack or len({getattr(value, "ops", None) for value in values}) > 1:
+        floats = [finish(v, torch.channels_last) if type(v) is Unconverted else v for v in values]
+        return collate(name, Kind.IMAGE, floats, slot, stack)
+    images = _stacked(name, [value.images for value in values], slot, True)
+    patches = tuple(patch._replace(row=row) for row, value in enumerate(values) for patch in value.patches)
+    written = _single(torch.cat([v.values for v in values if v.patches]), slot, False) if patches else None
+    return Unconverted(images, values[0].ops, patches, written)
+
+
 def to_tensors(
     batch: Mapping[str, Any], kinds: Mapping[str, Kind], slot: NDArray[np.uint8]
 ) -> dict[str, Any]:
     return {
         name: value
         if kinds.get(name) in _AS_THEY_ARE and isinstance(value, list)
-        else _to_tensor(value, slot)
+        else _to_tensor(value, slot, name == "image")
         for name, value in batch.items()
     }
 
 
-def _to_tensor(value: Any, slot: NDArray[np.uint8]) -> Any:
+def _to_tensor(value: Any, slot: NDArray[np.uint8], views: bool = False) -> Any:
     import torch
 
     if isinstance(value, np.ndarray):
         return torch.from_numpy(value) if _is_array(value) else value
-    if isinstance(value, list):
-        return [_to_tensor(item, slot) for item in value]
+    if isinstance(value, list) or (
+        views and isinstance(value, CONTAINERS) and type(value) not in (Placed, Encoded)
+    ):
+        return rebuilt(value, [_to_tensor(item, slot, views) for item in items_of(value)])
+    if isinstance(value, Unconverted):
+        images, values = (_to_tensor(part, slot) for part in (value.images, value.values))
+        return dataclasses.replace(value, images=images, values=values)
     if isinstance(value, Encoded):
         return Encoded(_array(value.data, np.dtype(np.uint8), slot), value.view)  # type: ignore[arg-type]
     if not isinstance(value, Placed):

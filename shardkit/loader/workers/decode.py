@@ -1,5 +1,6 @@
 """Turns stored samples into one batch. This is a worker's job, and needs torch only for a user's steps."""
 
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from time import perf_counter
@@ -15,7 +16,8 @@ from shardkit.fields.objects import settle_objects
 from shardkit.images.codecs import MODES, Pixels, decode
 from shardkit.images.jpeg import plain_header, plain_size
 from shardkit.images.render import Piece, Renderer
-from shardkit.images.view import Encoded, Moves, Padding, View
+from shardkit.images.source import Source
+from shardkit.images.view import Encoded, Moves, View, narrowed
 from shardkit.loader.workers.collate import MixedSizesError, allocate, collate
 from shardkit.loader.workers.messages import BatchFailure, Result, Slot
 from shardkit.loader.workers.outputs import Compressed, Output
@@ -61,6 +63,8 @@ class BatchDecoder:
         self._per_object = [name for name, kind in spec.reads.items() if kind.per_object]
         self.has_user_steps = spec.user_steps is not None  # Their results may need cloudpickle.
         self._decodes = "image" in spec.reads
+        self._gives_source = spec.user_steps is not None and spec.user_steps.takes_source
+        self._step_seconds: dict[str, float] = {}
         self._compressed = spec.output is Compressed
         self._needs_size = self._decodes or bool(self._moved)
 
@@ -90,6 +94,9 @@ class BatchDecoder:
             )
         self._seconds["total"] = perf_counter() - start
         result.slot_size, result.seconds = slot.used, dict(self._seconds)
+        if spec.user_steps is not None:
+            result.step_seconds, self._step_seconds = self._step_seconds, {}
+            result.notices = list(spec.user_steps.notices)
         return result
 
     def _in_flight(
@@ -120,7 +127,7 @@ class BatchDecoder:
         _each(group, _check)
         self._seconds["checksum"] += perf_counter() - start
         _each(group, self._open)
-        if self._decodes:
+        if self._decodes and not self._gives_source:
             _each(group, self._cut)
         return group
 
@@ -133,7 +140,10 @@ class BatchDecoder:
     def _cut(self, item: _InFlight) -> None:
         if item.size is None:
             return
-        (image, seek, _), view = item.record, cast(View, item.moves[0])
+        (image, seek, _), view = (
+            item.record,
+            cast(View, (narrowed(item.moves) if item.moves[1:] else item.moves)[0]),
+        )
         encoded = self._compressed and len(item.moves) == 1 and _device_decodes(image)
         piece = self._renderer.cut(image, seek, item.size[0], item.size[1], view, for_others=encoded)
         if encoded:
@@ -147,30 +157,28 @@ class BatchDecoder:
             raise item.refusal[0](item.refusal[1])
         spec, sample = self._spec, item.sample
         source: Piece | Pixels | None = item.piece
-        item.sample, item.piece = (
-            {},
-            None,
-        )  # The item lasts as long as its group, and must not keep the image.
+        # The item lasts as long as its group, and must not keep the image.
+        item.sample, item.piece = {}, None
         if not self._needs_size:
             return sample
         if item.size is None:
-            start = perf_counter()
-            source = decode(item.record.image, spec.mode, upright=item.layout.upright)
-            self._seconds["decode"] += perf_counter() - start
+            source = self._decode(item)
             item.size = source.shape[0], source.shape[1]
             item.moves = crops.fold(spec.steps, *item.size, item.draws)
-        last = item.moves[-1]
-        size = last.out_height, last.out_width
+        moves = item.moves
+        size = moves[-1].out_height, moves[-1].out_width
         if self._moved:  # One sample at a time: a group's masks at their full size might not fit in memory.
             for name, value in to_arrays(self._moved, item.record.values, *item.size).items():
-                sample[name] = BY_KIND[self._moved[name]](value, item.moves)
+                sample[name] = BY_KIND[self._moved[name]](value, moves)
             sample = {name: sample[name] for name in spec.reads if name in sample}  # in the fields' order
-        if source is not None and self._decodes:
+        if self._gives_source:
+            sample["image"] = self._source(item, item.size, cast("Pixels | None", source))
+        elif source is not None and self._decodes:
             out = output.room(position, size)
-            if type(source) is Piece and len(item.moves) == 1:  # the usual case, without `_render`'s loop
+            if type(source) is Piece and len(moves) == 1:  # the usual case, without `render`'s loop
                 self._renderer.from_piece(source, out)
             else:
-                self._render(source, item.moves, out)
+                self._renderer.render(source, narrowed(moves), out)
             if output.holds_pixels:
                 sample["image"] = out
             else:
@@ -178,12 +186,29 @@ class BatchDecoder:
                 sample["image"] = output.keep(out)
                 self._seconds["transform"] += perf_counter() - start
         if spec.user_steps is not None:
-            start = perf_counter()
-            sample = spec.user_steps(sample, item.seed)
-            self._seconds["transform"] += perf_counter() - start
+            start = self._clock()
+            sample = spec.user_steps(sample, item.seed, self._step_seconds, self._clock)
+            self._seconds["transform"] += self._clock() - start
         elif self._per_object:
             settle_objects(sample, self._per_object, *size)
         return sample
+
+    def _decode(self, item: _InFlight) -> Pixels:
+        start = perf_counter()
+        pixels = decode(item.record.image, self._spec.mode, upright=item.layout.upright)
+        self._seconds["decode"] += perf_counter() - start
+        return pixels
+
+    def _source(self, item: _InFlight, size: tuple[int, int], pixels: Pixels | None) -> Source:
+        if pixels is not None:
+            return Source(self._renderer, size, lambda: pixels)
+        cut = functools.partial(self._renderer.cut, item.record.image, item.record.seek, *size)
+        return Source(self._renderer, size, functools.partial(self._decode, item), cut)
+
+    def _clock(self) -> float:
+        """Time, less what went on decoding, which a user's class may set off from inside its step."""
+        seconds = self._seconds
+        return perf_counter() - seconds["splice"] - seconds["decode"] - seconds["resize"]
 
     def _collate(self, samples: list[dict[str, Any]], output: Output, slot: Slot) -> dict[str, Any]:
         spec, batch = self._spec, {}
@@ -202,20 +227,6 @@ class BatchDecoder:
             else:
                 batch[name] = collate(name, kind, values, slot, spec.stack)
         return batch
-
-    def _render(self, source: Any, moves: Moves, out: Pixels) -> None:
-        """`source` is pixels, or the `Piece` that was cut for the first move."""
-        for move in moves:
-            if isinstance(move, Padding):
-                source = move.padded(source, 0)
-                continue
-            last = move is moves[-1]
-            target = out if last else np.empty((move.out_height, move.out_width, self._channels), self._dtype)
-            if isinstance(source, Piece):
-                self._renderer.from_piece(source, target)
-            else:
-                self._renderer.from_pixels(source, move, target)
-            source = target
 
 
 def _check(item: _InFlight) -> None:

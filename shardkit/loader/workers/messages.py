@@ -41,7 +41,9 @@ class Result:
     damage: list[tuple[int, str]] = field(default_factory=list)  # rows that are not in the batch, and why
     failure: BatchFailure | None = None  # why there is no batch
     slot_size: int = 0  # what the slot had to hold
-    seconds: dict[str, float] = field(default_factory=dict)
+    seconds: dict[str, float] = field(default_factory=dict)  # by phase
+    step_seconds: dict[str, float] = field(default_factory=dict)  # by the name of each of the user's steps
+    notices: list[str] = field(default_factory=list)  # warnings, which every worker may repeat
 
 
 class Slot:

@@ -1,13 +1,16 @@
 """What a loader tells its workers, once."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 from shardkit.fields.kinds import Kind
 from shardkit.loader.workers.outputs import Output
 from shardkit.shards.format.record import Layout
 from shardkit.transforms import crops
+
+if TYPE_CHECKING:
+    from shardkit.transforms.per_sample import UserSteps
 
 
 @dataclass(frozen=True)
@@ -19,7 +22,7 @@ class WorkerSpec:
     reads: Mapping[str, Kind]  # the fields to take from a sample
     gives: frozenset[str] | None  # the fields to put in a batch; None for all that the user's steps leave
     steps: list[crops.Step]
-    user_steps: Callable[[dict[str, Any], int], dict[str, Any]] | None
+    user_steps: "UserSteps | None"
     output: type[Output]
     mode: str
     stack: bool  # whether images and masks are stacked, or listed

@@ -1,0 +1,89 @@
+"""Runs Albumentations pipelines with the loader's seed, and on the sample's boxes and masks."""
+
+import copy
+import functools
+import random
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from shardkit.fields.objects import keep_objects, settle_objects
+from shardkit.transforms.forms import Form, Work, in_form, size_of, to_tensor
+from shardkit.transforms.steps import Step
+
+_BOX_LIMITS = ("min_area", "min_visibility", "min_width", "min_height", "max_accept_ratio")
+
+
+def is_albumentations(value: Any) -> bool:
+    bases = ((kind.__module__.partition(".")[0], kind.__name__) for kind in type(value).__mro__)
+    return any(
+        base in (("albumentations", "BaseCompose"), ("albumentations", "BasicTransform")) for base in bases
+    )
+
+
+def reseed(pipeline: Any) -> None:
+    """It has generators of its own, which would otherwise start alike in every worker and every epoch."""
+    if hasattr(pipeline, "set_random_state"):  # Older versions draw from the global generators.
+        seed = random.getrandbits(64)
+        pipeline.set_random_state(np.random.default_rng(seed), random.Random(seed))
+
+
+class Albumentations(Step):
+    """A pipeline that stands in the transform by itself, or is called by a user's class."""
+
+    def run(self, work: Work) -> None:
+        image = in_form(work.image, Form.TENSOR) if work.free else work.image
+        if isinstance(image, torch.Tensor):
+            image = np.ascontiguousarray(image.permute(1, 2, 0).numpy())
+        work.image, work.free = np.array(image) if isinstance(image, Image.Image) else image, False
+        if self._annotations.within(work):
+            self._with_annotations(work)
+        else:
+            reseed(self._for_images)
+            work.image = self._for_images(image=work.image)["image"]
+
+    def _with_annotations(self, work: Work) -> None:
+        sample, per_object = work.sample, self._annotations.per_object
+        settle_objects(sample, per_object, *size_of(work.image))
+        boxes = sample.get("boxes", np.zeros((0, 4), np.float32))
+        inputs = {"bboxes": np.column_stack([boxes, np.arange(len(boxes), dtype=np.float32)])}
+        inputs |= {name: sample[name].numpy() for name in ("mask", "masks") if len(sample.get(name, ()))}
+        reseed(self._for_annotations)
+        outputs = self._for_annotations(image=work.image, **inputs)
+        work.image = outputs["image"]
+        if "mask" in inputs:
+            sample["mask"] = to_tensor(outputs["mask"])
+        if "masks" in inputs:
+            sample["masks"] = torch.stack([to_tensor(mask) for mask in outputs["masks"]])
+        elif "masks" in sample:
+            sample["masks"] = sample["masks"].new_empty((0, *size_of(work.image)))
+        if "boxes" in sample:
+            moved = np.asarray(outputs["bboxes"], np.float32).reshape(-1, 5)
+            numbers, kept = moved[:, 4].astype(int), np.zeros(len(boxes), bool)
+            boxes[numbers], kept[numbers] = moved[:, :4], True
+            sample["boxes"] = torch.from_numpy(boxes)
+            keep_objects(sample, per_object, kept)
+
+    @functools.cached_property
+    def _for_images(self) -> Any:
+        """A pipeline that was made for boxes refuses to run without them."""
+        return self._composed(None) if getattr(self._step, "processors", None) else self._step
+
+    @functools.cached_property
+    def _for_annotations(self) -> Any:
+        import albumentations
+
+        own = getattr(getattr(self._step, "processors", {}).get("bboxes"), "params", None)
+        limits = {name: getattr(own, name) for name in _BOX_LIMITS if hasattr(own, name)}
+        return self._composed(albumentations.BboxParams("pascal_voc", **limits))
+
+    def _composed(self, box_params: Any) -> Any:
+        import albumentations
+
+        step = copy.deepcopy(self._step)
+        steps, chance = (
+            (step.transforms, step.p) if isinstance(step, albumentations.Compose) else ([step], 1.0)
+        )
+        return albumentations.Compose(steps, bbox_params=box_params, p=chance)

@@ -1,0 +1,101 @@
+"""Finds the steps that a user's own object holds, and swaps them in a copy of it."""
+
+import copy
+import functools
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torchvision import transforms as classic
+from torchvision.transforms import v2
+
+from shardkit.nested import items_of, rebuilt
+
+_DEEPEST = 5
+_MOST_ITEMS = 256  # A longer list or dict is data, and not a list of steps.
+_LIBRARIES = ("torchvision", "albumentations", "albucore", "numpy", "PIL", "builtins", "transformers")
+_MODULE_LISTS = (torch.nn.ModuleList, torch.nn.ModuleDict)
+
+
+def is_torchvision(value: Any) -> bool:
+    """Whether this is one of torchvision's steps or pipelines, with no class of the user's over it."""
+    if type(value) is torch.nn.Sequential:
+        return bool(len(value)) and all(map(is_torchvision, value))
+    ours = type(value).__module__.startswith(classic.__name__) and callable(value)
+    return ours and type(value) not in (classic.Lambda, v2.Lambda)
+
+
+def swapped(value: Any, swap: Callable[[Any], Any], depth: int = 0) -> Any:
+    """A copy in which `swap` has replaced what it wants to, or the value itself if that is nothing."""
+    if depth and (replacement := swap(value)) is not value:
+        return replacement
+    if depth > _DEEPEST:
+        return value
+    if type(value) in (list, tuple, dict) and len(value) <= _MOST_ITEMS:
+        old = items_of(value)
+        new = [swapped(item, swap, depth + 1) for item in old]
+        return value if all(a is b for a, b in zip(old, new)) else rebuilt(value, new)
+    if isinstance(value, types.MethodType):
+        owner = swapped(value.__self__, swap, depth + 1)
+        return value if owner is value.__self__ else types.MethodType(value.__func__, owner)
+    if not _is_users(value) or (attributes := swapped(vars(value), swap, depth + 1)) is vars(value):
+        return value
+    changed = copy.copy(value)
+    vars(changed).update(attributes)
+    return changed
+
+
+def reachable(value: Any, wanted: Callable[[Any], bool]) -> list[Any]:
+    """The wanted objects that a step refers to: in its attributes, and in its functions' closures and globals."""
+    found: list[Any] = []
+    seen: set[int] = set()
+    level = [value]
+    for _ in range(2 * _DEEPEST):
+        fresh = {id(item): item for item in level if id(item) not in seen}
+        seen.update(fresh)
+        found += filter(wanted, fresh.values())
+        level = [inner for item in fresh.values() if not wanted(item) for inner in _references(item)]
+    return found
+
+
+def _references(value: Any) -> Iterator[Any]:
+    if type(value) in (list, tuple, dict):
+        yield from items_of(value) if len(value) <= _MOST_ITEMS else ()
+    elif isinstance(value, types.MethodType):
+        yield from (value.__self__, value.__func__)
+    elif isinstance(value, functools.partial):
+        yield from (value.func, *value.args, *value.keywords.values())
+    elif isinstance(value, types.FunctionType):
+        yield from (value.__defaults__, value.__kwdefaults__)
+        for cell in value.__closure__ or ():
+            yield from _contents(cell)
+        for name in _names(value.__code__):
+            yield value.__globals__.get(name)
+    elif _is_users(value) or type(value) in (classic.Lambda, v2.Lambda, classic.Compose, v2.Compose):
+        yield from vars(value).values()
+        for kind in type(value).__mro__:
+            if kind.__module__.partition(".")[0] not in (*_LIBRARIES, "torch"):
+                yield from vars(kind).values()
+
+
+def _contents(cell: types.CellType) -> list[Any]:
+    try:
+        return [cell.cell_contents]
+    except ValueError:  # The variable has no value yet.
+        return []
+
+
+def _names(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):  # a comprehension or an inner function
+            yield from _names(constant)
+
+
+def _is_users(value: Any) -> bool:
+    """Whether an object's attributes are worth a look."""
+    library = type(value).__module__.partition(".")[0]
+    if library == "torch":
+        return isinstance(value, _MODULE_LISTS)
+    return library not in _LIBRARIES and isinstance(getattr(value, "__dict__", None), dict)

@@ -1,0 +1,183 @@
+"""Runs torchvision's own steps on a sample, natively where they can be, and names a step that fails."""
+
+import copy
+import traceback
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torchvision import tv_tensors
+from torchvision.transforms import functional as classic_functional
+from torchvision.transforms import v2
+
+from shardkit.errors import DamageError, OptionError
+from shardkit.fields.kinds import Kind
+from shardkit.fields.objects import keep_objects
+from shardkit.images import adjust
+from shardkit.nested import map_leaves
+from shardkit.transforms import kernels
+from shardkit.transforms.classic import interpolation_of, is_for_pillow, name_of
+from shardkit.transforms.forms import (
+    PLAIN_MODES,
+    Form,
+    Work,
+    as_tensors,
+    describe,
+    from_pixels,
+    in_form,
+    is_bytes,
+    plain,
+    size_of,
+)
+
+_ENDS_PILLOW = (v2.ToImage, v2.ToDtype, v2.Normalize, v2.ToPILImage)
+_FACTORS = ("brightness_factor", "contrast_factor", "saturation_factor", "hue_factor")  # in adjust's order
+
+
+class StepError(OptionError):
+    """A step failed, and the message names it."""
+
+
+@dataclass(frozen=True)
+class Annotations:
+    """The names of the fields that steps must keep on the image."""
+
+    moved: tuple[str, ...] = ()
+    per_object: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, fields: Mapping[str, Kind]) -> "Annotations":
+        moved = tuple(name for name, kind in fields.items() if kind.geometric)
+        return cls(moved, tuple(name for name, kind in fields.items() if kind.per_object))
+
+    def within(self, work: Work) -> list[str]:
+        return [name for name in self.moved if name in work.sample]
+
+
+class Step:
+    """One step of a transform, ready to run."""
+
+    def __init__(self, step: Any, annotations: Annotations) -> None:
+        self.name = name_of(step)
+        self._step, self._annotations = step, annotations
+
+    def __call__(self, work: Work) -> Work:
+        try:
+            self.run(work)
+        except (
+            StepError,
+            DamageError,
+        ):  # An image that a class crops is decoded, and found damaged, in its step.
+            raise
+        except Exception as error:
+            raise blame(f"The transform step {self.name}", error, describe(work.image)) from error
+        return work
+
+    def run(self, work: Work) -> None:
+        """Replace the sample's image. On failure, `work.image` is what the step was given."""
+        raise NotImplementedError
+
+    def describe(self) -> str:
+        """The name, and the form that the step gets where that is not a tensor."""
+        return self.name
+
+
+class V2Step(Step):
+    def __init__(self, step: Any, annotations: Annotations) -> None:
+        super().__init__(copy.copy(step), annotations)
+        kernels.admit(self._step)
+        self._ends_pillow = isinstance(step, _ENDS_PILLOW)
+        self._form = Form.PILLOW if _only_pillow_gives_its_pixels(step) else Form.TENSOR
+
+    def run(self, work: Work) -> None:
+        if work.free:
+            work.image = in_form(work.image, self._form)
+            work.free = not self._ends_pillow
+        if isinstance(work.image, np.ndarray) and type(self._step) is not v2.ToPILImage:
+            work.image = as_tensors(work.image)
+        self._apply(work)
+
+    def describe(self) -> str:
+        return f"{self.name} [{self._form}]" if self._form is Form.PILLOW else self.name
+
+    def _apply(self, work: Work) -> None:
+        if type(self._step) is v2.ToPILImage:  # It would convert a mask too.
+            work.image = self._step(work.image)
+        else:
+            work.image = call_v2(self._step, work, self._annotations, kernels.mark)
+
+
+class ToDtype(V2Step):
+    """Also stands for `ToTensor`, whose result is contiguous: the next step may call `view` on it."""
+
+    def _apply(self, work: Work) -> None:
+        image, to_tensor = work.image, is_for_pillow(self._step)
+        if to_tensor and isinstance(image, Image.Image) and image.mode not in PLAIN_MODES:
+            work.image = classic_functional.to_tensor(image)
+            return
+        work.image = as_tensors(image)
+        if to_tensor and isinstance(work.image, torch.Tensor):
+            work.image = work.image.contiguous()
+        super()._apply(work)
+
+
+class ColorJitter(V2Step):
+    """torchvision draws the parameters, and one native call applies all four."""
+
+    def _apply(self, work: Work) -> None:
+        if not (is_bytes(work.image) and kernels.native_steps_are_exact()):
+            return super()._apply(work)
+        drawn = self._step.make_params([work.image])
+        steps = [(kind, drawn[_FACTORS[kind]]) for kind in drawn["fn_idx"].tolist()]
+        pixels = adjust.contiguous(work.image.numpy().transpose(1, 2, 0))
+        work.image = from_pixels(adjust.jitter(pixels, [step for step in steps if step[1] is not None]))
+
+
+class Sanitize(Step):
+    """`SanitizeBoundingBoxes` itself would drop a box's label and leave its other values."""
+
+    def run(self, work: Work) -> None:
+        if "boxes" in work.sample:
+            limits = {name: getattr(self._step, name) for name in ("min_size", "min_area")}
+            _, keep = v2.functional.sanitize_bounding_boxes(_boxes(work), **limits)
+            keep_objects(work.sample, self._annotations.per_object, keep.numpy())
+
+
+def call_v2(step: Any, work: Work, annotations: Annotations, mark: Callable[[torch.Tensor], Any]) -> Any:
+    """The image that a v2 step makes. It moves the sample's boxes and masks too."""
+    # Of several bare tensors, v2 would take only the first for an image.
+    image = map_leaves(lambda x: mark(x) if isinstance(x, torch.Tensor) and x.ndim >= 3 else x, work.image)
+    if not (names := annotations.within(work)):
+        return plain(step(image))
+    inputs = {name: _boxes(work) if name == "boxes" else tv_tensors.Mask(work.sample[name]) for name in names}
+    outputs = plain(step({"image": image, **inputs}))
+    image = outputs.pop("image")
+    work.sample.update(outputs)
+    return image
+
+
+def blame(who: str, error: BaseException, given: str | None = None) -> StepError:
+    """Call this while the error is being handled, so that its traceback can be shown."""
+    text = f"{type(error).__name__}: {error}"
+    if any(word in text for word in ("CUDA", "NVIDIA", "cuda")):
+        text += "\nWorkers have no GPU. Pass work on the GPU as augment=, which runs in the training process."
+    elif given is not None:
+        text += (
+            f"\nIt got {given}. If it needs another form, put v2.ToImage() before it for a (C, H, W) tensor, or "
+            "v2.ToPILImage() for Pillow."
+        )
+    return StepError(f"{who} failed with {text}\n\n{traceback.format_exc().rstrip()}")
+
+
+def _only_pillow_gives_its_pixels(step: Any) -> bool:
+    """Pillow's nearest neighbour is not torch's, and Pillow always antialiases."""
+    if not is_for_pillow(step) or not hasattr(step, "antialias"):
+        return False
+    return interpolation_of(step) == "nearest" or not step.antialias
+
+
+def _boxes(work: Work) -> tv_tensors.BoundingBoxes:
+    return tv_tensors.BoundingBoxes(work.sample["boxes"], format="XYXY", canvas_size=size_of(work.image))
