@@ -47,6 +47,14 @@ class NativePillow(Image.Image):
                     return self._result(out)
         return adopt(super().filter(filter))
 
+    def point(self, lut: Any, mode: str | None = None) -> Image.Image:
+        """Most of ImageOps ends here, where Pillow spends half its time rounding a table that is whole."""
+        if type(lut) is list and mode is None and self.mode in _CHANNELS:
+            with contextlib.suppress(*_UNCOVERED):
+                bytes(lut)  # This fails unless they are all levels.
+                return self._new(self.im.point(lut, None))
+        return super().point(lut, mode)
+
     def _is_covered(self) -> bool:
         return native.BUILT and self.mode in _CHANNELS and _matches_pillow()
 

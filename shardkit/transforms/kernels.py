@@ -4,7 +4,6 @@ torchvision still draws every parameter, and then looks up its kernel by the ima
 """
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -86,8 +85,8 @@ def _fused_grid() -> bool | None:
     pixels = _noise(30, 38)
     # These put many sources halfway between two pixels.
     cases = [
-        (0.0, [0.5, 0.0], 1.0, [math.degrees(math.atan(shear)), 0.0], how, [9.0, 99.0, 199.0])
-        for shear, how in ((0.4, InterpolationMode.NEAREST), (0.2, InterpolationMode.BILINEAR))
+        (0.0, [0.0, 0.5], 1.0, [45.0, 45.0], InterpolationMode.NEAREST, None),
+        (0.0, [0.5, 0.5], 1.0, [45.0, 45.0], InterpolationMode.BILINEAR, [9.0, 99.0, 199.0]),
     ]
     wanted = [F.affine(_tensor(pixels), *case) for case in cases]
     for fused in (False, True):

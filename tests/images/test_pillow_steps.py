@@ -120,6 +120,9 @@ def test_timms_policies_give_the_same_bytes(policy):
         lambda image: ImageOps.autocontrast(ImageOps.solarize(image)),
         lambda image: ImageEnhance.Sharpness(ImageEnhance.Color(image).enhance(0.5)).enhance(1.7),
         lambda image: pickle.loads(pickle.dumps(image)),
+        lambda image: image.point([level * 1.7 - 9 for level in range(256)] * 3).point(
+            lambda level: level // 2
+        ),
         copy.copy,
         copy.deepcopy,
     ],
@@ -146,6 +149,7 @@ def test_the_class_and_the_info_last_through_pillows_operations(step, built, mon
         lambda image: image.rotate(9, BICUBIC, fillcolor="no colour"),
         lambda image: image.filter(ImageFilter.GaussianBlur("x")),
         lambda image: image.filter(3),
+        lambda image: image.point([1, 2]),
     ],
 )
 def test_errors_are_pillows_own(step):

@@ -18,7 +18,10 @@ from tests.pictures import assert_only_ties_differ, pictures
 
 NEAREST, BILINEAR, BICUBIC = (v2.InterpolationMode[name] for name in ("NEAREST", "BILINEAR", "BICUBIC"))
 pytestmark = pytest.mark.usefixtures("one_thread")
-x86 = pytest.mark.skipif(not native.has_avx2(), reason="torch's rounding is known only with AVX2")
+x86 = pytest.mark.skipif(
+    not native.has_avx2() or torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"),
+    reason="torch's rounding is known only with AVX2",
+)
 FILL = {tv_tensors.Image: 123, "others": 0}
 POLICIES = [
     v2.ColorJitter(0.4, 0.4, 0.4, 0.1),

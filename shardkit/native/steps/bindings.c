@@ -14,10 +14,12 @@ typedef struct { Py_buffer buffers[2]; Image in, out; } Call;
 
 static Error describe(const Py_buffer *buffer, int rules, Image *image) {
     int planar = !!(rules & PLANAR);
-    if (buffer->ndim != 3 || !buffer->format || strcmp(buffer->format, "B")) return "an image must be uint8, with 3 axes";
+    if (buffer->ndim != 3 || !buffer->format || strcmp(buffer->format, "B"))
+        return "an image must be uint8, with 3 axes";
     Py_ssize_t height = buffer->shape[planar], width = buffer->shape[planar + 1];
     Py_ssize_t channels = buffer->shape[planar ? 0 : 2];
-    if (channels != 1 && channels != 3 && !(channels == 4 && rules & PADDED)) return "an image must have 1 or 3 channels";
+    if (channels != 1 && channels != 3 && !(channels == 4 && rules & PADDED))
+        return "an image must have 1 or 3 channels";
     if (height < 1 || width < 1 || height > LONGEST_SIDE || width > LONGEST_SIDE || height > MOST_PIXELS / width)
         return "the image is empty or too large";
     *image = (Image){buffer->buf, (int)height, (int)width, (int)channels};
@@ -102,7 +104,8 @@ PyObject *py_grayscale(PyObject *module, PyObject *args) {
 
 PyObject *py_permute(PyObject *module, PyObject *args) {
     int order[3];
-    STEP(RGB_ONLY, error = permute(call.in, order, call.out.data), "OO(iii)", &pixels, &out, order, order + 1, order + 2);
+    STEP(RGB_ONLY, error = permute(call.in, order, call.out.data), "OO(iii)", &pixels, &out, order, order + 1,
+         order + 2);
 }
 
 PyObject *py_interleave(PyObject *module, PyObject *args) {
@@ -140,8 +143,8 @@ PyObject *py_pillow_warp(PyObject *module, PyObject *args) {
     double m[6];
     int bicubic;
     uint8_t fill[3];
-    STEP(ANY_SIZE, error = pillow_warp(call.in, m, bicubic, fill, call.out), "OO(dddddd)p(bbb)", &pixels, &out, m, m + 1,
-         m + 2, m + 3, m + 4, m + 5, &bicubic, fill, fill + 1, fill + 2);
+    STEP(ANY_SIZE, error = pillow_warp(call.in, m, bicubic, fill, call.out), "OO(dddddd)p(bbb)", &pixels, &out, m,
+         m + 1, m + 2, m + 3, m + 4, m + 5, &bicubic, fill, fill + 1, fill + 2);
 }
 
 PyObject *py_pillow_blur(PyObject *module, PyObject *args) {

@@ -69,7 +69,8 @@ INLINE void turn_hue(Planes *p, int count, float shift) {
 }
 
 INLINE void to_grey(const Planes *__restrict p, int count, float *__restrict out) {
-    for (int i = 0; i < count; i++) out[i] = grey(p->channel[0][i], p->channel[1][i], p->channel[2][i]); /* vectorised */
+    for (int i = 0; i < count; i++) /* vectorised */
+        out[i] = grey(p->channel[0][i], p->channel[1][i], p->channel[2][i]);
 }
 
 INLINE void add_grey(const Planes *p, int count, int channels, GreySum *sum) {

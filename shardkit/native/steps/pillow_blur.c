@@ -22,7 +22,8 @@ static Box box_for(float sigma) {
 
 /* (middle * inner + ends * outer + 2^23) >> 24, by halves of the weights, as 16-bit lanes are twice as many. */
 INLINE uint8_t weigh(uint16_t middle, uint16_t ends, Box box) {
-    uint16_t low = (uint16_t)((uint32_t)middle * box.inner_low), lows = (uint16_t)(low + (uint32_t)ends * box.outer_low);
+    uint16_t low = (uint16_t)((uint32_t)middle * box.inner_low);
+    uint16_t lows = (uint16_t)(low + (uint32_t)ends * box.outer_low);
     uint16_t carried = (uint16_t)((uint16_t)((uint32_t)middle * box.inner_low >> 16) +
                                   (uint16_t)((uint32_t)ends * box.outer_low >> 16) + (lows < low));
     return (uint8_t)((uint16_t)(middle * box.inner_high + ends * box.outer_high + carried + 128) >> 8);
@@ -44,7 +45,8 @@ INLINE void box_line(const uint8_t *const *lines, Box box, size_t size, uint8_t 
             before = lines[-k] + x, after = lines[k] + x;
             for (size_t i = 0; i < count; i++) sums[i] += before[i] + after[i]; /* vectorised */
         }
-        for (size_t i = 0; i < count; i++) out[x + i] = weigh(sums[i], first[x + i] + last[x + i], box); /* vectorised */
+        for (size_t i = 0; i < count; i++) /* vectorised */
+            out[x + i] = weigh(sums[i], first[x + i] + last[x + i], box);
     }
 }
 
@@ -73,11 +75,13 @@ INLINE void box_passes(Image image, Box across, Box down, uint8_t *spare, uint8_
         }
     }
 }
-AVX2_COPY(box_passes, (Image image, Box across, Box down, uint8_t *spare, uint8_t *out), (image, across, down, spare, out))
+AVX2_COPY(box_passes, (Image image, Box across, Box down, uint8_t *spare, uint8_t *out),
+          (image, across, down, spare, out))
 
 Error pillow_blur(Image image, const double sigma[2], uint8_t *out) {
     /* A box's radius is less than its sigma. */
-    if (!(sigma[0] >= 0 && sigma[0] <= WIDEST && sigma[1] >= 0 && sigma[1] <= WIDEST)) return "a radius must be from 0 to 32";
+    if (!(sigma[0] >= 0 && sigma[0] <= WIDEST && sigma[1] >= 0 && sigma[1] <= WIDEST))
+        return "a radius must be from 0 to 32";
     uint8_t *spare = malloc((image.height + 2) * row_size(image) + 4 * 3 * (WIDEST + 1));
     if (!spare) return NO_MEMORY;
     DISPATCHED(box_passes, image, box_for((float)sigma[0]), box_for((float)sigma[1]), spare, out);

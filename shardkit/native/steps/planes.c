@@ -59,8 +59,9 @@ AVX2 static void split_rgb_avx2(const uint8_t *pixels, int count, Planes *planes
     int i = 0;
     for (; i + 8 <= count; i += 8) {
         __m256i words = load_eight(pixels + 3 * i), low = _mm256_set1_epi32(255);
+        __m256i green = _mm256_and_si256(_mm256_srli_epi32(words, 8), low);
         _mm256_storeu_ps(planes->channel[0] + i, _mm256_cvtepi32_ps(_mm256_and_si256(words, low)));
-        _mm256_storeu_ps(planes->channel[1] + i, _mm256_cvtepi32_ps(_mm256_and_si256(_mm256_srli_epi32(words, 8), low)));
+        _mm256_storeu_ps(planes->channel[1] + i, _mm256_cvtepi32_ps(green));
         _mm256_storeu_ps(planes->channel[2] + i, _mm256_cvtepi32_ps(_mm256_srli_epi32(words, 16)));
     }
     split_from(pixels, i, count, planes);
@@ -79,8 +80,9 @@ AVX2 static void join_rgb_avx2(const float *red, const float *green, const float
 AVX2 static void narrow_avx2(const float *values, int count, uint8_t *out) {
     int i = 0;
     for (; i + 32 <= count; i += 32) {
-        __m256i bytes = _mm256_packus_epi16(_mm256_packs_epi32(load_whole(values + i), load_whole(values + i + 8)),
-                                            _mm256_packs_epi32(load_whole(values + i + 16), load_whole(values + i + 24)));
+        __m256i first = _mm256_packs_epi32(load_whole(values + i), load_whole(values + i + 8));
+        __m256i second = _mm256_packs_epi32(load_whole(values + i + 16), load_whole(values + i + 24));
+        __m256i bytes = _mm256_packus_epi16(first, second);
         bytes = _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
         _mm256_storeu_si256((__m256i *)(out + i), bytes);
     }
@@ -152,7 +154,8 @@ Error repack(Image image, Image out) {
     if (image.channels + out.channels != 7) return "one array must have 3 channels, and the other 4";
     const uint32_t one = 1;
     void *words = image.channels == 4 ? image.data : out.data;
-    if ((uintptr_t)words % sizeof(uint32_t) || !*(const uint8_t *)&one) return "the pixels are not aligned little-endian words";
+    if ((uintptr_t)words % sizeof(uint32_t) || !*(const uint8_t *)&one)
+        return "the pixels are not aligned little-endian words";
     if (image.channels == 4) from_words(words, (int)pixel_count(image), 3, out.data);
     else to_words(image.data, (int)pixel_count(image), 3, 255, words);
     return NULL;

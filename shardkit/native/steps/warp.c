@@ -127,8 +127,10 @@ Error warp(Image image, const Warp *how, Image out) {
     if (!words) return NO_MEMORY;
     for (int y = -BORDER; y < image.height + BORDER; y++) {
         uint32_t *line = words + (size_t)(y + BORDER) * stride + BORDER;
-        if (y >= 0 && y < image.height) to_words(image.data + y * row_size(image), image.width, image.channels, 1, line);
-        else for (int x = 0; x < image.width; x++) line[x] = border;
+        if (y >= 0 && y < image.height)
+            to_words(image.data + y * row_size(image), image.width, image.channels, 1, line);
+        else
+            for (int x = 0; x < image.width; x++) line[x] = border;
         for (int x = 0; x < BORDER; x++) line[-1 - x] = line[image.width + x] = border;
     }
     s.words = words + BORDER * stride + BORDER;
