@@ -26,6 +26,7 @@ class Report:
         microseconds: Each phase's time an image.
         skipped: The damaged samples that on_error="skip" left out.
         advice: What might help the bottleneck.
+        slowest_step: The name of the slowest step that workers run, if they run any.
     """
 
     images: int
@@ -36,7 +37,7 @@ class Report:
     microseconds: dict[str, float]
     skipped: int
     advice: list[str]
-    slowest_step: str | None = None  # of those that workers run, by name
+    slowest_step: str | None
 
     def to_dict(self) -> dict[str, Any]:
         """The attributes, as plain JSON values."""

@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 
 from shardkit.fields.objects import keep_objects, settle_objects
-from shardkit.transforms.forms import Form, Work, in_form, size_of, to_tensor
+from shardkit.transforms.forms import Form, Work, in_form, pixels_of, size_of, to_tensor
 from shardkit.transforms.steps import Step
 
 _BOX_LIMITS = ("min_area", "min_visibility", "min_width", "min_height", "max_accept_ratio")
@@ -36,7 +36,7 @@ class Albumentations(Step):
     def run(self, work: Work) -> None:
         image = in_form(work.image, Form.TENSOR) if work.free else work.image
         if isinstance(image, torch.Tensor):
-            image = np.ascontiguousarray(image.permute(1, 2, 0).numpy())
+            image = np.ascontiguousarray(pixels_of(image))
         work.image, work.free = np.array(image) if isinstance(image, Image.Image) else image, False
         if self._annotations.within(work):
             self._with_annotations(work)

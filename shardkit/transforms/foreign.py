@@ -29,6 +29,7 @@ from shardkit.transforms.forms import (
     in_form,
     is_plain_pillow,
     is_sound,
+    pixels_of,
     size_of,
 )
 from shardkit.transforms.pipelines import AlbumentationsStandIn, Call, Compile, TorchvisionStandIn
@@ -198,7 +199,7 @@ class Foreign(Step):
         def run() -> Any:
             image = map_leaves(copy.deepcopy, picture)
             if way.undecoded:
-                image = Source.of(np.ascontiguousarray(image.permute(1, 2, 0).numpy()))
+                image = Source.of(np.ascontiguousarray(pixels_of(image)))
             work = Work(image, free=free)
             self._run_as(work, way)
             return work.image

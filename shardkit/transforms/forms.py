@@ -11,7 +11,7 @@ from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 from shardkit.errors import OptionError
-from shardkit.images.pillow_steps import from_pillow, to_pillow
+from shardkit.images.pillow_steps import adopt, from_pillow, to_pillow
 from shardkit.images.source import Source
 from shardkit.images.unconverted import Unconverted
 from shardkit.images.view import View
@@ -40,14 +40,14 @@ class Work:
 
 def in_form(image: Any, form: Form) -> Any:
     """A free image, or each of several views, in this form."""
-    if isinstance(image, Source):
-        image = from_pixels(image.render([View.whole(*image.size)]))
-    if isinstance(image, torch.Tensor):
-        if form is Form.TENSOR or not is_bytes(image):
-            return image
-        return to_pillow(np.ascontiguousarray(image.numpy().transpose(1, 2, 0)))
+    if type(image) is torch.Tensor:
+        return image if form is Form.TENSOR or not is_bytes(image) else to_pillow(pixels_of(image))
     if isinstance(image, Image.Image):
-        return from_pixels(from_pillow(image)) if form is Form.TENSOR and image.mode in PLAIN_MODES else image
+        if form is Form.PILLOW or image.mode not in PLAIN_MODES:
+            return adopt(image)
+        return torch.from_numpy(from_pillow(image).transpose(2, 0, 1))
+    if isinstance(image, Source):
+        return in_form(from_pixels(image.render([View.whole(*image.size)])), form)
     return map_leaves(lambda view: in_form(view, form), image) if isinstance(image, CONTAINERS) else image
 
 
@@ -58,8 +58,9 @@ def is_bytes(image: Any) -> bool:
 
 def is_plain_pillow(image: Any) -> bool:
     """Whether this is a Pillow image that loses nothing as a tensor, or several such views."""
-    views = list(leaves(image))
-    return bool(views) and all(isinstance(view, Image.Image) and view.mode in PLAIN_MODES for view in views)
+    if isinstance(image, Image.Image):
+        return image.mode in PLAIN_MODES
+    return type(image) in (list, tuple) and bool(image) and all(map(is_plain_pillow, image))
 
 
 def is_sound(value: Any, *, arrays_first: bool) -> bool:
@@ -78,7 +79,14 @@ def is_sound(value: Any, *, arrays_first: bool) -> bool:
 
 def from_pixels(pixels: Any) -> torch.Tensor:
     """(H, W, C) or (H, W) pixels as a (C, H, W) tensor."""
-    return torch.from_numpy(np.atleast_3d(np.require(pixels, requirements=["C", "W"])).transpose(2, 0, 1))
+    if not pixels.flags.carray:  # contiguous and writable
+        pixels = pixels.copy()
+    return torch.from_numpy(pixels.transpose(2, 0, 1) if pixels.ndim == 3 else pixels[None])
+
+
+def pixels_of(image: torch.Tensor) -> Any:
+    """A (C, H, W) tensor as (H, W, C) pixels, in the same memory."""
+    return image.numpy().transpose(1, 2, 0)
 
 
 def as_tensors(value: Any) -> Any:
@@ -123,9 +131,9 @@ def to_tensor(value: Any) -> Any:
 
 def plain(value: Any) -> Any:
     """Without torchvision's subclasses, whose every operation is slow."""
-    if isinstance(value, CONTAINERS):
-        return map_leaves(plain, value)
-    return value.as_subclass(torch.Tensor) if isinstance(value, tv_tensors.TVTensor) else value
+    if isinstance(value, tv_tensors.TVTensor):
+        return value.as_subclass(torch.Tensor)
+    return map_leaves(plain, value) if isinstance(value, CONTAINERS) else value
 
 
 def size_of(image: Any) -> Any:

@@ -29,6 +29,7 @@ from shardkit.transforms.forms import (
     from_pixels,
     in_form,
     is_bytes,
+    pixels_of,
     plain,
     size_of,
 )
@@ -91,6 +92,13 @@ class V2Step(Step):
         kernels.admit(self._step)
         self._ends_pillow = isinstance(step, _ENDS_PILLOW)
         self._form = Form.PILLOW if _only_pillow_gives_its_pixels(step) else Form.TENSOR
+        forward = type(step).forward
+        self._chance = float(np.float32(step.p)) if forward is v2.RandomInvert.forward else None
+        self._plain_forward = (
+            forward in (v2.Transform.forward, v2.RandomInvert.forward)
+            and type(step).check_inputs is v2.Transform.check_inputs
+            and torch.Tensor in step._transformed_types
+        )
 
     def run(self, work: Work) -> None:
         if work.free:
@@ -106,6 +114,11 @@ class V2Step(Step):
     def _apply(self, work: Work) -> None:
         if type(self._step) is v2.ToPILImage:  # It would convert a mask too.
             work.image = self._step(work.image)
+        elif self._plain_forward and is_bytes(work.image) and not self._annotations.within(work):
+            # The same draws and kernels as `forward`, which spends longer than most kernels on finding the image.
+            if self._chance is None or torch.rand(1).item() < self._chance:
+                drawn = self._step.make_params([work.image])
+                work.image = plain(self._step.transform(kernels.mark(work.image), drawn))
         else:
             work.image = call_v2(self._step, work, self._annotations, kernels.mark)
 
@@ -132,7 +145,7 @@ class ColorJitter(V2Step):
             return super()._apply(work)
         drawn = self._step.make_params([work.image])
         steps = [(kind, drawn[_FACTORS[kind]]) for kind in drawn["fn_idx"].tolist()]
-        pixels = adjust.contiguous(work.image.numpy().transpose(1, 2, 0))
+        pixels = adjust.contiguous(pixels_of(work.image))
         work.image = from_pixels(adjust.jitter(pixels, [step for step in steps if step[1] is not None]))
 
 

@@ -7,7 +7,7 @@ import pytest
 from torchvision.transforms import v2
 
 import shardkit as sk
-from shardkit.cli import advisor, main
+from shardkit.cli import main
 from shardkit.loader.trial import Trial
 from shardkit.shards.format.part import NativePart
 from tests.loader import internals
@@ -154,9 +154,9 @@ def test_a_report_before_any_batch_blames_nothing(data):
 
 
 def test_geometry_that_blocks_the_crop_is_named_and_not_moved(data):
-    loader = sk.WebLoader(data, transform=[v2.RandomRotation(9), v2.CenterCrop(16)])
+    loader = sk.WebLoader(data, transform=(steps := [v2.RandomRotation(9), v2.CenterCrop(16)]))
     assert "RandomRotation comes before CenterCrop(16x16)" in str(loader) and "Put " not in str(loader)
-    assert not any("move" in remedy.change for remedy in advisor._remedies(loader, {}))
+    assert not any("move" in remedy.change for remedy in Trial(data, transform=steps).remedies())
 
 
 SCRIPT = """

@@ -237,8 +237,9 @@ def test_steps_after_several_views_reach_them_all(shards):
 
 
 def test_an_array_made_from_the_tensor_is_not_misread_as_hwc(shards):
+    assert same(list(make(shards, transform=[CROP, np.asarray])), list(make(shards)))
     with pytest.raises(sk.ShardkitError, match=r"(?s)must be \(H, W, C\).*ToPILImage"):
-        next(iter(make(shards, transform=[CROP, np.asarray])))
+        next(iter(make(shards, transform=[CROP, lambda image: image.numpy()])))
     through_pillow = make(shards, transform=[CROP, v2.ToPILImage(), np.array])
     assert same(list(through_pillow), list(make(shards)))
 
