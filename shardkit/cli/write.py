@@ -8,7 +8,7 @@ from typing import Any
 from shardkit.cli.options import add_storage, positive, print_json, size, storage_options
 from shardkit.errors import OptionError, SkippedWarning
 from shardkit.sources.formats import FORMATS
-from shardkit.sources.options import BOX_FORMATS
+from shardkit.sources.options import BOX_FORMATS, FRAMES
 
 _OWN = ("run", "json", "dask", "anonymous", "field", "split")  # The rest go to `write` as they are.
 
@@ -22,8 +22,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--format", metavar="NAME", help=f"the source's format, if it is not detected: {', '.join(FORMATS)}")
     add("--classes", metavar="PATH", help="a text file of class names, or a dataset to take them from")
     add("--box-format", choices=BOX_FORMATS, help="for annotations that do not say")
+    add("--annotated-on", choices=FRAMES, help="for photos that EXIF turns: before the turn, or after it")
     add("--image-column", metavar="NAME", help="the column that names the image")
     add("--label-column", metavar="NAME", help="the column that holds the class")
+    add("--multi-label", action="store_true", help="several classes an image, as the vector multi_hot")
     add(
         "--field", metavar="NAME:TYPE", type=_field, action="append", help="a column's type, as in age:float?"
     )

@@ -80,6 +80,15 @@ def to_array(image: Image.Image, mode: str | None) -> NDArray[Any]:
         return convert(np.array(image).reshape(image.height, image.width, -1), mode)
 
 
+def is_transparent(image: Image.Image) -> bool:
+    """Whether any pixel is less than opaque. This loads an image that has alpha."""
+    if not image.has_transparency_data:
+        return False
+    with _reading():
+        with_alpha = image if "A" in image.getbands() and image.mode != "LAB" else image.convert("RGBA")
+        return with_alpha.getchannel("A").getextrema() != (255, 255)
+
+
 def convert(pixels: NDArray[Any], mode: str | None) -> NDArray[Any]:
     """Stored (H, W, C) pixels in another mode. Depth is scaled, never clipped."""
     if mode is None:

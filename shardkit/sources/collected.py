@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from shardkit.errors import counted, some
@@ -11,7 +12,7 @@ from shardkit.sources.files.matcher import ImageMatcher
 from shardkit.sources.files.naming import common_folder, folder_of
 from shardkit.sources.files.text import Fault, locate
 from shardkit.sources.options import SourceOptions
-from shardkit.sources.sample import MaskMaker, Problem
+from shardkit.sources.sample import FileRange, MaskMaker, Problem
 from shardkit.sources.values.classes import is_class_file
 from shardkit.sources.values.columns import to_number
 from shardkit.sources.values.dialect import Dialect
@@ -37,7 +38,7 @@ class Annotation:
     relative: bool = False  # boxes and polygons are fractions of the image's width and height
     split: str | None = None
     filename: str | None = None  # the sample's name, if it is not to be made from the path
-    data: bytes | None = None  # the encoded image, where the file embeds it
+    data: bytes | FileRange | None = None  # the encoded image, where the file embeds it
     rejected: bool = False
 
 
@@ -45,6 +46,7 @@ class Annotation:
 class Collected:
     matcher: ImageMatcher
     options: SourceOptions  # its `annotations` is a Path that exists, a DataFrame, or None
+    scratch: Path  # a temporary folder, for images that a file embeds
     description: str = ""  # what was found, for the summary
     annotations: list[Annotation] = field(default_factory=list)
     classes: list[str] | None = None  # where the source lists them
@@ -54,6 +56,7 @@ class Collected:
     mask_files: list[str] = field(default_factory=list)  # mask images that are yet to be paired by name
     accounted: set[str] = field(default_factory=set)  # images that a note or a problem explains, and masks
     outside: list[str] = field(default_factory=list)  # the files of the folder that --annotations names
+    joins_folders: bool = False  # class folders for train are read too, even under --annotations
 
     @property
     def only_annotated(self) -> bool:

@@ -13,6 +13,7 @@ from shardkit.sources.files.matcher import ImageMatcher
 from shardkit.sources.files.naming import in_mask_folder
 from shardkit.sources.finish.fields import Assembly
 from shardkit.sources.finish.labels import renumber
+from shardkit.sources.finish.masks import check_white_masks
 from shardkit.sources.finish.notes import general_notes
 from shardkit.sources.finish.splits import divide, find_splits
 from shardkit.sources.formats import FORMATS, format_name
@@ -21,15 +22,17 @@ from shardkit.sources.formats.python import read_python
 from shardkit.sources.formats.table import is_data_frame
 from shardkit.sources.formats.tars import is_tars, read_tars
 from shardkit.sources.formats.yolo import read_config
+from shardkit.sources.interpret.class_folders import add_class_folders
 from shardkit.sources.interpret.masks import attach_mask_files, check_mask_files, separate_masks
-from shardkit.sources.options import BOX_FORMATS, SourceOptions
+from shardkit.sources.interpret.multi_label import with_vectors
+from shardkit.sources.options import BOX_FORMATS, FRAMES, SourceOptions
 from shardkit.sources.sample import Source
 from shardkit.sources.values.classes import given_classes
 from shardkit.sources.values.columns import FIELD_TYPES
 from shardkit.storage.urls import is_url
 
-_FOR_ANY_SOURCE = ("classes", "split", "split_by", "seed", "storage_options")
-_FOR_PYTHON = ("box_format", "image_column", "label_column", "field_types")
+_FOR_ANY_SOURCE = ("classes", "split", "split_by", "seed", "storage_options", "annotated_on")
+_FOR_PYTHON = ("box_format", "image_column", "label_column", "field_types", "multi_label")
 
 
 def open_source(source: Any, options: SourceOptions, scratch: Path, dest: str) -> Source:
@@ -51,7 +54,7 @@ def open_source(source: Any, options: SourceOptions, scratch: Path, dest: str) -
     was_enabled = gc.isenabled()
     gc.disable()  # Files make millions of small objects and no cycles. Looking for cycles doubles the time.
     try:
-        return _finish(_read_files(_locate(source, options)), options)
+        return _finish(_read_files(_locate(source, options, scratch)), options)
     finally:
         if was_enabled:
             gc.enable()
@@ -64,6 +67,8 @@ def _checked(options: SourceOptions) -> SourceOptions:
         one_of("--format", options.format, FORMATS)
     if options.box_format is not None:
         one_of("--box-format (box_format=)", options.box_format, BOX_FORMATS)
+    if options.annotated_on is not None:
+        one_of("--annotated-on (annotated_on=)", options.annotated_on, FRAMES)
     for name, stated in options.stated_types.items():
         one_of(f"the type of {name} in --field (field_types=)", stated, FIELD_TYPES)
     if options.classes is not None:
@@ -73,7 +78,7 @@ def _checked(options: SourceOptions) -> SourceOptions:
 
 def _refuse_options(options: SourceOptions, allowed: tuple[str, ...], kind: str) -> None:
     for name, value in options._asdict().items():
-        if value is not None and name not in (*allowed, *_FOR_ANY_SOURCE):
+        if value is not None and value is not False and name not in (*allowed, *_FOR_ANY_SOURCE):
             raise OptionError(f"The option {name} does not apply to {kind}. Leave it out.")
 
 
@@ -89,7 +94,7 @@ def _refuse_overlap(locations: list[Any], dest: str) -> None:
             )
 
 
-def _locate(source: Any, options: SourceOptions) -> Collected:
+def _locate(source: Any, options: SourceOptions, scratch: Path) -> Collected:
     """Find the folder of images and the annotations. The source may be either of them."""
     if not is_data_frame(source):
         if is_url(source):
@@ -99,12 +104,14 @@ def _locate(source: Any, options: SourceOptions) -> Collected:
             raise ShardkitError(f"{source} does not exist. Check the path.")
         if source.is_dir():
             matcher = ImageMatcher(source, listing=list_folder(source))
-            return Collected(matcher, options._replace(annotations=_resolve(options.annotations, source)))
+            return Collected(
+                matcher, options._replace(annotations=_resolve(options.annotations, source)), scratch
+            )
         if is_image(str(source)):
             raise ShardkitError(f"{source} is one image. Give the folder that holds the images.")
     if options.annotations is not None:
         raise OptionError("with --annotations, the source must be the folder that holds the images.")
-    return Collected(_images_around(source), options._replace(annotations=source))
+    return Collected(_images_around(source), options._replace(annotations=source), scratch)
 
 
 def _resolve(annotations: Any, folder: Path) -> Any:
@@ -140,6 +147,7 @@ def _read_files(collected: Collected) -> Source:
     if mask_folders:
         collected.mask_files = separate_masks(matcher.listing, mask_folders[0])
     read_annotations(collected)
+    add_class_folders(collected)
     find_splits(collected)
     if collected.mask_files:
         attach_mask_files(collected, collected.mask_files)
@@ -153,8 +161,11 @@ def _read_files(collected: Collected) -> Source:
 
 
 def _finish(source: Source, options: SourceOptions) -> Source:
-    if options.classes is not None:
+    if options.multi_label:
+        source = with_vectors(source, options.classes)
+    elif options.classes is not None:
         source = renumber(source, options.classes)
+    source = check_white_masks(source)
     if (options.split or options.split_by is not None) and any(source.splits.values()):
         source = divide(source, options)
     source.notes += general_notes(source)

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 BOX_FORMATS = ("xyxy", "xywh", "cxcywh")
+FRAMES = ("stored", "upright")
 
 
 class SourceOptions(NamedTuple):
@@ -16,6 +17,8 @@ class SourceOptions(NamedTuple):
     box_format: str | None = None
     image_column: str | None = None
     label_column: str | None = None
+    multi_label: bool = False
+    annotated_on: str | None = None
     field_types: Mapping[str, str] | None = None
     masks: str | os.PathLike[str] | None = None
     split: Mapping[str, float] | None = None

@@ -7,19 +7,21 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardkit.errors import DamageError, ShardkitError
+from shardkit.errors import DamageError, ShardkitError, counted
 from shardkit.fields.kinds import NO_CLASS, Kind
 from shardkit.fields.move import Frame, clip_boxes, fit_ids, turn_boxes
 from shardkit.fields.rle import from_runs, to_runs
 from shardkit.sources.sample import Sample
 from shardkit.sources.values.shapes import ShapeMask, size_of
 
+BOTH = "both"  # Some of a source's images were annotated as stored, and others upright.
+ASSUMED_UPRIGHT = "assumed_upright"  # an event
 _ROUNDING = 1e-3  # of a pixel: a box that overshoots by less is clipped without a word
 
 
-def draw_masks(sample: Sample, frame: Frame) -> tuple[dict[str, Any], bool]:
-    """The sample's values with its masks drawn, and whether they were made on the image before it was
-    turned upright. Raises `ShardkitError` with the cause alone."""
+def draw_masks(sample: Sample, frame: Frame) -> tuple[dict[str, Any], str | None]:
+    """The sample's values with its masks drawn, and the frame that its sizes show: "stored", "upright", or
+    None if they fit both. Raises `ShardkitError` with the cause alone."""
     held = (frame.height, frame.width)
     stated = sample.stated_size if _has_geometry(sample) else None
     if stated is not None and tuple(stated) not in (frame.upright, held):
@@ -28,24 +30,48 @@ def draw_masks(sample: Sample, frame: Frame) -> tuple[dict[str, Any], bool]:
             f"{frame.upright[1]} wide and {frame.upright[0]} high. Use the image that was annotated, or "
             "export the annotations again"
         )
+    if held == frame.upright:
+        return _drawn(sample, held), None
     if stated is not None:
-        return _drawn(sample, stated), tuple(stated) != frame.upright
+        return _drawn(sample, stated), "stored" if tuple(stated) == held else "upright"
+    try:  # A mask's own size is a stated size too.
+        as_stored = _drawn(sample, held)
+    except ShardkitError:
+        return _drawn(sample, frame.upright), "upright"
     try:
-        return _drawn(sample, frame.upright), False
-    except ShardkitError as error:
-        if held == frame.upright:
-            raise
-        try:  # A mask's own size is a stated size too.
-            return _drawn(sample, held), True
-        except ShardkitError:
-            raise error from None
+        return _drawn(sample, frame.upright), None
+    except ShardkitError:
+        return as_stored, "stored"
+
+
+def note_on_frames(assumed: int) -> list[str]:
+    note = (
+        f"{counted(assumed, 'image')} that EXIF turns or mirrors, with nothing to show which way up they were "
+        "annotated, taken as upright: if the tool ignored EXIF, pass --annotated-on stored"
+    )
+    return [note] if assumed else []
 
 
 def fit_annotations(
-    sample: Sample, fields: Mapping[str, Kind], frame: Frame, size: tuple[int, int], events: Counter[str]
+    sample: Sample,
+    fields: Mapping[str, Kind],
+    frame: Frame,
+    size: tuple[int, int],
+    events: Counter[str],
+    annotated_on: str | None,
 ) -> dict[str, Any]:
     """The sample's values for a record whose image is upright and has this size."""
-    values, sideways = draw_masks(sample, frame)
+    values, shown = draw_masks(sample, frame)
+    if shown is None and frame.orientation != 1 and _has_geometry(sample):
+        if annotated_on == BOTH:
+            raise DamageError(
+                "EXIF turns or mirrors it, and some of the other images were annotated before their turn and "
+                "some after it. Pass --annotated-on stored or --annotated-on upright"
+            )
+        events[ASSUMED_UPRIGHT] += annotated_on is None
+        if (shown := annotated_on) == "stored":
+            values = _drawn(sample, (frame.height, frame.width))
+    sideways = shown == "stored"
     drawn_on = (frame.height, frame.width) if sideways else frame.upright
     orientation = frame.orientation if sideways else 1
     if sideways:

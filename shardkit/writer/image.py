@@ -12,10 +12,18 @@ from shardkit.errors import DamageError
 from shardkit.fields.move import Frame
 from shardkit.images.codecs import NPY_MAGIC, Pixels, decode, encode_npy, encode_png
 from shardkit.images.jpeg import build_index, check_length, decode_checked, encode_jpeg, unrotated_size
-from shardkit.images.pillow import check_pixels, open_image, orientation, to_array, turn_upright
+from shardkit.images.pillow import (
+    check_pixels,
+    is_transparent,
+    open_image,
+    orientation,
+    to_array,
+    turn_upright,
+)
 from shardkit.images.render import draft_factor, resize_natively
 from shardkit.images.view import View
 from shardkit.writer.options import DEFAULT_QUALITY, ImageOptions
+from shardkit.writer.unreadable import why_unreadable
 
 _KEPT = {"JPEG": "jpg", "MPO": "jpg", "PNG": "png", "WEBP": "webp"}
 _WANTED = {"jpeg": "jpg", "png": "png", "raw": "npy"}
@@ -76,7 +84,10 @@ def _open(data: bytes, options: ImageOptions) -> tuple[Frame, str | None, Image.
     elif size := unrotated_size(data):
         (height, width), found = size, "jpg"
     else:
-        image = open_image(data, page=options.page, max_pixels=sys.maxsize)
+        try:
+            image = open_image(data, page=options.page, max_pixels=sys.maxsize)
+        except DamageError as error:
+            raise DamageError(why_unreadable(data) or str(error)) from None
         height, width, found = image.height, image.width, _KEPT.get(image.format or "")
     try:
         check_pixels(height, width, options.max_pixels)
@@ -95,8 +106,14 @@ def _open(data: bytes, options: ImageOptions) -> tuple[Frame, str | None, Image.
 def _losses(image: Image.Image) -> list[str]:
     """What Pillow's decode will lose, as keys of the summary. Call it before the image is loaded."""
     events = []
+    has_alpha = image.has_transparency_data
     if image.format == "TIFF":
-        bits = image.tag_v2.get(258, ())  # type: ignore[attr-defined]
+        tags = image.tag_v2  # type: ignore[attr-defined]
+        bits, bands = tags.get(258, ()), tags.get(277, 1)
+        # Pillow calls a fourth band alpha even where the file does not.
+        has_alpha = has_alpha and bool({1, 2}.intersection(tags.get(338, ())))
+        if bands > (3 + has_alpha if image.mode.startswith("RGB") else len(image.getbands())):
+            events.append("extra_bands")
         deep = 16 in (bits if isinstance(bits, tuple) else (bits,))
     else:
         deep = any(";16" in str(tile[3]) for tile in getattr(image, "tile", ()))
@@ -104,6 +121,8 @@ def _losses(image: Image.Image) -> list[str]:
         events.append("reduced")
     if image.format == "TIFF" and getattr(image, "is_animated", False):
         events.append("multi_page")
+    if has_alpha and is_transparent(image):
+        events.append("transparent")
     return events
 
 

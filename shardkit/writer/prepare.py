@@ -49,6 +49,7 @@ class Preparer:
     options: ImageOptions
     fields: Mapping[str, Kind]
     encoders: str
+    annotated_on: str | None = None  # the frame, for images whose sizes do not show it
 
     def prepare(self, items: list[Item]) -> list[Prepared | Problem]:
         if encoders() != self.encoders:
@@ -58,14 +59,21 @@ class Preparer:
             )
         return [_attempt(self._prepared, item) for item in items]
 
-    def check_annotations(self, items: list[Item]) -> list[Problem | None]:
-        """Check that each sample's masks and stated size fit the size in its image's header."""
-        return [self._check(item) for item in items]
+    def check_annotations(self, items: list[Item]) -> list[Problem | str | None]:
+        """Check that each sample's masks and stated size fit the size in its image's header.
+
+        A sample that fits gives the frame that its sizes show, if they show one.
+        """
+        return [self._check(item, turned_only=False) for item in items]
+
+    def find_frames(self, items: list[Item]) -> list[Problem | str | None]:
+        """As `check_annotations`, but only for the images that EXIF turns."""
+        return [self._check(item, turned_only=True) for item in items]
 
     def dry_run(self, items: list[Item]) -> list[Problem | None]:
         return [result if isinstance(result, Problem) else None for result in self.prepare(items)]
 
-    def _check(self, item: Item) -> Problem | None:
+    def _check(self, item: Item, turned_only: bool) -> Problem | str | None:
         sample = item.sample
         if sample.stated_size is not None or sample.relative_boxes:
             # Checking the stated size is enough: polygons fit any size, and run lengths fit the stated one.
@@ -73,14 +81,13 @@ class Preparer:
         if sample.stated_size is None and sample.values.get("mask") is sample.values.get("masks") is None:
             return None
 
-        def fit(sample: Sample, data: bytes) -> None:
-            draw_masks(sample, read_frame(data, self.options))
+        def fit(sample: Sample, frame: Frame) -> str | None:
+            return None if turned_only and frame.orientation == 1 else draw_masks(sample, frame)[1]
 
         with contextlib.suppress(OSError, ShardkitError):  # The full read below says what is wrong.
             if size := unrotated_size(read_image(sample.image, _HEAD_BYTES)):
-                draw_masks(sample, Frame(*size, 1))
-                return None
-        return _attempt(fit, item._replace(sample=sample))
+                return fit(sample, Frame(*size, 1))
+        return _attempt(lambda s, data: fit(s, read_frame(data, self.options)), item._replace(sample=sample))
 
     def _prepared(self, sample: Sample, data: bytes) -> Prepared:
         stored = store_image(data, self.options)
@@ -89,7 +96,9 @@ class Preparer:
             events["sixteen_bit"] = 1
         values = sample.values
         if "boxes" in self.fields or "mask" in self.fields:
-            values = fit_annotations(sample, self.fields, stored.frame, stored.size, events)
+            values = fit_annotations(
+                sample, self.fields, stored.frame, stored.size, events, self.annotated_on
+            )
         if len(stored.data) > MAX_MEMBER:
             raise DamageError(
                 f"it takes more than the {MAX_MEMBER:,} bytes that a tar member holds. Use --resize"

@@ -16,6 +16,8 @@ COUNTS = {
     "turned_annotations": ("image", "annotated before that turn, so boxes and masks were turned too"),
     "sixteen_bit": ("image", "in 16-bit grey, with their values kept"),
     "reduced": ("image", "in 16-bit colour, which Pillow reduces to 8 bits"),
+    "transparent": ("image", "with transparency, which is dropped: the colours under it show"),
+    "extra_bands": ("TIFF", "with further bands, such as infrared, which are dropped"),
     "multi_page": ("TIFF", "with several pages, of which one was taken (see --page)"),
     "no_objects": ("image", "with no annotated objects"),
     "no_mask": ("image", "with no mask, given one of all 255"),

@@ -21,11 +21,13 @@ from shardkit.sources.options import SourceOptions
 from shardkit.sources.sample import Problem, Source
 from shardkit.storage import open_folder
 from shardkit.storage.folder import write_file
+from shardkit.writer.annotations import ASSUMED_UPRIGHT, BOTH, note_on_frames
 from shardkit.writer.destination import Destination
 from shardkit.writer.job import Split, WriteJob, plan_job
 from shardkit.writer.options import ImageOptions, check_image_options
 from shardkit.writer.packer import Packer
-from shardkit.writer.prepare import Prepared, Preparer, encoders
+from shardkit.writer.prepare import Prepared, Preparer, Result, encoders
+from shardkit.writer.siblings import compare_classes
 from shardkit.writer.summary import COUNTS, BadSourceError, Summary, refusal
 from shardkit.writer.tasks import TaskRunner, open_runner
 
@@ -38,8 +40,10 @@ def write(
     format: str | None = None,
     classes: Any = None,
     box_format: str | None = None,
+    annotated_on: str | None = None,
     image_column: str | None = None,
     label_column: str | None = None,
+    multi_label: bool = False,
     field_types: Mapping[str, str] | None = None,
     masks: str | os.PathLike[str] | None = None,
     split: Mapping[str, float] | None = None,
@@ -70,8 +74,11 @@ def write(
         format: The annotations' format, such as "coco" or "yolo", if it is not detected.
         classes: The class list: names, a text file, or another dataset.
         box_format: "xyxy", "xywh" or "cxcywh", for sources that do not say.
+        annotated_on: For photos that EXIF turns, where stated sizes cannot tell: "stored" if boxes and masks
+            were drawn before the turn, "upright" if after it.
         image_column: The column or key that holds the image.
         label_column: The column or key that holds the class.
+        multi_label: Read several classes an image, as the float32 vector "multi_hot".
         field_types: Types by column or key, such as {"extent": "float"}.
         masks: A folder of mask PNGs.
         split: Shares to set aside, such as {"val": 0.1}. The rest is "train".
@@ -110,8 +117,10 @@ def write(
             format=format,
             classes=classes,
             box_format=box_format,
+            annotated_on=annotated_on,
             image_column=image_column,
             label_column=label_column,
+            multi_label=multi_label,
             field_types=field_types,
             masks=masks,
             split=split,
@@ -121,12 +130,14 @@ def write(
         )
         found = open_source(source, reading, spool, destination.folder.describe())
         destination.refuse_if_inside(found.roots, found.splits)
+        if classes is None:
+            found.notes += compare_classes(source, os.fspath(dest), found.classes, storage_options)
         if image_options.holds_jpegs:
             warn_if_missing()
         options = {**asdict(image_options), "seed": seed, "shard_size": shard_size, "software": encoders()}
-        job = plan_job(found, options, seed, spool)
+        job = plan_job(found, options | {"annotated_on": annotated_on}, seed, spool)
         summary = _Write(
-            found, job, image_options, runner, destination, shard_size, on_error == "skip"
+            found, job, image_options, runner, destination, shard_size, on_error == "skip", annotated_on
         ).complete()
     if summary.skipped:
         warn(
@@ -146,6 +157,7 @@ class _Write:
     destination: Destination
     shard_size: int
     skip: bool
+    annotated_on: str | None
 
     def complete(self) -> Summary:
         self._check_annotations()
@@ -174,15 +186,20 @@ class _Write:
         return self._summary(packers, continued)
 
     def _check_annotations(self) -> None:
-        """Raise one error that lists the source's problems, and any annotations that do not fit their images."""
+        """Raise one error that lists the source's problems, and any annotations that do not fit their images.
+
+        The images whose sizes show which frame was annotated also decide it for the others.
+        """
         problems = list(self.source.problems)
         if not self.job.splits:
             raise refusal(problems, can_skip=False)
-        if self.skip:
-            return
         if any(kind.geometric for kind in self.source.fields.values()):
-            problems += filter(None, self._check_all(Preparer.check_annotations))
-        if problems:
+            step = Preparer.find_frames if self.skip else Preparer.check_annotations
+            results = list(filter(None, self._check_all(step)))
+            problems += (result for result in results if isinstance(result, Problem))
+            frames = {result for result in results if isinstance(result, str)}
+            self.annotated_on = self.annotated_on or (BOTH if len(frames) > 1 else min(frames, default=None))
+        if problems and not self.skip:
             raise refusal(problems)
 
     def _dry_run(self) -> None:
@@ -197,14 +214,14 @@ class _Write:
         if problems:
             raise refusal(problems, can_skip=not self.skip)
 
-    def _check_all(self, step: Callable[..., list[Problem | None]]) -> Generator[Problem | None, None, None]:
+    def _check_all(self, step: Callable[..., list[Result]]) -> Generator[Result, None, None]:
         for split in self.job.splits:
             yield from self.runner.run(
                 functools.partial(step, self._preparer(split)), self.job, split, "checking"
             )
 
     def _preparer(self, split: Split) -> Preparer:
-        return Preparer(self.image_options, split.fields, encoders())
+        return Preparer(self.image_options, split.fields, encoders(), self.annotated_on)
 
     def _pack(self, split: Split) -> tuple[Packer, int]:
         """Write a split's shards. Also returns how many an earlier run had finished."""
@@ -255,6 +272,7 @@ class _Write:
             fields={name: str(kind) for name, kind in self.source.fields.items()},
             counts={key: sum(tally.events[key] for tally in tallies) for key in COUNTS},
             notes=self.source.notes
+            + note_on_frames(sum(tally.events[ASSUMED_UPRIGHT] for tally in tallies))
             + list(self._untrained_classes(packers))
             + [f"The split {name!r} has no samples, so it has no folder." for name in empty],
             skipped=self._skipped(packers.values()),

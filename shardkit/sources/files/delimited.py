@@ -9,7 +9,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from shardkit.sources.files.listing import IMAGE_ENDINGS, ending
-from shardkit.sources.files.text import Fault, shown
+from shardkit.sources.files.text import Fault, lines_of, shown
 
 _DELIMITERS = "\t;,|"  # the earlier wins a tie, because commas are also found in numbers and sentences
 _HEAD = 50
@@ -33,7 +33,7 @@ def parse_delimited(
     limit = csv.field_size_limit(2**31 - 1)
     try:
         delimiter = declared[1] if declared else _delimiter(text[:200_000])
-        rows = _rows(text, delimiter)
+        rows = _rows(text, delimiter, is_image)
     finally:
         csv.field_size_limit(limit)
     if not rows:
@@ -90,18 +90,23 @@ def _delimiter(head: str) -> str:
     return " " if spaced else ","
 
 
-def _rows(text: str, delimiter: str) -> list[tuple[int, list[str]]]:
+def _rows(text: str, delimiter: str, is_image: Callable[[str], bool]) -> list[tuple[int, list[str]]]:
     try:
-        rows = list(_reader(text, delimiter, strict=True))
-    except Fault:
-        # Spaces after a closing quote are harmless, and TSV often has no quoting at all.
-        tidy = re.sub(rf'(?<=") +(?={re.escape(delimiter)}|\r|\n|$)', "", text)
         try:
+            rows = list(_reader(text, delimiter, strict=True))
+        except Fault:  # Spaces after a closing quote are harmless.
+            tidy = re.sub(rf'(?<=") +(?={re.escape(delimiter)}|\r|\n|$)', "", text)
             rows = list(_reader(tidy, delimiter, strict=True))
-        except Fault:
-            if delimiter != "\t":
-                raise
-            rows = list(_reader(text, delimiter, quotes=False))
+        for line, cell in (
+            (n, c) for n, cells in (rows if '"' in text else ()) for c in cells if delimiter in c
+        ):
+            inner = [part for row in lines_of(cell) if delimiter in row for part in row.split(delimiter)]
+            if len(lines_of(cell)) > 1 and cell[0] not in "[{(" and any(map(is_image, inner)):
+                raise Fault("a quotation mark takes in the rows below it. Close it, or write it twice.", line)
+    except Fault:
+        if delimiter != "\t":  # TSV often has no quoting at all.
+            raise
+        rows = list(_reader(text, delimiter, quotes=False))
     if '="' in text:  # Exports write ="007" to stop spreadsheets from dropping the zeros.
         rows = [(line, [re.sub(r'^="([^"]*)"$', r"\1", cell) for cell in cells]) for line, cells in rows]
     return rows

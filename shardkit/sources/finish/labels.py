@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import chain
 
-from shardkit.errors import some
+from shardkit.errors import OptionError, some
 from shardkit.sources.collected import Collected
 from shardkit.sources.files.listing import IMAGE_ENDINGS, ending
 from shardkit.sources.files.text import shown
+from shardkit.sources.interpret.multi_label import MULTI_HOT
 from shardkit.sources.sample import Problem, Sample, Source
 from shardkit.sources.values.classes import (
     Label,
@@ -32,13 +33,14 @@ def choose_classes(collected: Collected) -> tuple[list[str], dict[Label, int]]:
         if repeated := [name for name, count in counts.items() if count > 1]:
             notes.append(f"Classes that share a name are now one: {some(repeated)}")
         return list(counts), class_numbers(labels, list(counts))
-    if collected.options.classes is None and (labels or any(annotation.mask for annotation in good)):
+    if labels or any(annotation.mask for annotation in good):
         for path in collected.class_files():
             listed = read_class_file(path)
             # A labels.txt may also list images, or give one label for each image.
             if len(set(listed)) < len(listed) or any(ending(n.split()[0]) in IMAGE_ENDINGS for n in listed):
                 continue
-            if listed and labels <= (numbers := class_numbers(labels, listed)).keys():
+            numbers = class_numbers(labels, listed)
+            if listed and labels <= numbers.keys() and collected.options.classes in (None, listed):
                 notes.append(f"Classes from {collected.matcher.relative(path)}")
                 return listed, numbers
     return infer_classes(labels, collected.dialect, notes)
@@ -46,6 +48,8 @@ def choose_classes(collected: Collected) -> tuple[list[str], dict[Label, int]]:
 
 def renumber(source: Source, names: list[str]) -> Source:
     """Number the labels by `names`. They are matched by name, or by position if they are all numbers."""
+    if names == source.classes:
+        return source
     notes = list(source.notes)
     position = {class_name(name): number for number, name in enumerate(names)}
     position |= {name: number for number, name in enumerate(names)}
@@ -54,8 +58,14 @@ def renumber(source: Source, names: list[str]) -> Source:
         if source.classes:
             notes.append("The labels are numbers: 0 is the first name of --classes")
     new = [position.get(name, position.get(class_name(name))) for name in source.classes]
+    for name, count in Counter(names).items():
+        # A dataset's list may repeat a name, as ImageNet's does, if it still tells these labels apart.
+        if count > 1 and (name in source.classes or set(new) == {None}):
+            raise OptionError(f"--classes names {shown(name)} {count} times. Give each class once.")
     if len(new) <= len(names) and new == list(range(len(new))):
         return replace(source, classes=names, notes=notes)
+    if MULTI_HOT in source.fields:
+        raise OptionError(f'--classes cannot reorder "{MULTI_HOT}". Write the dataset from its source again.')
     if "mask" in source.fields:
         notes.append("--classes renumbered the labels; masks keep their ids")
     problems = list(source.problems)

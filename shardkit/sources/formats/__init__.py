@@ -32,6 +32,9 @@ FORMATS = {
     "labelme": Format("LabelMe", "labelme", ("json",), embeds_images=True),
     "json": Format("a JSON file an image", "sidecars", ("json",), _FREE_FORM),
     "table": Format("a table", "table", ("csv", "tsv", "jsonl", "ndjson", "json"), _FREE_FORM),
+    "parquet": Format("Parquet", "table", ("parquet",), _FREE_FORM, embeds_images=True),
+    "list": Format("lists of paths and labels", "lists", ("txt",)),
+    "captions": Format("a caption an image", "folders", ("txt",)),
 }
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from shardkit.errors import ShardkitError, counted, some
 from shardkit.sources.collected import Annotation, Collected, stated_size
 from shardkit.sources.files.text import Fault, fatal_in, parse_json, read_text, shown
-from shardkit.sources.interpret.boxes import four_numbers, to_corners
+from shardkit.sources.interpret.boxes import four_numbers, settle_unit, to_corners
 from shardkit.sources.interpret.keys import columns_of
 from shardkit.sources.interpret.masks import match_size, wrong_size
 from shardkit.sources.values.classes import class_name
@@ -45,6 +45,7 @@ def read(collected: Collected, files: list[str]) -> None:
         if file in captions:
             reader.add_captions(captions[file])
         collected.annotations += filter(None, reader.images.values())
+    settle_unit(collected)
     if categories:
         collected.classes = [
             name for _, name in sorted(categories, key=lambda c: (isinstance(c[0], str), c[0]))

@@ -13,15 +13,12 @@ from shardkit.sources.collected import Collected
 from shardkit.sources.files.listing import IMAGE_ENDINGS, ending, is_yaml, list_folder
 from shardkit.sources.files.naming import split_of_file, stem_of
 from shardkit.sources.files.text import Fault, SeveralDocuments, parse_json, read_text
-from shardkit.sources.formats import FORMATS, table, yolo
+from shardkit.sources.formats import FORMATS, lists, others, table, yolo
 from shardkit.sources.interpret.keys import is_image_key, pick
 
 _FILES_TO_TRY = 8
 _HEAD_BYTES = 1 << 18
 _LARGE_BYTES = 1 << 23
-_READ_ENDINGS = {extension for format in FORMATS.values() for extension in format.endings}
-_MAY_HOLD_ANNOTATIONS = {"xlsx", "xls", "parquet", "mat", *_READ_ENDINGS}
-_NOT_READ = {"zip", "gz", "pkl", "npy", *_MAY_HOLD_ANNOTATIONS} - _READ_ENDINGS
 _NAMED_LIKE_ANNOTATIONS = re.compile(r"(?i)label|annot|train|val|test|data|target|truth|_classes")
 _ABOUT_THE_DATASET = re.compile(
     r"(?i).*submission.*|dataset[-_](?:info|infos|dict|metadata)|state|_?info|notes|meta|package|shardkit|sizes"
@@ -32,10 +29,12 @@ def read_annotations(collected: Collected) -> None:
     matcher, options = collected.matcher, collected.options
     name, files = ("table", []) if table.is_data_frame(options.annotations) else _choose(collected)
     format = FORMATS[name or "folders"]
-    if not matcher.anywhere and not matcher.listing.images and not format.embeds_images:
-        raise ShardkitError(
-            f"no images under {matcher.top}. Give the folder that holds the images as the source."
-        )
+    embeds = format.embeds_images or table.is_data_frame(options.annotations)
+    left_out = others.unopened(matcher.listed.others) if matcher.listed else []
+    if not matcher.anywhere and not matcher.listing.images and not embeds:
+        fix = ". ".join(left_out) or "Give the folder that holds the images as the source"
+        raise ShardkitError(f"no images under {matcher.top}. {fix}.")
+    collected.notes += left_out
     for option in ("image_column", "label_column", "box_format"):
         value = getattr(options, option)
         # A format that has no choice of box format holds corners, so "xyxy" is true of it.
@@ -56,17 +55,23 @@ def _choose(collected: Collected) -> tuple[str | None, list[str]]:
     if is_yaml(given):
         given, format = None, "yolo"
     if given and not given.is_dir():
-        if ending(given.name) in _NOT_READ:
-            raise ShardkitError(f"{given} is not a format that shardkit reads. Unpack it, or save it as CSV.")
+        others.refuse([str(given)], by_ending=True)
         # People also say "json" for a table that is saved as JSON.
-        own = _format_of_file(str(given)) if format in (None, "json") else format
+        own = _format_of_file(collected, str(given)) if format in (None, "json") else format
         return own if format is None or own == "table" else format, [str(given)]
     listing = list_folder(given) if given else matcher.listing
     files = [os.path.join(listing.root, path) for path in listing.others]
     collected.outside = [matcher.relative(file) for file in files] if given else []
     survey = _Survey(collected, files)
     if format:
-        return format, survey.files.get(format) or _candidates(format, files, listing.root)
+        chosen = survey.files.get(format) or survey.on_request.get(format)
+        if not chosen:
+            others.refuse(chosen := _candidates(format, files, listing.root))
+        return format, chosen
+    if not survey.files:
+        others.refuse(survey.unread)
+        if given or not listing.images:  # No earlier write of this can have passed these files over.
+            survey.files, survey.on_request = survey.on_request, {}
     if len(survey.files) > 1:
         readings = [
             f"{FORMATS[name].title} ({matcher.relative(own[0])})" for name, own in survey.files.items()
@@ -106,25 +111,36 @@ class _Survey:
         self.files: dict[str, list[str]] = defaultdict(list)  # by format
         self.broken: dict[str, Fault] = {}  # files that look like annotations and cannot be read
         self.unmatched: list[str] = []  # tables whose images are all missing
+        self.on_request: dict[str, list[str]] = defaultdict(list)  # by a format that only a flag chooses
         self.unread: list[str] = []  # files that no format takes
         self.empty: list[str] = []  # empty text files that are named after an image
         groups = defaultdict(list)
         for file in files:
-            groups[os.path.dirname(file), ending(file)].append(file)
+            if _ABOUT_THE_DATASET.fullmatch(stem_of(os.path.basename(file))) and not self.matcher.beside(
+                file
+            ):
+                self.unread += [file] if ending(file) in FORMATS["table"].endings else []
+            else:
+                groups[os.path.dirname(file), ending(file)].append(file)
         for (_, extension), group in groups.items():
-            if extension == "json":
+            foreign = others.of_other_tools(group)
+            self.unread += foreign
+            group = sorted(set(group) - set(foreign))
+            if extension == "parquet":
+                self.on_request["parquet"] += group
+            elif extension == "json":
                 self._sort_json([file for file in group if self.matcher.beside(file)], group)
             elif name := _sniff(extension, _heads(group)):
                 self.files[name] += group
             elif extension in FORMATS["yolo"].endings:
                 self._sort_text(group)
             elif extension in FORMATS["table"].endings:
-                for file in _without_dataset_files(group):
+                for file in group:
                     self._sort_table(file)
-            elif extension in _MAY_HOLD_ANNOTATIONS:
+            elif extension in others.MAY_HOLD_ANNOTATIONS:
                 self.unread += group
-        if self.files.get("yolo"):  # Empty files alone are no evidence of YOLO.
-            self.files["yolo"] += self.empty
+        for own in filter(None, (self.files.get("yolo"), self.on_request.get("captions"))):
+            own += self.empty  # Empty files alone are no evidence of either.
         self.files = {name: sorted(own) for name, own in self.files.items() if own}
 
     def report_the_rest(self, chosen: list[str]) -> None:
@@ -138,11 +154,21 @@ class _Survey:
             of_a_split = split_of_file(self.matcher.relative(file)) and ending(file) in map(ending, chosen)
             if same_name or (of_a_split and file not in self.unmatched):
                 raise fault.fatal(file)
+        for name, files in self.on_request.items():
+            if files and not (
+                name == "list" and {"yolo", "voc"} & self.files.keys()
+            ):  # These read their lists.
+                found = some(map(self.matcher.relative, files))
+                self.collected.note(f"Not read: {found}. For {FORMATS[name].title}, pass --format {name}")
         if unread := some(map(self.matcher.relative, sorted([*self.unread, *self.broken]))):
             self.collected.note(f"Not read: {unread}. If one holds annotations, pass it as --annotations")
 
     def _sort_text(self, files: list[str]) -> None:
         paired = dict.fromkeys(file for file in files if self.matcher.beside(file))
+        listing = {file for file in files if file not in paired and lists.is_list(self.matcher, file)}
+        if listing:
+            self.on_request["list"] += sorted(listing)
+        files = [file for file in files if file not in listing]
         files = [file for file in files if file in paired or yolo.is_label_file(self.matcher.relative(file))]
         filled = [file for file in paired if os.path.isfile(file) and os.path.getsize(file) > 2]
         in_labels_folder = filled and "labels" in self.matcher.relative(next(iter(paired))).split("/")
@@ -151,17 +177,19 @@ class _Survey:
         elif paired and not filled:
             self.empty += paired
         else:
-            self.unread += files
+            self.unread += [file for file in files if file not in paired]
+            if paired:
+                self.on_request["captions"] += paired
 
     def _sort_json(self, paired: list[str], files: list[str]) -> None:
         """`paired` are named after images. They all get one format, told from a few of them."""
         seen = [_format_of_json(file) for file in _spread(paired)]
         shared = next((n for n in reversed(FORMATS) if n in seen and n not in ("json", "table")), "json")
         self.files[shared] += paired
-        others = _without_dataset_files(sorted(set(files) - set(paired)))
-        for file in others:
+        rest = sorted(set(files) - set(paired))
+        for file in rest:
             own = _format_of_json(file)
-            if isinstance(own, Fault) and len(paired) >= len(others):
+            if isinstance(own, Fault) and len(paired) >= len(rest):
                 self.files[shared].append(file)
             elif isinstance(own, Fault):
                 self.broken[file] = own
@@ -205,7 +233,7 @@ class _Survey:
         )
 
 
-def _format_of_file(file: str) -> str:
+def _format_of_file(collected: Collected, file: str) -> str:
     """The format of a file that the user named."""
     extension = ending(file)
     if extension == "json":
@@ -214,6 +242,11 @@ def _format_of_file(file: str) -> str:
         return name or "json"
     if name := _sniff(extension, _heads([file])):
         return name
+    names_columns = (
+        collected.options.label_column or collected.options.image_column or collected.options.field_types
+    )
+    if extension == "txt" and not names_columns and lists.has_labels(collected, file):
+        return "list"
     # A text file whose lines start with an image's name is a table, whatever numbers follow.
     if extension == "txt" and (
         not _look_like_yolo([file]) or ending(next(_heads([file])).split()[0]) in IMAGE_ENDINGS
@@ -261,10 +294,6 @@ def _sniff(extension: str, contents: Iterator[Any]) -> str | None:
 
 def _look_like_yolo(files: list[str]) -> bool:
     return any(map(yolo.looks_like_labels, _heads(files)))
-
-
-def _without_dataset_files(files: list[str]) -> list[str]:
-    return [file for file in files if not _ABOUT_THE_DATASET.fullmatch(stem_of(os.path.basename(file)))]
 
 
 def _spread(files: list[str]) -> list[str]:

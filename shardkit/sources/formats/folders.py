@@ -1,25 +1,28 @@
 """Reads images that have no annotation files: class folders or one flat folder, with or without splits."""
 
-import bisect
 from collections import defaultdict
 
 from shardkit.errors import ShardkitError, counted, some
 from shardkit.sources.collected import Annotation, Collected
-from shardkit.sources.files.naming import folder_of, folders_of, is_image_folder, name_of, split_named
+from shardkit.sources.files.naming import family, folder_of, folders_of, is_image_folder, name_of, split_named
+from shardkit.sources.interpret.captions import attach_captions
 from shardkit.sources.interpret.masks import separate_masks
+from shardkit.sources.interpret.twins import refuse_twins
 from shardkit.sources.values.columns import clean
 
 
 def read(collected: Collected, files: list[str]) -> None:
-    listing, format = collected.matcher.listing, collected.options.format
+    """`files` are captions, a text file an image."""
+    listing, format = collected.matcher.listing, None if files else collected.options.format
     if format is None and not collected.mask_files:
         collected.mask_files = separate_masks(listing, None)
+    if format is None and not files:
+        refuse_twins(listing)
     if format is None and collected.mask_files and len(folders_of(listing.images)) == 1:
         format = "flat"  # With its masks taken out, the one folder that is left is no class.
     _read_folders(collected, format)
-    mask = next((path for path in listing.images if path.endswith("_mask.png")), None)
-    if mask and not collected.mask_files:
-        collected.note(f"{mask} is written as an image. If it is a mask, pass --masks {listing.root}")
+    if files:
+        attach_captions(collected, files)
 
 
 def _read_folders(collected: Collected, format: str | None) -> None:
@@ -97,37 +100,37 @@ def _split_folders(
     splits = [(split, f"{top}{name}/") for name in children if (split := split_named(name))]
     others = [name for name in children if name and not split_named(name)]
     nested = any(set(_children(folder, children[name_of(folder[:-1])])) != {""} for _, folder in splits)
-    if not splits or (others and format == "folders" and not nested):
+    stray = [image for name in ("", *others) for image in children.get(name, ())]
+    trains = any(family(split) == "train" for split, _ in splits)
+    # Images are left out only for a layout that is plainly one of splits.
+    is_plain = 10 * len(stray) <= len(images) or (
+        trains and (len(splits) > 1 or 2 * len(stray) < len(images))
+    )
+    if not splits or (format and not is_plain) or (others and format == "folders" and not nested):
         return []
-    if others and not nested and format is None:
-        if len(splits) == 1 and len(others) > 1:
+    if format is None and (not is_plain or (others and not nested)):
+        if len(splits) == 1 and len(others) > 1 and not nested:
             collected.note(f"{splits[0][1]} lies among class folders, so it is a class and not a split")
             return []
         raise ShardkitError(
             f"in {collected.matcher.path(top)}, {some(folder for _, folder in splits)} could be splits, or "
-            f"classes beside {some(others)}. Pass --format folders for classes, or --format flat for splits."
+            f"ordinary folders beside {some(others or stray)}. Pass --format folders for classes or --format "
+            "flat for none, or give one split's folder as the source."
         )
-    stray = [image for name in ("", *others) for image in children.get(name, ())]
     collected.leave_out(stray, "in no split's folder")
     return splits
 
 
 def _empty_folders(collected: Collected, folder: str, children: dict[str, list[str]]) -> set[str]:
     """The empty folders, which are classes too, so that the others keep ImageFolder's numbers."""
-    listing = collected.matcher.listing
     empty = set()
-    for path in listing.folders:
+    for path in collected.matcher.listing.folders:
         name = name_of(path[:-1])
         if path == f"{folder}{name}/" and name not in children:
-            files = listing.others[bisect.bisect(listing.others, path) :][:1]
-            if any(file.startswith(path) for file in files) or not _is_empty(collected, path):
+            # Ask the disk, because a folder of masks looks empty once they are taken out of the listing.
+            if any(child.name[0] != "." for child in (collected.matcher.root / path).iterdir()):
                 collected.note(f"{path} holds no images of its own, so it is not a class")
             else:
                 collected.note(f"{path} is empty: its class has no images there")
                 empty.add(name)
     return empty
-
-
-def _is_empty(collected: Collected, path: str) -> bool:
-    """Ask the disk, because a folder of masks also looks empty once they are taken out of the listing."""
-    return not any(child.name[0] != "." for child in (collected.matcher.root / path).iterdir())

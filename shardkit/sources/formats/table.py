@@ -1,4 +1,4 @@
-"""Reads a row for each image or for each box: CSV, TSV, JSON Lines, a JSON list or a pandas DataFrame."""
+"""Reads a row for each image or for each box: CSV, TSV, JSON Lines, a JSON list, Parquet or a DataFrame."""
 
 from typing import Any, NamedTuple
 
@@ -16,7 +16,9 @@ from shardkit.sources.files.text import (
     read_text,
     shown,
 )
+from shardkit.sources.interpret.embedded import bytes_in, embedded_annotation, embedded_column, load_parquet
 from shardkit.sources.interpret.keys import MASK_KEYS, is_image_key, keys_in, pick
+from shardkit.sources.interpret.multi_label import label_set
 from shardkit.sources.interpret.records import interpret, take_mask
 from shardkit.sources.values.classes import class_name
 from shardkit.sources.values.columns import decimal_mark, is_missing, storable
@@ -32,6 +34,7 @@ class Table(NamedTuple):
     rows: list[tuple[int | str, dict[str, Any] | Fault]]  # each with its line or number
     dialect: Dialect
     note: str = ""
+    classes: list[str] | None = None  # where the file lists them
 
     def keys(self) -> list[str]:
         return keys_in(row for _, row in self.rows if isinstance(row, dict))
@@ -46,7 +49,11 @@ def read(collected: Collected, files: list[str]) -> None:
     tables = [_load_data_frame(frame)] if is_data_frame(frame) else []
     for file in files:
         with fatal_in(file):
-            tables.append(load_table(collected, file))
+            if ending(file) == "parquet":
+                rows, classes = load_parquet(file, collected.scratch, collected.options)
+                tables.append(Table(file, rows, JSON, classes=classes))
+            else:
+                tables.append(load_table(collected, file))
     collected.description = f"a table ({some(map(collected.matcher.relative, files)) or 'a DataFrame'})"
     _read_rows(collected, tables)
 
@@ -182,7 +189,7 @@ def _stated_name(value: Any) -> str:
         return value
     if isinstance(value, dict):  # Hugging Face's Image feature
         value = value.get("path")
-    return "" if is_missing(value) or isinstance(value, list | dict) else class_name(value)
+    return "" if is_missing(value) or isinstance(value, list | dict | bytes | tuple) else class_name(value)
 
 
 def _image_column(collected: Collected, table: Table, keys: list[str]) -> str:
@@ -214,15 +221,21 @@ def _read_rows(collected: Collected, tables: list[Table]) -> None:
         if not table.rows:
             raise ShardkitError(f"{table.file} has no rows. Export it again.")
         keys = table.keys()
-        column = _image_column(collected, table, keys) if keys else ""
+        column = embedded = _embedded_column(collected, table)
+        if keys and not embedded:
+            column = _image_column(collected, table, keys)
         mask = pick([key for key in keys if key != column], MASK_KEYS)
         for where, row in table.rows:
             try:
                 if isinstance(row, Fault):
                     raise row
-                if not (name := _stated_name(row.pop(column, None))):
+                name = _stated_name(cell := row.pop(column, None))
+                if embedded and (data := bytes_in(cell)):
+                    annotation = embedded_annotation(collected, table.file, where, row, cell, data)
+                elif name:
+                    annotation = Annotation(collected.matcher.find(name, table.file), table.file, where, row)
+                else:
                     raise Fault(f"{shown(column)} names no image. Fill it in, or remove the row.")
-                annotation = Annotation(collected.matcher.find(name, table.file), table.file, where, row)
             except Fault as fault:
                 collected.problem(table.file, where, fault)
                 continue
@@ -230,9 +243,25 @@ def _read_rows(collected: Collected, tables: list[Table]) -> None:
             if mask in row:
                 take_mask(collected, annotation, mask or "")
         collected.notes += filter(None, [table.note])
-    if all(name_of(table.file) == "_classes.csv" for table in tables):
+    if all(name_of(table.file) == "_classes.csv" for table in tables) and not collected.options.multi_label:
         _label_one_hot(collected)
     interpret(collected, "xywh" if all(stem_of(table.file) == "metadata" for table in tables) else None)
+    used = {name for a in collected.good() for name in (a.label, *(a.labels or ()), *label_set(collected, a))}
+    if (listed := tables[0].classes) and set() < used - {None} <= set(listed):
+        collected.classes = listed
+
+
+def _embedded_column(collected: Collected, table: Table) -> str:
+    """The column that holds the images themselves, if any. In a DataFrame, paths that lead to files win."""
+    first = table.rows[0][1]
+    column = embedded_column(first, collected.options.image_column) if isinstance(first, dict) else ""
+    return "" if column and table.file == _FRAME_NAME and _names_files(collected, first) else column
+
+
+def _names_files(collected: Collected, row: Any) -> bool:
+    stated = collected.options.image_column
+    names = (_stated_name(cell) for key, cell in row.items() if stated in (None, key) and key != "label")
+    return any(collected.matcher.matches(name, _FRAME_NAME) for name in names if name)
 
 
 def _label_one_hot(collected: Collected) -> None:
@@ -242,7 +271,7 @@ def _label_one_hot(collected: Collected) -> None:
         return
     chosen = [[key for key, cell in row.items() if cell not in ("0", "0.0")] for row in rows]
     if any(len(keys) != 1 or row[keys[0]] not in ("1", "1.0") for row, keys in zip(rows, chosen)):
-        collected.note("Not every image has exactly one class, so there is no label: each class is a field")
+        collected.note("Not every image has exactly one class, so each is a field: --multi-label joins them")
         return
     collected.classes = keys_in(map(class_name, row) for row in rows)
     for annotation, keys in zip(collected.annotations, chosen):

@@ -14,7 +14,7 @@ from shardkit.sources.collected import Annotation, Collected, stated_size
 from shardkit.sources.files.listing import image_sizes
 from shardkit.sources.files.naming import folder_of, name_of, stem_of
 from shardkit.sources.files.text import Fault, parse_xml, read_lines, read_text
-from shardkit.sources.interpret.boxes import four_numbers, to_corners
+from shardkit.sources.interpret.boxes import four_numbers, settle_unit, to_corners
 from shardkit.sources.interpret.masks import MaskFile, attach_mask_files, pair_masks
 from shardkit.sources.values.classes import class_name
 from shardkit.sources.values.dialect import LABELLING_TOOL
@@ -44,6 +44,7 @@ def read(collected: Collected, files: list[str]) -> None:
     for file in files:
         with collected.reading(file):
             collected.annotations.append(_read_file(collected, file))
+    settle_unit(collected)
     if masks := given_masks or class_masks:
         known = collected.known_images()
         collected.annotations += [

@@ -4,8 +4,11 @@ import os
 import posixpath
 import re
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from shardkit.errors import ShardkitError, counted, some
 from shardkit.sources.collected import Annotation, Collected
@@ -14,13 +17,14 @@ from shardkit.sources.files.listing import ending, is_yaml
 from shardkit.sources.files.naming import folder_of, name_of, split_of_folder, stem_of
 from shardkit.sources.files.text import Fault, fatal_in, lines_of, parse_yaml, read_lines, read_text, shown
 from shardkit.sources.interpret.boxes import LARGEST_FRACTION, to_corners
-from shardkit.sources.values.classes import is_class_file, numbered_names, read_class_file
+from shardkit.sources.values.classes import are_numbers, is_class_file, numbered_names, read_class_file
 from shardkit.sources.values.dialect import LABELLING_TOOL
 from shardkit.sources.values.shapes import bounds, parse_polygon
 
 _SPLITS = ("train", "val", "valid", "test")
 _LABEL_SET = re.compile(r"(?:^|/)labels([-_.][^/]+)?/")  # labels/ and labels-seg/ describe the same images
 _MOST_CLASSES = 100_000
+_FILES_TO_TRY = 200
 
 
 class Config(NamedTuple):
@@ -80,19 +84,26 @@ def read(collected: Collected, files: list[str]) -> None:
         )
     collected.description = f"YOLO ({collected.describe_files(files)})"
     classes, origin = (config.names, config.file) if config else ({}, "")
-    if not classes and collected.options.classes is None and (class_files := collected.class_files()):
-        classes, origin = dict(enumerate(read_class_file(class_files[0]))), class_files[0]
+    wanted = collected.options.classes
+    if not classes and (class_files := collected.class_files()):
+        listed = read_class_file(class_files[0])
+        if wanted in (None, list(dict.fromkeys(listed))):
+            classes, origin = dict(enumerate(listed)), class_files[0]
     if classes:
         collected.classes = list(classes.values())
         collected.note(f"Classes from {matcher.relative(origin)}")
-    elif collected.options.classes is None:
+    elif wanted is None:
         collected.note("The classes have only numbers: pass --classes to name them")
+    elif not are_numbers(wanted):
+        collected.classes, classes, origin = wanted, dict(enumerate(wanted)), "--classes"
+    keypoints = (config and config.keypoints) or _undeclared_keypoints(collected, files, bool(config or tag))
     for file in files:
         with collected.reading(file):
             annotation = Annotation(matcher.find_beside(file), file, relative=True)
-            _add_objects(collected, annotation, classes, origin, config.keypoints if config else 0)
+            _add_objects(collected, annotation, classes, origin, keypoints)
             collected.annotations.append(annotation)
-    _add_backgrounds(collected)
+    folders = naming.folders_of(annotation.image for annotation in collected.annotations)
+    _add_backgrounds(collected, [image for image in matcher.listing.images if folder_of(image) in folders])
     if config and config.splits:
         _apply_splits(collected, config)
     elif not any(split_of_folder(folder_of(annotation.image)) for annotation in collected.annotations):
@@ -150,6 +161,36 @@ def _find_config(collected: Collected, tag: str, other_tags: set[str]) -> Config
     return None
 
 
+def _undeclared_keypoints(collected: Collected, files: list[str], declared: bool) -> int:
+    """How many numbers follow each box, where the lines are poses and no kpt_shape says so.
+
+    `declared` says that a data file or a folder's name describes the labels, and does not call them poses.
+    """
+    rows = []
+    for file in files[:: len(files) // _FILES_TO_TRY + 1]:
+        with suppress(Fault, ValueError):
+            rows += [list(map(float, line.split()[1:])) for line in lines_of(read_text(file))]
+    if len({len(row) for row in rows if len(row) > 5}) != 1:  # Polygons vary in length, and poses never do.
+        return 0
+    numbers = np.array([row for row in rows if len(row) > 5])
+    centres, sizes, rest = numbers[:, None, :2], numbers[:, None, 2:4], numbers[:, 4:]
+    if rest.shape[1] % 3 == 0 and np.isin(rest[:, 2::3], (0, 1, 2)).all():
+        collected.note(f"The lines are poses, though no data.yaml has kpt_shape: [{rest.shape[1] // 3}, 3]")
+        return rest.shape[1]
+    if rest.shape[1] % 2 == 0:
+        points = rest.reshape(len(rest), -1, 2)
+        inside = (abs(points - centres) <= 0.6 * sizes).all(2) | ~points.any(2)
+        if inside.mean() > 0.8 and (abs(centres - 0.5) + sizes / 2 < 0.55).mean() > 0.9:
+            doubt = f"For poses, put kpt_shape: [{points.shape[1]}, 2] in data.yaml"
+            if not declared:
+                raise ShardkitError(
+                    f"{files[0]}: each line could be a polygon, or a box with keypoints. {doubt}; for polygons, "
+                    "give it only the classes' names."
+                )
+            collected.note(f"The lines are read as polygons, and could be boxes with keypoints. {doubt}")
+    return 0
+
+
 def _add_objects(
     collected: Collected, annotation: Annotation, classes: dict[int, str], origin: str, keypoints: int
 ) -> None:
@@ -190,27 +231,21 @@ def _add_objects(
         annotation.per_object = {"keypoints" if keypoints else "confidence": rest}
 
 
-def _add_backgrounds(collected: Collected) -> None:
-    """Add the images that have no label file, which in YOLO means that they show no objects."""
-    examples = {folder_of(annotation.image): annotation.file for annotation in collected.annotations}
-    known = collected.known_images()
-    bare = [i for i in collected.matcher.listing.images if i not in known and folder_of(i) in examples]
-    for image in bare:
-        file = os.path.join(os.path.dirname(examples[folder_of(image)]), stem_of(image) + ".txt")
-        collected.annotations.append(Annotation(image, file, boxes=[]))
-    if bare:
+def _add_backgrounds(collected: Collected, images: list[str]) -> None:
+    """Add those of these images that have no label file, which in YOLO means that they show no objects."""
+    if bare := sorted(set(images) - collected.known_images()):
+        collected.annotations += [Annotation(i, collected.matcher.path(i), boxes=[]) for i in bare]
         collected.note(
             f"{counted(len(bare), 'image')} with no label file, taken to show nothing: {some(bare)}"
         )
 
 
 def _apply_splits(collected: Collected, config: Config) -> None:
-    by_image = defaultdict(list)
-    for annotation in collected.annotations:
-        by_image[annotation.image].append(annotation)
     members: dict[str, set[str]] = {}
     for split, paths in config.splits.items():
         images = {image for path in paths for image in _images_at(collected, config, path)}
+        if not images.isdisjoint(annotation.image for annotation in collected.annotations):
+            _add_backgrounds(collected, [i for i in images if not naming.in_mask_folder(folder_of(i))])
         if same := next((name for name, others in members.items() if images and others == images), None):
             collected.note(
                 f"{name_of(config.file)} gives {split} the images of {same}, so they are written once"
@@ -221,6 +256,9 @@ def _apply_splits(collected: Collected, config: Config) -> None:
             members[own if naming.family(own) == naming.family(split) else split] = images
         else:
             collected.note(f"{name_of(config.file)} puts {split} in {some(paths)}, which holds no images")
+    by_image = defaultdict(list)
+    for annotation in collected.annotations:
+        by_image[annotation.image].append(annotation)
     listed = [
         replace(annotation, split=split)
         for split, images in members.items()

@@ -3,23 +3,28 @@
 import functools
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 from shardkit.errors import OptionError, ShardkitError
 from shardkit.sources.collected import Annotation, Collected
 from shardkit.sources.files.listing import image_sizes
-from shardkit.sources.files.text import Fault, locate, shown
+from shardkit.sources.files.text import Fault, shown
 from shardkit.sources.options import BOX_FORMATS
 from shardkit.sources.values.columns import is_missing, to_number
 from shardkit.sources.values.dialect import JSON, Dialect
+from shardkit.sources.values.shapes import bounds
 
 LARGEST_FRACTION = 1.5  # relative boxes may hang over the edge
 
 _NUMBERS = frozenset((int, float))
 _FARTHEST = 1e9
-_IMAGES_TO_TRY = 1000
+_IMAGES_TO_TRY = 2000
 _USUAL_OVERHANG = 0.1  # real boxes hang over the edge a little
+# The share of the boxes that must miss their images to rule a format out. It is high for xywh, because real
+# boxes that hang over the right or lower edge fit exactly as cxcywh.
+_SHARE_THAT_RULES_OUT = {"xyxy": 0.02, "xywh": 0.1, "cxcywh": 0.005}
 _FORMATS_BY_NAMES = {
     "xmin ymin xmax ymax": ("xyxy",),
     "x1 y1 x2 y2": ("xyxy",),
@@ -48,27 +53,8 @@ def box_keys(keys: tuple[str, ...]) -> tuple[list[str], tuple[str, ...]] | None:
     return None
 
 
-class BoxScale:
-    """Tells pixels from fractions of the image, from the boxes of one record at a time."""
-
-    def __init__(self) -> None:
-        self._all_small, self._any_fraction = True, False
-
-    def add(self, boxes: list[list[float]]) -> None:
-        if self._all_small:
-            self._all_small = all(max(box) <= LARGEST_FRACTION for box in boxes)
-            self._any_fraction |= any(value % 1 for box in boxes for value in box)
-
-    def is_relative(self, dialect: Dialect, notes: list[str]) -> bool:
-        if not (self._all_small and self._any_fraction):
-            return False
-        if dialect.boxes_are_pixels:
-            notes.append(
-                "Boxes are read as pixels, but look like fractions: multiply them by the image's size"
-            )
-        else:
-            notes.append("Boxes are read as fractions of the image's width and height")
-        return not dialect.boxes_are_pixels
+def is_fraction(box: list[float]) -> bool:
+    return max(box) <= LARGEST_FRACTION and any(value % 1 for value in box)
 
 
 def box_list(value: Any) -> list[Any]:
@@ -129,15 +115,9 @@ def _plain(box: Iterable[float]) -> str:
 
 def settle_boxes(collected: Collected, allowed: Sequence[str], usual: str | None = None) -> None:
     """Turn every record's boxes into corners. `usual` is the format that the files' tool writes."""
-    annotations = [annotation for annotation in collected.good() if annotation.boxes]
-    if not annotations:
+    settle_unit(collected)
+    if not (annotations := [annotation for annotation in collected.good() if annotation.boxes]):
         return
-    scale = BoxScale()
-    for annotation in annotations:
-        scale.add(annotation.boxes or [])
-    if scale.is_relative(collected.dialect, collected.notes):
-        for annotation in annotations:
-            annotation.relative = True
     chosen = collected.options.box_format
     if chosen and allowed and chosen not in allowed:
         raise OptionError(f"--box-format {chosen}: the boxes' own names say {' or '.join(allowed)}. Drop it.")
@@ -154,48 +134,67 @@ def settle_boxes(collected: Collected, allowed: Sequence[str], usual: str | None
         annotation.boxes = corners
 
 
+def settle_unit(collected: Collected) -> None:
+    """Boxes are fractions of the image if most of them are. Those that may be percentages are not guessed."""
+    annotations = [annotation for annotation in collected.good() if annotation.boxes]
+    boxes = [box for annotation in annotations for box in annotation.boxes or ()]
+    in_pixels = sum(max(box) > LARGEST_FRACTION for box in boxes)
+    if 2 * in_pixels < len(boxes) and any(map(is_fraction, boxes)):
+        collected.note("Boxes are read as fractions of the image's width and height")
+        for annotation in annotations:
+            annotation.relative = True
+            if max(map(max, [*(annotation.boxes or ()), *map(bounds, annotation.shapes or ())])) > 2:
+                collected.reject(annotation, "it is in pixels, and most boxes are fractions. Use one unit.")
+    elif 50 < max(map(max, boxes), default=0) < 100.1:
+        enough = 3 if any(value % 1 for box in boxes for value in box) else 20
+        if len(set(map(tuple, boxes))) >= enough and all(
+            min(s) > 150 for _, s in _sized(collected, annotations)
+        ):
+            doubt = "No box passes 100, in images that are far larger. If they are percentages, divide them by 100"
+            if not collected.options.box_format:
+                raise ShardkitError(f"{annotations[0].file}: {doubt}. If pixels, pass --box-format.")
+            collected.note(doubt)
+
+
+def _sized(
+    collected: Collected, annotations: list[Annotation]
+) -> Iterator[tuple[Annotation, tuple[int, int]]]:
+    """An even sample of the annotations, each with its image's size in the unit of its boxes."""
+    frame = -1 if collected.options.annotated_on == "stored" else 0
+    for annotation in annotations[:: len(annotations) // _IMAGES_TO_TRY + 1]:
+        path = collected.matcher.path(annotation.image)
+        with suppress(Fault):  # The writer reports images that cannot be read.
+            yield annotation, (1, 1) if annotation.relative else annotation.size or image_sizes(path)[frame]
+
+
 def _infer_format(
     collected: Collected, annotations: list[Annotation], allowed: Sequence[str], usual: str | None
 ) -> str:
-    """The one format in which the boxes lie inside their images. Images are tried until only one is left."""
-    ruled_out: dict[str, str] = {}
-    overhanging = set()
-    stride = len(annotations) // _IMAGES_TO_TRY + 1
-    for tried, annotation in enumerate(a for start in range(stride) for a in annotations[start::stride]):
-        if tried >= _IMAGES_TO_TRY and len(ruled_out) >= len(allowed) - 1:
-            break
-        try:
-            path = collected.matcher.path(annotation.image)
-            size = (1, 1) if annotation.relative else annotation.size or image_sizes(path)[0]
-        except Fault:
-            continue  # The writer reports images that cannot be read.
-        for name in set(allowed) - ruled_out.keys():
-            share, box = max((_overhang(box, name, size), box) for box in annotation.boxes or ())
-            if share > 0:
-                overhanging.add(name)
-            if share > _USUAL_OVERHANG:
-                where = locate(collected.matcher.relative(annotation.file), annotation.where)
-                ruled_out[name] = f"as {name}, {_plain(box)} ({where}) does not lie in its image"
-    fitting = [name for name in allowed if name not in ruled_out]
-    # Prefer a format that fits with no overhang at all, unless it is cxcywh: xywh boxes that hang over
-    # the right or lower edge often fit exactly as cxcywh.
-    if (exact := [name for name in fitting if name not in overhanging]) in (["xyxy"], ["xywh"]):
-        fitting = exact
+    """The one format in which the boxes lie inside their images. A few odd boxes decide nothing."""
+    boxes = [
+        (box, size) for annotation, size in _sized(collected, annotations) for box in annotation.boxes or ()
+    ]
+    overhangs = {name: [_overhang(box, name, size) for box, size in boxes] for name in allowed}
+    # A little overhang is usual, unless another format that starts at a corner has none.
+    is_exact = any(max(overhangs[name], default=0) <= 0 for name in allowed if name != "cxcywh")
+    misses = {
+        name: sum(s > (0 if is_exact else _USUAL_OVERHANG) for s in overhangs[name]) for name in allowed
+    }
+    many = {
+        name: min(len(boxes) / 3, max(2, share * len(boxes))) for name, share in _SHARE_THAT_RULES_OUT.items()
+    }
+    fitting = [name for name in allowed if not misses[name] or misses[name] < many[name]]
     if len(fitting) == 1:
         collected.note(f"Boxes are read as {fitting[0]}, the only format that fits the images")
         return fitting[0]
     if usual in fitting and "xyxy" not in fitting:
         collected.note(f"Boxes are read as {usual}, as is usual in these files; --box-format overrides")
         return str(usual)
-    first = annotations[0]
-    found = (
-        f"could be {' or '.join(fitting)}"
-        if fitting
-        else f"fit no format: {'; '.join(map(ruled_out.__getitem__, allowed))}"
-    )
     raise ShardkitError(
-        f"{first.file}: the boxes, such as {_plain((first.boxes or [])[0])}, {found}. Say which they are "
-        "with --box-format (box_format=): xyxy is two corners, xywh the top left corner and the size, "
+        f"{annotations[0].file}: the boxes, such as {_plain((annotations[0].boxes or [])[0])}, "
+        f"{'could be ' + ' or '.join(fitting) if fitting else 'fit no format'}: of {len(boxes):,}, those outside "
+        f"their images are {', '.join(f'{count:,} as {name}' for name, count in misses.items())}. Say which they "
+        "are with --box-format (box_format=): xyxy is two corners, xywh the top left corner and the size, "
         "cxcywh the centre and the size."
     )
 

@@ -15,6 +15,7 @@ OBJECT_LABEL_KEYS = (
     *("labels", "label", "category", "categories", "class", "classes", "class_name", "class_names"),
     *("category_name", "category_id", "category_ids", "class_id", "class_ids", "name", "names"),
 )
+CLASS_KEY = re.compile(r"(?i)label(?!l?e[dr])|class|categor|species|breed|diagnosis|^(?:cls|tags?)$")
 # Lists under these keys describe the image, even where they happen to be as long as its list of boxes.
 WHOLE_IMAGE_KEYS_IN_FILES = re.compile(r"(?i)(?:.*_)?(?:size|shape|resolution|dims|dimensions)")
 WHOLE_IMAGE_KEYS_IN_PYTHON = ("size", "orig_size", "image_size", "shape", "image_id", "label")

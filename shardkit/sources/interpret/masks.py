@@ -24,7 +24,6 @@ Colour = tuple[int, int, int]
 _MASK_SUFFIX = re.compile(r"(?i)[_. -](?:masks?|seg|segmentation|labels?|labelids|gt|l)$")
 _JPEG_ENDINGS = ("jpg", "jpeg")
 _MOST_PIXELS_TO_SCAN = 1 << 28
-_FILES_TO_SCAN = 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -188,7 +187,6 @@ def attach_mask_files(collected: Collected, masks: list[str]) -> None:
 def check_mask_files(collected: Collected) -> None:
     """Check each file's size and kind, and give the colours of RGB masks their ids."""
     colours: dict[str, set[Colour]] = {}  # by file
-    by_mode: dict[str, Annotation] = {}
     files = [
         (annotation, annotation.mask)
         for annotation in collected.good()
@@ -199,7 +197,6 @@ def check_mask_files(collected: Collected) -> None:
             if image.format in ("JPEG", "MPO"):
                 raise Fault(f"the mask {mask.path} is a JPEG, which blurs ids. Save the masks as PNG.")
             match_size(collected, annotation, image.size[::-1], f"the mask {mask.path}")
-            by_mode.setdefault(image.mode, annotation)
             if image.mode in ("RGB", "RGBA"):
                 colours[mask.path] = _colours_in(image, mask.path)
             elif image.mode not in ("1", "L", "LA", "P", "PA", "F") and not image.mode.startswith("I"):
@@ -209,11 +206,6 @@ def check_mask_files(collected: Collected) -> None:
     for annotation, mask in files:
         status = os.stat(mask.path)
         annotation.mask = replace(mask, version=(status.st_size, status.st_mtime_ns), colours=palette)
-    if not palette:
-        spread = [annotation for annotation, _ in files[:: len(files) // _FILES_TO_SCAN + 1]]
-        _note_black_and_white(
-            collected, [*spread, *(annotation for annotation in by_mode.values() if not annotation.rejected)]
-        )
 
 
 def _colours_in(image: Image.Image, path: str) -> set[Colour]:
@@ -249,26 +241,3 @@ def _palette(collected: Collected, colours: dict[str, set[Colour]], paths: list[
     ids = (f"{number} = #{r:02x}{g:02x}{b:02x}" for number, (r, g, b) in enumerate(palette))
     collected.note(f"The masks are RGB, so their colours were numbered: {', '.join(ids)}")
     return palette
-
-
-def _note_black_and_white(collected: Collected, annotations: list[Annotation]) -> None:
-    """Add a note if the masks hold only 0 and 255, because 255 also marks pixels that have no class."""
-    examples: dict[frozenset[int], str] = {}  # by the ids other than 0
-    for annotation in annotations:
-        mask, size = annotation.mask, annotation.size
-        if isinstance(mask, MaskFile) and size and size[0] * size[1] <= _MOST_PIXELS_TO_SCAN >> 3:
-            try:
-                ids = frozenset(np.flatnonzero(np.bincount(mask(*size).ravel())).tolist()) - {0}
-            except ShardkitError:
-                continue  # The writer reports files that cannot be read.
-            if not ids <= {1, 255}:
-                return
-            examples.setdefault(ids, name_of(mask.path))
-    white, one = examples.get(frozenset({255})), examples.get(frozenset({1}))
-    if white and one:
-        collected.note(
-            f"Some masks hold 0 and 1 ({one}) and others 0 and 255 ({white}). Ids are kept, and 255 also "
-            'means "no mask": if both are the object, save all masks one way'
-        )
-    elif white and frozenset({1, 255}) not in examples:
-        collected.note("The masks seem to hold only 0 and 255. Ids are kept: `mask == 255` is the object")

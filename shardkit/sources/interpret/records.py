@@ -17,12 +17,13 @@ from shardkit.sources.files.listing import IMAGE_ENDINGS, ending
 from shardkit.sources.files.naming import folders_of, name_of, split_of_folder
 from shardkit.sources.files.text import Fault, locate, parse_cell, shown
 from shardkit.sources.interpret.boxes import settle_boxes
-from shardkit.sources.interpret.keys import MASK_KEYS, keys_in, pick
+from shardkit.sources.interpret.keys import CLASS_KEY, MASK_KEYS, keys_in, pick
 from shardkit.sources.interpret.masks import MaskFile, PackedMask, match_size
+from shardkit.sources.interpret.multi_label import take_label_sets
 from shardkit.sources.interpret.objects import take_objects
 from shardkit.sources.values.arrays import one_channel
 from shardkit.sources.values.classes import class_name, holds_classes
-from shardkit.sources.values.columns import is_missing, to_number
+from shardkit.sources.values.columns import is_id_name, is_missing, to_number
 from shardkit.sources.values.shapes import ShapeMask, parse_shape, size_of
 
 _SIZE_PREFIXES = ("", "frame", "im", "img", "image")  # A later prefix wins.
@@ -37,8 +38,12 @@ def interpret(collected: Collected, usual_box_format: str | None = None) -> None
     if (formats := take_objects(collected, keys)) is not None:
         _take_sizes(collected)
         settle_boxes(collected, formats, usual_box_format)
-    _take_label(collected, keys)
+    (take_label_sets if collected.options.multi_label else _take_label)(collected, keys)
     good, options = collected.good(), collected.options
+    if not any(annotation.label or annotation.labels or annotation.mask for annotation in good):
+        _ask_for_labels(collected, good)
+    elif not (collected.only_annotated or options.label_column or options.format):
+        _compare_with_folders(collected, good)
     for annotation in good:
         if annotation.boxes and annotation.labels is None:
             annotation.labels = [annotation.label or "object"] * len(annotation.boxes)
@@ -47,10 +52,6 @@ def interpret(collected: Collected, usual_box_format: str | None = None) -> None
         if repeated := [image for (_, image), count in rows.items() if count > 1]:
             images = counted(len(repeated), "image")
             collected.note(f"{images} in several rows, written once a row: {some(repeated)}")
-    if not any(annotation.label or annotation.boxes or annotation.mask for annotation in good):
-        _hint_at_labels(collected, keys)
-    elif not (collected.only_annotated or options.label_column or options.format):
-        _compare_with_folders(collected, good)
 
 
 def _take_sizes(collected: Collected) -> None:
@@ -218,9 +219,7 @@ def _take_label(collected: Collected, keys: list[str]) -> None:
         return
     if not holds_classes({type(annotation.extra[key]) for annotation in annotations}, collected.dialect):
         if stated:
-            raise OptionError(
-                f"--label-column {stated} holds lists, and an image has one label. Drop the flag."
-            )
+            raise OptionError(f"--label-column {stated} holds lists. For several labels, add --multi-label.")
         return
     known: dict[Any, str | None] = {}
     for annotation in annotations:
@@ -229,6 +228,8 @@ def _take_label(collected: Collected, keys: list[str]) -> None:
             name = "" if value is None else class_name(value)
             known[value] = None if name in _NO_LABEL else name
         annotation.label = known[value]
+    if any(isinstance(parse_cell(name), list) and name[0] == "[" for name in filter(None, known.values())):
+        collected.note(f'Each list in "{key}" is one class. For several labels an image, pass --multi-label')
     if not any(known.values()):
         collected.note(f'"{key}" is empty throughout, so there are no labels')
     numbers = [to_number(name, collected.dialect.decimal or ",") for name in known.values() if name]
@@ -253,12 +254,28 @@ def _compare_with_folders(collected: Collected, annotations: list[Annotation]) -
             )
 
 
-def _hint_at_labels(collected: Collected, keys: list[str]) -> None:
-    if key := pick(
-        keys, ("class", "labels", "category", "species", "breed", "class_name", "class_id", "diagnosis")
-    ):
-        collected.note(f'No labels: to make classes of "{key}", pass --label-column {key}')
-        return
-    folders = folders_of(annotation.image for annotation in collected.annotations)
-    if len(folders) > len(set(map(split_of_folder, folders))):
-        collected.note("No labels: if the images' folders are classes, pass --format folders")
+def _ask_for_labels(collected: Collected, annotations: list[Annotation]) -> None:
+    """Where no column gave classes, name one that might. Boxes are never called `object` in its place."""
+    typed, boxed = collected.options.stated_types, [a for a in annotations if a.boxes]
+    keys = [k for k in keys_in({**a.extra, **(a.per_object or {})} for a in annotations) if k not in typed]
+    named = [key for key in keys if CLASS_KEY.search(key)]
+    words = [k for a in boxed for k, v in (a.per_object or {}).items() if k in keys and _is_word(v[0])]
+    if key := next(iter(named + [key for key in words if not is_id_name(key)]), None):
+        hint = f'to make classes of "{key}", pass --label-column {key}'
+        if boxed:
+            raise OptionError(
+                f"{boxed[0].file}: the boxes have no class; {hint}, or else --field {key}:value."
+            )
+        collected.note(f"No labels: {hint}, with --multi-label if an image may have several")
+    elif boxed and (keys := [key for key in keys if not re.search("(?i)width|height|size", key)]):
+        collected.note(
+            f'Every box has the class "object": if {some(keys)} holds classes, pass --label-column'
+        )
+    elif not boxed and not collected.options.multi_label:
+        folders = folders_of(annotation.image for annotation in annotations if not annotation.data)
+        if len(folders) > len(set(map(split_of_folder, folders))):
+            collected.note("No labels: if the images' folders are classes, pass --format folders")
+
+
+def _is_word(value: Any) -> bool:
+    return isinstance(value, str) and value[:1].isalpha() and value.lower() not in ("true", "false")

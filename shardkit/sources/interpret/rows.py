@@ -16,8 +16,9 @@ from shardkit.fields.kinds import RESERVED, Kind
 from shardkit.fields.rle import to_runs
 from shardkit.sources.files.text import Fault
 from shardkit.sources.interpret import keys
-from shardkit.sources.interpret.boxes import BoxScale, box_list, read_boxes, to_corners
+from shardkit.sources.interpret.boxes import box_list, is_fraction, read_boxes, to_corners
 from shardkit.sources.interpret.masks import PackedMask
+from shardkit.sources.interpret.multi_label import MULTI_HOT, pop_labels
 from shardkit.sources.interpret.objects import holds_objects, is_shape, object_shape, split_objects
 from shardkit.sources.options import SourceOptions
 from shardkit.sources.values import arrays
@@ -54,7 +55,7 @@ class RowReader:
         self._geometry: set[str] = set()
         self._object_keys: set[str] = set()  # the keys under which objects were found
         self._changes: Counter[str] = Counter()
-        self._scale = BoxScale()
+        self._fractions = 0  # how many more boxes look like fractions than like pixels
         self._rows = self._rows_with_boxes = 0
 
     def read(self, position: int, item: dict[Any, Any]) -> Row:
@@ -67,6 +68,8 @@ class RowReader:
                 "Name the key that holds the image with image_column"
             )
         row = Row(position, arrays.image_of(item.pop(key), self._changes), {}, {})
+        if self.options.multi_label:
+            item[MULTI_HOT] = pop_labels(item, self.options.label_column)
         self._take_boxes(item, row.geometry)
         self._take_masks(item, row.geometry)
         row.values.update({str(name): arrays.plain(value, name) for name, value in item.items()})
@@ -147,7 +150,7 @@ class RowReader:
             )
         if box_format is None and any(x2 < x1 or y2 < y1 for x1, y1, x2, y2 in boxes):
             raise Fault("a box ends before it begins, if read as xyxy. Fix it, or give box_format")
-        self._scale.add(boxes)
+        self._fractions += sum(1 if is_fraction(box) else -1 for box in boxes)
         return [to_corners(box, box_format or "xyxy", PYTHON) for box in boxes]
 
     def settle(self, class_names: list[str] | None) -> None:
@@ -160,17 +163,23 @@ class RowReader:
         if unknown := types.keys() - columns:
             raise OptionError(f"field_types gives a type to {min(unknown)!r}, which no item has. {listed}")
         self.notes += [f"{count:,} {change}" for change, count in self._changes.items()]
-        self.relative_boxes = self._scale.is_relative(PYTHON, self.notes)
+        if self._fractions > 0:
+            self.notes.append(
+                "Boxes are read as pixels, but look like fractions: multiply by the image's size"
+            )
         self.kinds |= {name: RESERVED[name] for name in _GEOMETRY if name in self._geometry}
         for key in columns:
             kind = self._kind_of(key)
             others = {*columns, *self._fields} - {key}
             name = "label" if kind is Kind.CLASS else field_name(key, key, others, self.notes, kind)
             self._fields[name], self.kinds[name] = Field(key, kind, PYTHON, types.get(key) == "float?"), kind
-        if label_column and "label" not in self.kinds:
+        if label_column and "label" not in self.kinds and not self.options.multi_label:
             raise OptionError(
                 f"label_column={label_column!r} names no key that holds class names or whole numbers. {listed}"
             )
+        if self.options.multi_label:
+            self.classes = class_names or []
+            return
         labelled = [field.key for name, field in self._fields.items() if name in ("label", "labels")]
         labels = {label for key in labelled for label in self._labels[key] if label is not None}
         if labelled and class_names:

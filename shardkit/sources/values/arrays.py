@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
 from shardkit.images.codecs import encode_npy
-from shardkit.images.pillow import open_image, to_array
+from shardkit.images.pillow import is_transparent, open_image, to_array
 from shardkit.sources.files.text import MAX_DEPTH, Fault
 
 _CHANNELS = (1, 2, 3, 4)
@@ -53,9 +53,14 @@ def image_of(value: Any, changes: Counter[str]) -> str | bytes:
     if isinstance(value, bytes | bytearray | memoryview):
         return bytes(value)
     if isinstance(value, Image.Image):
-        return _file_of(value) or encode_npy(to_array(ImageOps.exif_transpose(value), None))
+        if not (data := _file_of(value)) and is_transparent(value):
+            changes["images lost their transparency"] += 1
+        return data or encode_npy(to_array(ImageOps.exif_transpose(value), None))
     if isinstance(value, np.ndarray) or is_tensor(value):
-        return encode_npy(_to_levels(_channels_last(as_array(value), first=is_tensor(value)), changes))
+        pixels = _channels_last(as_array(value), first=is_tensor(value))
+        if pixels.shape[2] in (2, 4):
+            changes["images lost their last band, which was taken for transparency"] += 1
+        return encode_npy(_to_levels(pixels[:, :, : 3 if pixels.shape[2] > 2 else 1], changes))
     raise Fault(
         f"its image is {'missing' if value is None else f'a {type(value).__name__}'}. Give a path, encoded "
         "bytes, a Pillow image, an array or a tensor"
@@ -167,7 +172,7 @@ def _channels_last(pixels: NDArray[Any], *, first: bool) -> NDArray[Any]:
         pixels = pixels.transpose(1, 2, 0)
     if pixels.ndim != 3 or pixels.shape[2] not in _CHANNELS or not pixels.size:
         raise Fault(f"its image has the shape {pixels.shape}. Give (H, W), (H, W, C) or (C, H, W)")
-    return pixels[:, :, : 3 if pixels.shape[2] > 2 else 1]  # Drop alpha, as loading a file does.
+    return pixels
 
 
 def _to_levels(pixels: NDArray[Any], changes: Counter[str]) -> NDArray[Any]:

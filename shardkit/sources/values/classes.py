@@ -5,17 +5,18 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from shardkit.errors import MissingFileError, OptionError, some
 from shardkit.shards.format.manifest import MANIFEST_NAME, parse_manifest
+from shardkit.shards.locate import NoShardsError, open_splits
 from shardkit.sources.files.listing import ending
 from shardkit.sources.files.naming import name_of
-from shardkit.sources.files.text import Fault, fatal_in, lines_of, parse_json, parse_yaml, read_text, shown
+from shardkit.sources.files.text import Fault, fatal_in, lines_of, parse_json, parse_yaml, read_text
 from shardkit.sources.values.columns import clean
 from shardkit.sources.values.dialect import Dialect
-from shardkit.storage import open_folder
-from shardkit.storage.urls import is_url
+from shardkit.storage.urls import is_url, redact
 
 Label = int | str
 
@@ -124,31 +125,26 @@ def given_classes(classes: Any, storage_options: Mapping[str, Any] | None) -> li
     """The names that `--classes` gives, as a list, a file or a dataset."""
     if isinstance(classes, str | os.PathLike):
         location = os.fspath(classes)
-        is_file = not is_url(location) and os.path.isfile(location)
-        names = read_class_file(location) if is_file else _of_dataset(location, storage_options)
-    else:
-        listed = getattr(classes, "classes", classes)
-        if isinstance(listed, Mapping | set | frozenset | bytes) or not isinstance(listed, Iterable):
-            raise OptionError(
-                f"classes must be a list of names, a text file or a dataset, not {type(classes).__name__}."
-            )
-        names = [clean(str(name)) for name in listed]
-    if not names:
-        raise OptionError(f"--classes {shown(classes)} names no class. Give a file with one name a line.")
-    name, count = Counter(names).most_common(1)[0]
-    if count > 1:
-        raise OptionError(f"--classes names {shown(name)} {count} times. Give each class once.")
+        if is_url(location) or not os.path.isfile(location):
+            return _of_dataset(location, storage_options)
+        classes = read_class_file(location)
+    listed = getattr(classes, "classes", classes)
+    if isinstance(listed, Mapping | set | frozenset | bytes) or not isinstance(listed, Iterable):
+        raise OptionError(
+            f"classes must be a list of names, a text file or a dataset, not {type(classes).__name__}."
+        )
+    if not (names := [clean(str(name)) for name in listed]) and listed is classes:
+        raise OptionError("--classes names no class. Give a file with one name a line.")
     return names
 
 
 def _of_dataset(location: str, storage_options: Mapping[str, Any] | None) -> list[str]:
-    folder = open_folder(location, storage_options)
-    for split_dir in (folder, *map(folder.child, ("train", "val", "valid", "test"))):  # splits share one list
-        try:
-            return parse_manifest(split_dir.read(MANIFEST_NAME), split_dir.describe(MANIFEST_NAME)).classes
-        except MissingFileError:
-            continue
+    if is_url(location) or os.path.isdir(os.path.expanduser(location)):
+        with suppress(NoShardsError, MissingFileError):
+            for folders, _ in open_splits(location, storage_options).values():
+                for folder in folders:  # Splits share one list.
+                    return parse_manifest(folder.read(MANIFEST_NAME), folder.describe(MANIFEST_NAME)).classes
     raise OptionError(
-        f"--classes {folder.describe()} is neither a text file nor a dataset with a {MANIFEST_NAME}. "
+        f"--classes {redact(location)} is neither a text file nor a dataset with a {MANIFEST_NAME}. "
         "Give a file with one name a line, or a folder that shardkit wrote."
     )

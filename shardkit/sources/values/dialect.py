@@ -13,7 +13,6 @@ class Dialect(NamedTuple):
     converts_as_python: bool = False  # text and floats are whatever str() and float() give
     label_numbers_keep_values: bool = False  # whatever the gaps between them, and "10" is a name
     float_labels_are_numbers: bool = False  # a label of 2.0 or True makes an ordinary field, not a class
-    boxes_are_pixels: bool = False  # even if they are all fractions
     allows_impossible_boxes: bool = False  # the writer then clips or drops them, and counts them
     adds_size_to_corner: bool = False  # cxcywh gives x2 as x1 + w, not cx + w / 2, which rounds otherwise
 
@@ -26,7 +25,6 @@ PYTHON = Dialect(
     converts_as_python=True,
     label_numbers_keep_values=True,
     float_labels_are_numbers=True,
-    boxes_are_pixels=True,
     allows_impossible_boxes=True,
     adds_size_to_corner=True,
 )
