@@ -2,6 +2,7 @@
 
 import functools
 import json
+import time
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from PIL import Image, ImageDraw, ImageFilter
 from torchvision.transforms import v2
 
 import shardkit as sk
+from shardkit.nested import leaves
 from tests.device.backends import no_waiting, noise
 
 CROP = [v2.RandomResizedCrop(48), v2.RandomHorizontalFlip()]
@@ -130,3 +132,34 @@ def test_an_epoch_never_waits_for_the_gpu(shards):
 def test_compute_stats_gives_the_cpus_bits(shards):
     cpu, cuda = (sk.compute_stats(shards, transform=v2.Resize((64, 64)), device=d) for d in ("cpu", "cuda"))
     assert (cuda.count, cuda.mean, cuda.std) == (40, cpu.mean, cpu.std)
+
+
+class TwoViews:
+    def __init__(self):
+        self.view = v2.Compose([*CROP, *TAIL, v2.RandomErasing(0.7, value="random")])
+
+    def __call__(self, image):
+        return {"weak": self.view(image), "strong": self.view(image)}
+
+
+@pytest.mark.parametrize("steps", [[*CROP, *TAIL, v2.RandomErasing(0.7, value=(1, 2, 3))], [TwoViews()]])
+def test_what_workers_leave_to_the_device_gives_their_own_result(shards, target, steps):
+    expected = epoch(loader(shards, steps, fields=("image",), sample_transform=dict))  # This defers nothing.
+    got = epoch(loader(shards, steps, fields=("image",), device=target, num_workers=1))
+    torch.testing.assert_close(got, expected, check_device=False)
+    assert {view.device.type for view in leaves(got)} == {target}
+
+
+@pytest.mark.gpu
+def test_a_graph_is_captured_beside_a_running_loader(shards):
+    with loader(shards, CROP + TAIL, device="cuda", num_workers=2) as running:
+        batches = iter(running)
+        static = next(batches)[0].clone()
+        static.sum()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), capture_error_mode="thread_local"):
+            total = static.sum()
+            time.sleep(0.5)  # The loader's thread allocates and copies meanwhile.
+        for images, _ in batches:
+            static.copy_(images)
+            graph.replay()
+            torch.testing.assert_close(total, images.sum())

@@ -47,3 +47,15 @@ def test_lightning_fits_and_resumes(example, shards, tmp_path):  # noqa: F811
 def test_finetuning_writes_trains_and_reports(example, folder, tmp_path):  # noqa: F811
     output = example("finetune.py", folder, tmp_path / "shards", "--epochs=1", "--size=32", "--from-scratch")
     assert re.search(r"accuracy [01]\.\d+\n4\d images", output) and "Bottleneck" in output
+
+
+@pytest.mark.parametrize(
+    ("name", "place"),
+    [
+        ("timm_recipe.py", "worker: RandAugment [Pillow]"),
+        ("simclr.py", "TwoViews [crops in the decoder, converts"),
+    ],
+)
+def test_a_whole_recipe_trains(example, shards, name, place):  # noqa: F811
+    output = example(name, shards, "--size=32", "--batch-size=30")
+    assert place in output and re.search(r"epoch 0: loss \d+\.\d+", output)
