@@ -144,7 +144,7 @@ class TwoViews:
 
 @pytest.mark.parametrize("steps", [[*CROP, *TAIL, v2.RandomErasing(0.7, value=(1, 2, 3))], [TwoViews()]])
 def test_what_workers_leave_to_the_device_gives_their_own_result(shards, target, steps):
-    expected = epoch(loader(shards, steps, fields=("image",), sample_transform=dict))  # This defers nothing.
+    expected = epoch(loader(shards, steps, fields=("image",), augment=sk.Augment()))  # It needs floats.
     got = epoch(loader(shards, steps, fields=("image",), device=target, num_workers=1))
     torch.testing.assert_close(got, expected, check_device=False)
     assert {view.device.type for view in leaves(got)} == {target}
