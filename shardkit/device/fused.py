@@ -99,8 +99,16 @@ def _in_c(
     target = out if planar_out else out.permute(0, 2, 3, 1)
     frames = (*images.shape[2:], planar_in), (*out.shape[2:], planar_out)
     options = (*frames, len(fused_ops.jitters), fused_ops.scale, *fused_ops.affine(3))
+    # Interleaved images that are all treated alike are one tall image, and take one call.
+    alike = not (fused_ops.is_random or planar_in or planar_out) and out.dtype == torch.float32
+    as_one = alike and pixels.flags.c_contiguous and out.numel() < 1 << 31
 
     def work(share: range) -> None:
+        if as_one:
+            tall = (len(share) * out.shape[2], out.shape[3], False)
+            rows = slice(share.start, share.stop)
+            native.augment(pixels[rows], draws[0], target[rows].numpy(), tall, tall, *options[2:])
+            return
         wide = None if out.dtype == torch.float32 else np.empty(target.shape[1:], np.float32)
         for i in share:
             floats = target[i].numpy() if wide is None else wide

@@ -1,12 +1,16 @@
 """How a field of each kind follows its image through crops, flips, resizes and EXIF turns."""
 
+import itertools
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from shardkit import native
 from shardkit.fields.kinds import Kind
+from shardkit.fields.rle import Runs, from_runs
 from shardkit.images.pillow import UPRIGHT, turn_upright
 from shardkit.images.view import Moves, Padding, UpsideDown, View
 
@@ -47,19 +51,98 @@ def move_boxes(boxes: Array, moves: Moves) -> Array:
     return boxes
 
 
-def move_masks(masks: Array, moves: Moves) -> Array:
-    """Moves (..., H, W) ids. A resize takes the neighbour that torchvision takes."""
+@dataclass(frozen=True)
+class MovedRuns:
+    """Instance masks that are still run lengths, so that only those that are wanted are drawn, and once."""
+
+    runs: list[Runs]
+    size: tuple[int, int]
+    moves: Moves
+    dtype = np.dtype(np.uint8)
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return len(self.runs), self.moves[-1].out_height, self.moves[-1].out_width
+
+    def __len__(self) -> int:
+        return len(self.runs)
+
+    def __getitem__(self, keep: NDArray[np.bool_]) -> "MovedRuns":
+        return MovedRuns(list(itertools.compress(self.runs, keep)), self.size, self.moves)
+
+    def render(self, out: Array | None = None) -> Array:
+        out = np.empty(self.shape, self.dtype) if out is None else out
+        lookups = _lookups(self.moves, self.size, self.dtype) if self.runs else None
+        for mask, runs in zip(out, self.runs):
+            if lookups is None:
+                mask[:] = _move_in_turn(from_runs(runs, *self.size), self.moves)
+            else:
+                native.render_runs(runs, self.size, *lookups, mask)
+        return out
+
+
+def move_masks(masks: Any, moves: Moves) -> Any:
+    """Moves (..., H, W) ids, or `MovedRuns`. A resize takes the neighbour that torchvision takes."""
+    if isinstance(masks, MovedRuns):
+        return MovedRuns(masks.runs, masks.size, masks.moves + moves)
+    resizes = masks.ndim == 2 and any(isinstance(move, View) and move.resizes for move in moves)
+    if not resizes or (lookups := _lookups(moves, masks.shape, masks.dtype)) is None:
+        return _move_in_turn(masks, moves)
+    rows, columns, fill = lookups
+    out, border = np.empty((len(rows), len(columns)), masks.dtype), np.array([fill], masks.dtype)
+    native.gather(np.ascontiguousarray(masks), np.zeros(1, np.int64), masks.shape, rows, columns, border, out)
+    return out
+
+
+def _move_in_turn(masks: Array, moves: Moves) -> Array:
     for move in moves:
         if not isinstance(move, View):
             masks = move.of_masks(masks)
-            continue
-        masks = masks[..., move.top : move.top + move.height, move.left : move.left + move.width]
-        masks = masks[..., ::-1] if move.mirror_before else masks
-        if move.resizes:
-            rows = _nearest(move.height, move.resized_height, move.out_top, move.out_height)
-            columns = _nearest(move.width, move.resized_width, move.out_left, move.out_width)
-            masks = masks[..., rows, :][..., columns[::-1] if move.mirror_after else columns]
+        elif move.resizes:
+            rows, columns = _shown(move)
+            masks = masks.take(rows, -2).take(columns, -1)
+        else:
+            masks = masks[..., move.top : move.top + move.height, move.left : move.left + move.width]
+            masks = masks[..., ::-1] if move.mirror_before else masks
     return masks
+
+
+def _lookups(moves: Moves, size: tuple[int, int], dtype: np.dtype[Any]) -> tuple[Array, Array, int] | None:
+    """The row and column that each of the result's shows (-1 in a border), and the border's id.
+
+    None where the C cannot take the moves.
+    """
+    fill, *others = {move.border.mask_id for move in moves if isinstance(move, Padding)} or {0}
+    if not native.BUILT or others or not (dtype.kind in "iu" and 0 <= fill <= np.iinfo(dtype).max):
+        return None
+    rows, columns = (np.arange(side, dtype=np.int32) for side in size)
+    for move in moves:
+        if isinstance(move, View):
+            ys, xs = _shown(move)
+            rows, columns = rows[ys], columns[xs]
+        elif isinstance(move, UpsideDown):
+            rows = rows[::-1]
+        else:
+            rows = _bordered(rows, move.top, move.out_height)
+            columns = _bordered(columns, move.left, move.out_width)
+    return rows, columns, fill
+
+
+def _bordered(lookup: Array, first: int, length: int) -> Array:
+    out = np.full(length, -1, np.int32)
+    out[first : first + len(lookup)] = lookup
+    return out
+
+
+def _shown(view: View) -> tuple[Array, Array]:
+    """The rows and the columns that a view takes of a mask."""
+    if view.resizes:
+        rows = _nearest(view.height, view.resized_height, view.out_top, view.out_height)
+        columns = _nearest(view.width, view.resized_width, view.out_left, view.out_width)
+        columns = columns[::-1] if view.mirror_after else columns
+    else:
+        rows, columns = np.arange(view.height), np.arange(view.width)
+    return view.top + rows, view.left + (view.width - 1 - columns if view.mirror_before else columns)
 
 
 # The kinds that `Kind.geometric` names, for the loader's crops and for `Augment`'s.

@@ -7,6 +7,8 @@ from numpy.typing import NDArray
 
 from shardkit.errors import DamageError
 
+Runs = NDArray[np.int64]
+
 
 def to_runs(mask: NDArray[np.generic]) -> list[int]:
     flat = mask.ravel(order="F") != 0
@@ -14,8 +16,14 @@ def to_runs(mask: NDArray[np.generic]) -> list[int]:
     return np.diff(edges, prepend=0, append=flat.size).tolist()
 
 
-def from_runs(runs: Sequence[int], height: int, width: int) -> NDArray[np.uint8]:
+def checked_runs(runs: Sequence[int] | Runs, height: int, width: int) -> Runs:
     counts = np.asarray(runs, dtype=np.int64)
-    if counts.ndim != 1 or (counts < 0).any() or sum(runs) != height * width:
+    # Python's own sum cannot overflow.
+    if counts.ndim != 1 or (counts < 0).any() or not sum(runs) == counts.sum() == height * width:
         raise DamageError(f"an instance mask's runs do not fill its {height}x{width} image")
+    return counts
+
+
+def from_runs(runs: Sequence[int] | Runs, height: int, width: int) -> NDArray[np.uint8]:
+    counts = checked_runs(runs, height, width)
     return np.repeat(np.arange(len(counts)).astype(np.uint8) & 1, counts).reshape(width, height).T

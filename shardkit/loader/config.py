@@ -87,7 +87,9 @@ class Setup:
             fields=reads,
         )
         user_steps = (
-            UserSteps(plan, config.sample_transform, reads, may_defer=defers) if transformed else None
+            UserSteps(plan, config.sample_transform, reads, may_defer=defers, gives=gives)
+            if transformed
+            else None
         )
         largest = max(part.images.largest for part in catalog.parts)
         self.spec = WorkerSpec(

@@ -9,14 +9,12 @@ from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
 
-import numpy as np
 import torch
 
 from shardkit.device.generators import restored
 from shardkit.device.stage import Pending
 from shardkit.draws import hashes
 from shardkit.errors import DamageError, OptionError, ShardkitError
-from shardkit.images.codecs import MODES
 from shardkit.images.unconverted import Unconverted
 from shardkit.loader.config import Setup
 from shardkit.loader.reader import BatchRequest, Reader
@@ -64,11 +62,9 @@ class Stages:
         self.reader = Reader(setup.catalog, self._read_buffer, meter)
         self.pool = Pool(workers, pickled, self._read_buffer, self._batches) if workers else None
         self._empty: dict[str, Any] = {}
-        channels, dtype = MODES[setup.spec.mode]
-        height, width = setup.spec.empty_size if setup.spec.output.holds_pixels else (0, 0)
         # The slot's bytes for each sample start as a guess, and grow to fit.
         # A batch that outgrows its slot comes through the connection instead.
-        self._sample_bytes = min(height * width * channels * np.dtype(dtype).itemsize, 32 << 20) + 256
+        self._sample_bytes = setup.spec.likely_bytes() + 256
 
     @functools.cached_property
     def _decoder(self) -> BatchDecoder:

@@ -50,6 +50,24 @@ def augment(
 ) -> None:
     """Crop, flip, jitter and normalise one uint8 RGB image into float32, by one row of random draws."""
 
+# A lookup holds an int32 for each row or column of the result: the one that it shows, or -1 for the border.
+def gather(
+    source: _Buffer,
+    starts: _Buffer,
+    size: tuple[int, int],
+    rows: _Buffer,
+    columns: _Buffer,
+    fill: _Buffer,
+    out: _Buffer,
+    /,
+) -> None:
+    """Copy the images of `size` at the int64 `starts`, each through its own lookups. `fill` is one pixel."""
+
+def render_runs(
+    runs: _Buffer, size: tuple[int, int], rows: _Buffer, columns: _Buffer, fill: int, out: _Buffer, /
+) -> None:
+    """Draw the int64 run lengths of one mask of `size` through the lookups, as uint8."""
+
 def box_mean(
     pixels: _Buffer,
     out: _Buffer,

@@ -139,6 +139,8 @@ static PyMethodDef methods[] = {
     {"resize", py_resize, METH_VARARGS, NULL},
     {"channel_sums", py_channel_sums, METH_VARARGS, NULL},
     {"augment", py_augment, METH_VARARGS, NULL},
+    {"gather", py_gather, METH_VARARGS, NULL},
+    {"render_runs", py_render_runs, METH_VARARGS, NULL},
     {"box_mean", py_box_mean, METH_VARARGS, NULL},
     {"jitter", py_jitter, METH_VARARGS, NULL},
     {"grayscale", py_grayscale, METH_VARARGS, NULL},

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from time import perf_counter
 from typing import Any
 
@@ -14,6 +14,7 @@ from torchvision.transforms import v2
 from shardkit.device.generators import Snapshot, restored, seed_all
 from shardkit.errors import OptionError
 from shardkit.fields.kinds import Kind
+from shardkit.fields.move import MovedRuns
 from shardkit.fields.objects import settle_objects
 from shardkit.images.source import Source
 from shardkit.transforms import held, trial
@@ -24,6 +25,7 @@ from shardkit.transforms.foreign import Foreign, Surroundings
 from shardkit.transforms.forms import Form, Work, as_tensors, from_pixels, in_form, size_of, to_tensor
 from shardkit.transforms.split import Plan, fixes_size
 from shardkit.transforms.steps import Annotations, ColorJitter, Sanitize, Step, ToDtype, V2Step, blame
+from shardkit.transforms.unread import LazySample, Unread, as_it_stands
 
 Sample = dict[str, Any]
 _SPECIAL: dict[type, type[Step]] = {
@@ -85,6 +87,7 @@ class UserSteps:
         fields: Mapping[str, Kind],
         *,
         may_defer: bool,
+        gives: Collection[str] | None = None,
     ) -> None:
         self._plan, self._sample_transform, self._annotations = plan, sample_transform, Annotations.of(fields)
         self._may_defer = may_defer and not (plan.tail or plan.erasing or sample_transform)
@@ -93,6 +96,8 @@ class UserSteps:
         self.takes_source = first is not None and held.swapped(first, _mark_pipelines) is not first
         self.notices: list[str] = []
         self._renames = False
+        # The fields that no batch holds. Instance masks among them wait until sample_transform reads them.
+        self._unwanted = set(fields).difference(gives) if gives and sample_transform else set()
 
     def __getstate__(self) -> dict[str, Any]:
         """Each worker compiles the steps for itself."""
@@ -102,6 +107,35 @@ class UserSteps:
         self, sample: Sample, seed: int, seconds: dict[str, float], clock: Callable[[], float]
     ) -> Sample:
         """Takes NumPy arrays, the image as (H, W, C), and gives tensors. `seconds` gains each step's time."""
+        masks = {name: value for name, value in sample.items() if type(value) is MovedRuns}
+        unread = {
+            name: Unread(functools.partial(self._read, name, sample, seed))
+            for name in self._unwanted.intersection(masks)
+            if len(masks[name]) == len(sample.get("boxes", ())) and _repeatable(self._plan.worker)
+        }
+        drawn = {name: value.render() for name, value in masks.items() if name not in unread}
+        given = {name: drawn.get(name, value) for name, value in sample.items() if name not in unread}
+        stepped = self._stepped(given, seed, seconds, clock)
+        sample = {**sample, **stepped, **unread} if unread else stepped
+        if self._plan.erasing:
+            sample["image"] = self._ended(sample["image"], defer=True)
+        if self._sample_transform is not None:
+            start = clock()
+            sample = self._transform_sample(sample)
+            seconds["sample_transform"] = seconds.get("sample_transform", 0.0) + clock() - start
+        return sample
+
+    def _read(self, name: str, sample: Sample, seed: int) -> Any:
+        """Masks as the steps would have left them, by the same draws. Later samples get theirs at once."""
+        self._unwanted.discard(name)
+        masks = sample[name].render()
+        again = {"image": np.zeros_like(sample["image"]), "boxes": sample["boxes"], name: masks}
+        with restored():
+            return self._stepped(again, seed, {}, perf_counter)[name]
+
+    def _stepped(
+        self, sample: Sample, seed: int, seconds: dict[str, float], clock: Callable[[], float]
+    ) -> Sample:
         seed_all(seed)
         image = sample["image"]
         work = Work(image if isinstance(image, Source) else from_pixels(image), notices=self.notices)
@@ -115,12 +149,6 @@ class UserSteps:
         if self._annotations.per_object:  # Boxes that sample_transform returns are the user's, in any format.
             settle_objects(sample, self._annotations.per_object, *size_of(image))
             sample["boxes"] = torch.from_numpy(sample["boxes"])
-        if self._plan.erasing:
-            sample["image"] = self._ended(image, defer=True)
-        if self._sample_transform is not None:
-            start = clock()
-            sample = self._transform_sample(sample)
-            seconds["sample_transform"] = seconds.get("sample_transform", 0.0) + clock() - start
         return sample
 
     def describe(self, channels: int) -> list[str]:
@@ -174,13 +202,19 @@ class UserSteps:
 
     def _call_sample_transform(self, sample: Sample) -> Sample:
         assert self._sample_transform is not None
+        lazy = any(type(value) is Unread for value in sample.values())
         try:
-            result = self._sample_transform(sample)
+            result = self._sample_transform(LazySample(sample) if lazy else sample)
         except Exception as error:
             raise blame("sample_transform", error) from error
         if not isinstance(result, Mapping):
             raise OptionError(f"sample_transform must return the sample's dict, not {type(result).__name__}.")
-        return {name: as_tensors(value) if name == "image" else value for name, value in result.items()}
+        return {name: as_tensors(value) if name == "image" else value for name, value in as_it_stands(result)}
+
+
+def _repeatable(steps: Sequence[Any]) -> bool:
+    """Whether all are torchvision's own, which keep no state and draw the same with masks as without."""
+    return all(_repeatable(children(step)) if children(step) else is_torchvision_v2(step) for step in steps)
 
 
 def _mark_pipelines(value: Any) -> Any:

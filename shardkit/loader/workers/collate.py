@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from shardkit.errors import OptionError
 from shardkit.fields.kinds import Kind
+from shardkit.fields.move import MovedRuns
 from shardkit.images.unconverted import Unconverted
 from shardkit.images.view import Encoded
 from shardkit.loader.workers.messages import Placed, Slot
@@ -54,6 +55,8 @@ def collate(name: str, kind: Kind | None, values: list[Any], slot: Slot, stack: 
     if kind is not None and (
         kind.per_object or kind is Kind.ARRAY or (kind in (Kind.IMAGE, Kind.MASK) and not stack)
     ):
+        if values and type(values[0]) is MovedRuns:
+            return [_drawn(masks, slot) for masks in values]
         return [_single(value, slot, kind is Kind.IMAGE) if _is_array(value) else value for value in values]
     if values and all(map(_is_array, values)):
         return _stacked(name, values, slot, kind is Kind.IMAGE)
@@ -146,6 +149,14 @@ def _single(value: Any, slot: Slot, image: bool) -> Any:
     placed, out = allocate(slot, array.shape, array.dtype, image and array.ndim >= 3)
     out[...] = array
     return placed._replace(dtype=dtype)
+
+
+def _drawn(masks: MovedRuns, slot: Slot) -> Any:
+    if math.prod(masks.shape) < _LARGE:
+        return masks.render()
+    placed, out = allocate(slot, masks.shape, masks.dtype, False)
+    masks.render(out)
+    return placed
 
 
 def _stacked(name: str, values: list[Any], slot: Slot, image: bool) -> Any:

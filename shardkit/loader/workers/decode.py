@@ -167,8 +167,8 @@ class BatchDecoder:
             item.moves = crops.fold(spec.steps, *item.size, item.draws)
         moves = item.moves
         size = moves[-1].out_height, moves[-1].out_width
-        if self._moved:  # One sample at a time: a group's masks at their full size might not fit in memory.
-            for name, value in to_arrays(self._moved, item.record.values, *item.size).items():
+        if self._moved:
+            for name, value in to_arrays(self._moved, item.record.values, *item.size, as_runs=True).items():
                 sample[name] = BY_KIND[self._moved[name]](value, moves)
             sample = {name: sample[name] for name in spec.reads if name in sample}  # in the fields' order
         if self._gives_source:

@@ -4,13 +4,18 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from shardkit.fields.kinds import Kind
+from shardkit.images.codecs import MODES
 from shardkit.loader.workers.outputs import Output
 from shardkit.shards.format.record import Layout
 from shardkit.transforms import crops
 
 if TYPE_CHECKING:
     from shardkit.transforms.per_sample import UserSteps
+
+_MASKS = {Kind.MASK: 1, Kind.OBJECT_MASKS: 12}  # how many a sample is likely to have
 
 
 @dataclass(frozen=True)
@@ -30,3 +35,15 @@ class WorkerSpec:
     draft: bool
     native_resize: bool
     skip: bool  # whether damaged samples are left out
+
+    def likely_bytes(self) -> int:
+        """A guess at one sample's share of a batch. It may be generous: only what is written takes memory."""
+        height, width = self.empty_size
+        for step in self.steps:
+            if isinstance(step, crops.Resize) and len(step.size) == 1:  # Few photos are longer than 2:1.
+                height, width = step.size[0], 2 * step.size[0]
+        channels, dtype = MODES[self.mode]
+        pixel = channels * np.dtype(dtype).itemsize * self.output.holds_pixels
+        for name, kind in self.reads.items():
+            pixel += _MASKS.get(kind, 0) * (self.gives is None or name in self.gives)
+        return min(height * width * pixel, 32 << 20)

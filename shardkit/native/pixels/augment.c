@@ -72,8 +72,23 @@ INLINE void write_run(const Run *p, const FusedOps *ops, size_t pixel, int count
     }
 }
 
+/* Interleaved pixels that are only normalised need not be split into channels. */
+INLINE void normalise(const uint8_t *restrict in, const FusedOps *ops, size_t count, float *restrict out) {
+    enum { PERIOD = 96 }; /* whole pixels, and whole vectors */
+    float gain[PERIOD], bias[PERIOD], scale = ops->scale;
+    for (int i = 0; i < PERIOD; i++) gain[i] = ops->gain[i % 3], bias[i] = ops->bias[i % 3];
+    for (; count >= PERIOD; count -= PERIOD, in += PERIOD, out += PERIOD)
+        for (int i = 0; i < PERIOD; i++) out[i] = in[i] * scale * gain[i] + bias[i];
+    for (size_t i = 0; i < count; i++) out[i] = in[i] * scale * gain[i] + bias[i];
+}
+
 INLINE void convert(const uint8_t *image, const FusedOps *ops, const float *draw, float *out) {
     int width = ops->out.width, flip = draw[FLIP] > 0;
+    int whole = ops->in.height == ops->out.height && ops->in.width == width;
+    if (whole && !ops->in.planar && !ops->out.planar && !flip && !ops->jitters && !(draw[GRAY] > 0)) {
+        normalise(image, ops, (size_t)ops->out.height * (size_t)width * 3, out);
+        return;
+    }
     size_t corner = (size_t)draw[TOP] * (size_t)ops->in.width + (size_t)draw[LEFT];
     float mean = 0;
     for (int j = 0; j < ops->jitters; j++)

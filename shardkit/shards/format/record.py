@@ -12,7 +12,9 @@ import numpy as np
 
 from shardkit.errors import DamageError
 from shardkit.fields.kinds import Kind
-from shardkit.fields.rle import from_runs
+from shardkit.fields.move import MovedRuns
+from shardkit.fields.rle import checked_runs
+from shardkit.images.view import View
 
 _OWN_MEMBER = (Kind.IMAGE, Kind.CLASS, Kind.MASK)
 _OBJECT_TYPES = {Kind.OBJECT_CLASS: np.int64, Kind.OBJECT_INT: np.int64, Kind.OBJECT_FLOAT: np.float32}
@@ -104,9 +106,12 @@ def packed_length(members: Mapping[str, bytes]) -> int:
 
 
 def to_arrays(
-    fields: Mapping[str, Kind], values: Mapping[str, Any], height: int, width: int
+    fields: Mapping[str, Kind], values: Mapping[str, Any], height: int, width: int, *, as_runs: bool = False
 ) -> dict[str, Any]:
-    """These fields of a record, with boxes, masks and per-object numbers as NumPy arrays."""
+    """These fields of a record, with boxes, masks and per-object numbers as NumPy arrays.
+
+    `as_runs` leaves instance masks as `MovedRuns`, checked but not drawn.
+    """
     sample = {}
     try:
         for name, kind in fields.items():
@@ -118,10 +123,9 @@ def to_arrays(
             elif kind in _OBJECT_TYPES:
                 value = np.array(value, _OBJECT_TYPES[kind])
             elif kind is Kind.OBJECT_MASKS:
-                runs, value = list(value or ()), np.empty((len(value or ()), width, height), np.uint8)
-                for mask, counts in zip(value, runs):
-                    mask[:] = from_runs(counts, height, width).T
-                value = value.transpose(0, 2, 1)
+                runs = [checked_runs(counts, height, width) for counts in value or ()]
+                value = MovedRuns(runs, (height, width), [View.whole(height, width)])
+                value = value if as_runs else value.render()
             elif kind is Kind.MASK:
                 value = np.asarray(value)
                 if value.shape != (height, width):
