@@ -54,6 +54,11 @@ def test_classes_may_number_their_files_alike(tmp_path):
     assert open_source(make(tmp_path, "", files)).classes == ["cat", "left"]
 
 
+def test_many_classes_of_like_objects_are_classes(tmp_path):
+    files = {f"apple{kind}/{n}.png": scene(n, noise=kind) for kind in range(8) for n in range(3)}
+    assert len(open_source(make(tmp_path, "", files)).classes) == 8
+
+
 def boxes(root, header, rows, **options):
     table = "\n".join([f"file,{header}", *(f"a.jpg,{row}" for row in rows)])
     return open_source(make(root, "", {"a.jpg": LARGE, "t.csv": table}), **options)
@@ -116,6 +121,14 @@ def test_backgrounds_in_a_folder_of_their_own(tmp_path):
     assert column(source, "labels", "train") == {"a.jpg": ["thing"], "empty/b.jpg": []}
 
 
+def test_a_background_does_not_join_the_splits_of_the_label_folders(tmp_path):
+    files = {"labels/train/a.txt": "0 .5 .5 .2 .2", "labels/val/b.txt": "0 .5 .5 .2 .2"}
+    assert list(open_source(make(tmp_path, "images/a.jpg images/b.jpg images/c.jpg", files)).splits) == [
+        "train",
+        "val",
+    ]
+
+
 @pytest.mark.parametrize("name", ["LabelName", "animal"])
 def test_an_unknown_class_column_is_asked_about(tmp_path, name):
     header, rows = f"{name},XMin,XMax,YMin,YMax", ["cat,.1,.4,.1,.4", "dog,.5,.9,.5,.9"]
@@ -158,7 +171,7 @@ def test_one_test_folder_drops_nothing(tmp_path, rest):
 
 
 STUDIO_BOX = {"x": 10, "y": 20, "width": 70, "height": 60, "rotation": 0, "rectanglelabels": ["fox"]}
-STUDIO_RESULT = {"from_name": "label", "value": STUDIO_BOX}
+STUDIO_RESULT = {"from_name": "label", "to_name": "image", "value": STUDIO_BOX}
 VIA = {
     "filename": "a.jpg",
     "regions": [{"shape_attributes": {"name": "rect", "x": 1}, "region_attributes": {}}],

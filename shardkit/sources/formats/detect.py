@@ -69,7 +69,7 @@ def _choose(collected: Collected) -> tuple[str | None, list[str]]:
             others.refuse(chosen := _candidates(format, files, listing.root))
         return format, chosen
     if not survey.files:
-        others.refuse(survey.unread)
+        others.refuse([] if collected.mask_files else survey.unread)
         if given or not listing.images:  # No earlier write of this can have passed these files over.
             survey.files, survey.on_request = survey.on_request, {}
     if len(survey.files) > 1:
@@ -116,9 +116,8 @@ class _Survey:
         self.empty: list[str] = []  # empty text files that are named after an image
         groups = defaultdict(list)
         for file in files:
-            if _ABOUT_THE_DATASET.fullmatch(stem_of(os.path.basename(file))) and not self.matcher.beside(
-                file
-            ):
+            is_about_all = _ABOUT_THE_DATASET.fullmatch(stem_of(os.path.basename(file)))
+            if is_about_all and not self.matcher.beside(file):
                 self.unread += [file] if ending(file) in FORMATS["table"].endings else []
             else:
                 groups[os.path.dirname(file), ending(file)].append(file)
@@ -154,21 +153,19 @@ class _Survey:
             of_a_split = split_of_file(self.matcher.relative(file)) and ending(file) in map(ending, chosen)
             if same_name or (of_a_split and file not in self.unmatched):
                 raise fault.fatal(file)
+        if {"yolo", "voc"} & self.files.keys():  # These read their own lists.
+            self.on_request.pop("list", None)
         for name, files in self.on_request.items():
-            if files and not (
-                name == "list" and {"yolo", "voc"} & self.files.keys()
-            ):  # These read their lists.
-                found = some(map(self.matcher.relative, files))
-                self.collected.note(f"Not read: {found}. For {FORMATS[name].title}, pass --format {name}")
+            found = some(map(self.matcher.relative, files))
+            self.collected.note(f"Not read: {found}. For {FORMATS[name].title}, pass --format {name}")
         if unread := some(map(self.matcher.relative, sorted([*self.unread, *self.broken]))):
             self.collected.note(f"Not read: {unread}. If one holds annotations, pass it as --annotations")
 
     def _sort_text(self, files: list[str]) -> None:
         paired = dict.fromkeys(file for file in files if self.matcher.beside(file))
-        listing = {file for file in files if file not in paired and lists.is_list(self.matcher, file)}
-        if listing:
+        if listing := {file for file in files if file not in paired and lists.is_list(self.matcher, file)}:
             self.on_request["list"] += sorted(listing)
-        files = [file for file in files if file not in listing]
+            files = [file for file in files if file not in listing]
         files = [file for file in files if file in paired or yolo.is_label_file(self.matcher.relative(file))]
         filled = [file for file in paired if os.path.isfile(file) and os.path.getsize(file) > 2]
         in_labels_folder = filled and "labels" in self.matcher.relative(next(iter(paired))).split("/")
@@ -178,7 +175,7 @@ class _Survey:
             self.empty += paired
         else:
             self.unread += [file for file in files if file not in paired]
-            if paired:
+            if filled:
                 self.on_request["captions"] += paired
 
     def _sort_json(self, paired: list[str], files: list[str]) -> None:
@@ -242,9 +239,8 @@ def _format_of_file(collected: Collected, file: str) -> str:
         return name or "json"
     if name := _sniff(extension, _heads([file])):
         return name
-    names_columns = (
-        collected.options.label_column or collected.options.image_column or collected.options.field_types
-    )
+    options = collected.options
+    names_columns = options.label_column or options.image_column or options.field_types
     if extension == "txt" and not names_columns and lists.has_labels(collected, file):
         return "list"
     # A text file whose lines start with an image's name is a table, whatever numbers follow.
@@ -257,11 +253,8 @@ def _format_of_file(collected: Collected, file: str) -> str:
 
 def _format_of_json(file: str) -> str | Fault | None:
     try:
-        if (
-            os.path.isfile(file)
-            and os.path.getsize(file) > _LARGE_BYTES
-            and (name := _guess_large_json(file))
-        ):
+        is_large = os.path.isfile(file) and os.path.getsize(file) > _LARGE_BYTES
+        if is_large and (name := _guess_large_json(file)):
             return name
         document = parse_json(read_text(file))
     except SeveralDocuments:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 
-from shardkit.errors import some
+from shardkit.errors import ShardkitError, some
 from shardkit.sources.collected import Annotation, Collected
 from shardkit.sources.files.listing import IMAGE_ENDINGS, ending
 from shardkit.sources.files.matcher import ImageMatcher
@@ -22,6 +22,7 @@ _PATH = re.compile(rf"""(?i)"([^"]+)"{_GAP}|(.+?\.(?:{"|".join(IMAGE_ENDINGS)}))
 _BEFORE_BOX = re.compile(
     r"(\S*[^\d\s]\S*)(?:\s+\d+){4}(?:\s.*)?"
 )  # as in ImageNet's and Tiny ImageNet's lists
+_ONLY_BOX = re.compile(r"\d+(?:\s+\d+){3}")
 
 
 def _entries(text: str) -> Iterator[tuple[int, str, str]]:
@@ -69,12 +70,20 @@ def _label(text: str) -> str | None:
 
 def read(collected: Collected, files: list[str]) -> None:
     matcher, collected.joins_folders = collected.matcher, True
+    boxes = {file for file in files if all(_ONLY_BOX.fullmatch(rest) for _, _, rest in _head(file))}
+    if 0 < len(boxes) < len(files) and not collected.options.multi_label:  # Tiny ImageNet has one a class.
+        collected.note(f"Not read: {some(map(matcher.relative, sorted(boxes)))}, with boxes and no labels")
+        files = [file for file in files if file not in boxes]
     collected.description = f"lists of paths ({some(map(matcher.relative, files))})"
     for file in files:
         with fatal_in(file):
             entries = list(_entries(read_text(file)))
         if entries and is_image_key(entries[0][1]) and not matcher.matches(entries[0][1], file):
             del entries[0]  # a header
+        if len(entries) > 20 and all(rest == str(at) for at, (_, _, rest) in enumerate(entries, 1)):
+            raise ShardkitError(
+                f"{file} numbers its lines, and has no labels. Pass --annotations with a list that has."
+            )
         for line, path, rest in entries:
             try:
                 annotation = Annotation(matcher.find(path, file), file, line)

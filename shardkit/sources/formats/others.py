@@ -23,7 +23,7 @@ _TOOLS = (
     (
         "a Label Studio export",
         _TABLES,
-        r"""["'](?:(?:rectangle|polygon|keypoint|brush|ellipse)labels|from_name)["']+\s*:"""
+        r"""["'](?:(?:rectangle|polygon|keypoint|brush|ellipse)labels|from_name[^{}]*to_name)["']+\s*:"""
         r"""|["']rotation["']+\s*:[^{}]*["']original_width["']""",
         "Export it from Label Studio as COCO, or as CSV if it holds only choices",
     ),
@@ -36,7 +36,7 @@ _TOOLS = (
     (
         "KITTI's labels",
         ("txt",),
-        rf"\A\s*[A-Za-z]\S*(?:{_NUMBER}){{14,15}}[ \t]*(?:[\r\n]|\Z)",
+        rf"\A\s*[A-Za-z][\w-]*(?=.*\d\.\d)(?:{_NUMBER}){{14,15}}[ \t]*(?:[\r\n]|\Z)",
         "Save the class and the box (columns 1 and 5 to 8) in one CSV, as image,label,xmin,ymin,xmax,ymax",
     ),
     (
@@ -78,7 +78,7 @@ def _tool_of(file: str) -> str | None:
     with suppress(Fault):
         head = read_text(file, _HEAD_BYTES) if tools else ""
         # COCO files that were converted from a tool's may keep its keys.
-        if not re.search(r'"images"\s*:\s*\[', head):
+        if not re.search(r'"images"\s*:\s*\[|"category_id"\s*:', head):
             return next((f"{name}. {fix}" for name, _, sign, fix in tools if re.search(sign, head)), None)
     return None
 

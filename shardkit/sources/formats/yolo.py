@@ -234,7 +234,11 @@ def _add_objects(
 def _add_backgrounds(collected: Collected, images: list[str]) -> None:
     """Add those of these images that have no label file, which in YOLO means that they show no objects."""
     if bare := sorted(set(images) - collected.known_images()):
-        collected.annotations += [Annotation(i, collected.matcher.path(i), boxes=[]) for i in bare]
+        files = {folder_of(annotation.image): annotation.file for annotation in collected.annotations}
+        for image in bare:  # The folder of the label file that it would have may name its split.
+            near = files.get(folder_of(image)) or collected.matcher.path(image)
+            file = os.path.join(os.path.dirname(near), stem_of(image) + ".txt")
+            collected.annotations.append(Annotation(image, file, boxes=[]))
         collected.note(
             f"{counted(len(bare), 'image')} with no label file, taken to show nothing: {some(bare)}"
         )

@@ -13,7 +13,7 @@ from shardkit.sources.files.listing import image_sizes
 from shardkit.sources.files.text import Fault, shown
 from shardkit.sources.options import BOX_FORMATS
 from shardkit.sources.values.columns import is_missing, to_number
-from shardkit.sources.values.dialect import JSON, Dialect
+from shardkit.sources.values.dialect import JSON, LABELLING_TOOL, Dialect
 from shardkit.sources.values.shapes import bounds
 
 LARGEST_FRACTION = 1.5  # relative boxes may hang over the edge
@@ -147,18 +147,15 @@ def settle_unit(collected: Collected) -> None:
                 collected.reject(annotation, "it is in pixels, and most boxes are fractions. Use one unit.")
     elif 50 < max(map(max, boxes), default=0) < 100.1:
         enough = 3 if any(value % 1 for box in boxes for value in box) else 20
-        if len(set(map(tuple, boxes))) >= enough and all(
-            min(s) > 150 for _, s in _sized(collected, annotations)
-        ):
-            doubt = "No box passes 100, in images that are far larger. If they are percentages, divide them by 100"
-            if not collected.options.box_format:
+        sizes = (min(size) for _, size in _sized(collected, annotations))
+        if len(set(map(tuple, boxes))) >= enough and min(sizes, default=0) > 150:
+            doubt = "No box passes 100, in far larger images. If they are percentages, divide them by 100"
+            if not collected.options.box_format and collected.dialect is not LABELLING_TOOL:
                 raise ShardkitError(f"{annotations[0].file}: {doubt}. If pixels, pass --box-format.")
             collected.note(doubt)
 
 
-def _sized(
-    collected: Collected, annotations: list[Annotation]
-) -> Iterator[tuple[Annotation, tuple[int, int]]]:
+def _sized(collected: Collected, annotations: list[Annotation]) -> Iterator[tuple[Annotation, Any]]:
     """An even sample of the annotations, each with its image's size in the unit of its boxes."""
     frame = -1 if collected.options.annotated_on == "stored" else 0
     for annotation in annotations[:: len(annotations) // _IMAGES_TO_TRY + 1]:
@@ -171,18 +168,13 @@ def _infer_format(
     collected: Collected, annotations: list[Annotation], allowed: Sequence[str], usual: str | None
 ) -> str:
     """The one format in which the boxes lie inside their images. A few odd boxes decide nothing."""
-    boxes = [
-        (box, size) for annotation, size in _sized(collected, annotations) for box in annotation.boxes or ()
-    ]
+    boxes = [(box, size) for a, size in _sized(collected, annotations) for box in a.boxes or ()]
     overhangs = {name: [_overhang(box, name, size) for box, size in boxes] for name in allowed}
     # A little overhang is usual, unless another format that starts at a corner has none.
     is_exact = any(max(overhangs[name], default=0) <= 0 for name in allowed if name != "cxcywh")
-    misses = {
-        name: sum(s > (0 if is_exact else _USUAL_OVERHANG) for s in overhangs[name]) for name in allowed
-    }
-    many = {
-        name: min(len(boxes) / 3, max(2, share * len(boxes))) for name, share in _SHARE_THAT_RULES_OUT.items()
-    }
+    limit = 0 if is_exact else _USUAL_OVERHANG
+    misses = {name: sum(share > limit for share in overhangs[name]) for name in allowed}
+    many = {name: min(len(boxes) / 3, max(2, _SHARE_THAT_RULES_OUT[name] * len(boxes))) for name in allowed}
     fitting = [name for name in allowed if not misses[name] or misses[name] < many[name]]
     if len(fitting) == 1:
         collected.note(f"Boxes are read as {fitting[0]}, the only format that fits the images")

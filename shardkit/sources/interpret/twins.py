@@ -19,6 +19,7 @@ _ROLE = re.compile(
     r"|noisy|clean|blur|sharp|left|right|depths?|before|after|color|instanceids)(?![a-z])|(?<=\d)_?x[2348]$"
 )
 _IMAGES_TO_TRY = 7
+_MOST_TWINS = 5  # More images of one name are classes that number their files alike.
 _MOST_PIXELS = 1 << 26
 
 
@@ -36,8 +37,10 @@ def refuse_twins(listing: Listing) -> None:
         core, split = _core(image), split_of_folder(folder_of(image))
         named = [path for path, low in zip(listing.images, lowered) if core in low and _core(path) == core]
         named = [path for path in named if path != image and split_of_folder(folder_of(path)) == split]
-        named.sort(key=lambda path: -len(common_folder(map(folder_of, (image, path)))))
-        found += [(image, twin) for twin in named[:4] if _are_twins(listing, image, twin, stranger)][:1]
+        depths = {path: len(common_folder(map(folder_of, (image, path)))) for path in named}
+        deepest = max(depths.values(), default=0)
+        if len(nearest := [path for path in named if depths[path] == deepest]) <= _MOST_TWINS:
+            found += [(image, twin) for twin in nearest if _are_twins(listing, image, twin, stranger)][:1]
     if 2 * len(found) > len(tried):
         raise ShardkitError(
             f"in {listing.root}, {' and '.join(found[0])} look like an image and its mask, or the halves of a "

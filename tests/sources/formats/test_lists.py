@@ -96,6 +96,25 @@ def test_class_folders_beside_a_flat_val(tmp_path, file, text, options):
     assert column(source, "label", "train") == {"n01/x.JPEG": "n01", "n02/y.JPEG": "n02", "n03/z.JPEG": "n03"}
 
 
+def test_tiny_imagenet(tmp_path):
+    files = {f"train/{n}/{n}_boxes.txt": f"{n}_0.JPEG\t0\t10\t63\t58\n" for n in ("n01", "n02")}
+    files |= {"val/val_annotations.txt": "val_0.JPEG\tn02\t0\t32\t44\t62\n", "wnids.txt": "n02\nn01\n"}
+    images = (
+        "train/n01/images/n01_0.JPEG train/n02/images/n02_0.JPEG val/images/val_0.JPEG test/images/t.JPEG"
+    )
+    source = open_source(make(tmp_path, images, files), format="list")
+    assert column(source, "label", "val") == {"val_0.JPEG": "n02"} and names(source)["test"] == ["t.JPEG"]
+    assert list(column(source, "label", "train").values()) == ["n01", "n02"]
+
+
+def test_line_numbers_are_not_labels(tmp_path):
+    make(
+        tmp_path, [f"v{n}.jpg" for n in range(30)], {"val.txt": "".join(f"v{n} {n + 1}\n" for n in range(30))}
+    )
+    with pytest.raises(ShardkitError, match="numbers its lines"):
+        open_source(tmp_path, format="list")
+
+
 def test_numbers_that_count_from_one_are_not_shifted(tmp_path):
     with pytest.raises(ShardkitError, match=r"from 1 to 3.*count from 0"):
         open_source(make(tmp_path, IMAGENET, {"val.txt": "val_1.JPEG 3\nval_2.JPEG 1\n"}), format="list")
