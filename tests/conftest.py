@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from tests.extension import either_build, portable_build  # noqa: F401
-from tests.storage.fixtures import bucket, index_cache, proxy, s3_server  # noqa: F401
+from tests.storage.fixtures import bucket, clock, index_cache, proxy, s3_server, short_clock  # noqa: F401
 from tests.writer.samples import make_photos
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"

@@ -26,7 +26,7 @@ ORDER = {
     "shardkit.loader": "trial webloader epoch prefetch stages reader advice config report workers order",
     "shardkit.sources": "open finish formats interpret collected options values files sample",
     "shardkit.shards": "dataset verify catalog cache locate foreign format",
-    "shardkit.storage": "remote parallel lock local folder urls cancel",
+    "shardkit.storage": "remote scratch parallel lock local folder options urls cancel",
 }
 HEAVY = {"torch", "torchvision", "triton"}
 

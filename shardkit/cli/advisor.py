@@ -1,7 +1,6 @@
 """Runs a loader flat out, then tries each remedy on a sample of its data."""
 
 import math
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from time import perf_counter
@@ -18,6 +17,7 @@ from shardkit.loader.trial import Trial
 from shardkit.shards.catalog import Catalog, read_block
 from shardkit.shards.locate import Data
 from shardkit.storage.parallel import in_parallel
+from shardkit.storage.scratch import scratch_folder
 from shardkit.writer.write import write
 
 _SAMPLE_IMAGES = 256
@@ -31,10 +31,8 @@ def diagnose(data: Data, seconds: float, **options: Any) -> tuple[dict[str, Any]
     rate, report = loader.measure(seconds, warm_up=seconds)  # Shared memory is slow when first used.
     if report.bottleneck != "storage":
         report.rates["storage"] = max(report.rates.get("storage", 0), _storage_rate(loader.catalog, seconds))
-    with tempfile.TemporaryDirectory(prefix="shardkit-bench-") as scratch:
-        gains = sorted(
-            _gains(loader, options, seconds, rate, report, Path(scratch)), key=lambda pair: -pair[1]
-        )
+    with scratch_folder("shardkit-bench-") as scratch:
+        gains = sorted(_gains(loader, options, seconds, rate, report, scratch), key=lambda pair: -pair[1])
     findings = {
         "images_per_second": rate,
         "workers": loader.workers,

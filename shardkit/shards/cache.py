@@ -16,12 +16,14 @@ from shardkit.errors import DamageError, OptionError, ShardkitError, warn_once
 from shardkit.options import parse_bytes
 from shardkit.shards.format.index import BLOCK_BYTES, SAMPLE_ROW, Rows, checksum
 from shardkit.shards.format.part import Allocate, FetchBuffer, Members, Part, read_rows
+from shardkit.storage.cancel import CancelledError
 from shardkit.storage.local import LocalFolder
 from shardkit.storage.lock import locked
 from shardkit.storage.urls import local_path, redact
 
 _SPARE_SHARE, _SPARE_BYTES = 0.1, 10 << 30  # With no limit given, the lesser of these stays free.
 _CHECKSUM_BYTES = 8
+LOCK_SECONDS = 5.0
 
 
 class Cache:
@@ -34,6 +36,7 @@ class Cache:
         self.folder = LocalFolder(Path(local, "shardkit-blocks"))
         self.full = False
         self._counted = False
+        self._locked_out = False  # After one wait in vain, the lock is only tried, until it is free again.
         try:
             self.folder.path.mkdir(parents=True, exist_ok=True)
         except OSError as error:
@@ -52,13 +55,20 @@ class Cache:
                     file.truncate()
                     file.seek(0)
                     file.write(head)
-        except OSError as error:
+        except CancelledError:
+            raise
+        except TimeoutError as error:
+            self._locked_out = True
+            warn_once(f"Cannot add to the cache in {self.folder.describe()} for now: {error.strerror}.")
+        except (OSError, ShardkitError) as error:
             self.full = True
-            warn_once(f"Cannot add to the cache in {self.folder.describe()}: {error.strerror}.")
+            cause = error.strerror if isinstance(error, OSError) else str(error).rstrip(".")
+            warn_once(f"Cannot add to the cache in {self.folder.describe()}: {cause}.")
 
     def _reserve(self, path: Path, size: int) -> bool:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with locked(self.folder.path / "used") as ledger:
+        with locked(self.folder.path / "used", 0 if self._locked_out else LOCK_SECONDS) as ledger:
+            self._locked_out = False
             if path.exists():
                 return True
             text = ledger.read(20)

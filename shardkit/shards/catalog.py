@@ -12,6 +12,7 @@ from shardkit.shards.foreign.part import open_tars
 from shardkit.shards.format.index import checksum
 from shardkit.shards.format.part import REPAIR_ADVICE, FetchBuffer, Members, NativePart, Part
 from shardkit.shards.locate import Data, Found, Location, find
+from shardkit.storage.options import warn_of_unused
 
 
 class Catalog:
@@ -82,6 +83,7 @@ def open_catalog(
     if cache is None and cache_size is not None:
         raise OptionError("cache_size needs cache, the folder to keep the blocks in.")
     kept = None if cache is None else Cache(cache, cache_size)
+    warn_of_unused(storage_options, [data])
     parts = open_parts(find(data, storage_options))
     return Catalog(parts if kept is None else [CachedPart(part, kept) for part in parts])
 

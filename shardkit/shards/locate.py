@@ -18,7 +18,7 @@ from shardkit.storage import open_folder
 from shardkit.storage.folder import Folder
 from shardkit.storage.local import LocalFolder
 from shardkit.storage.parallel import in_parallel
-from shardkit.storage.urls import is_web, local_path, redact, split_query
+from shardkit.storage.urls import is_web, local_path, redact, scheme_of, split_hub_url, split_query
 
 Location = str | os.PathLike[str]
 Data = Location | Sequence[Location]
@@ -131,6 +131,8 @@ class _Expander:
         return [location for path in paths for location in self._local(path)]
 
     def _remote(self, url: str, query: str) -> Sequence[Folder | Tar]:
+        if scheme_of(url) == "hf":
+            split_hub_url(url)  # This refuses a wildcard in the dataset's name.
         steps = url.rstrip("/").split("/")
         if not is_web(url) and (wild := [at for at, step in enumerate(steps) if at > 2 and is_pattern(step)]):
             if found := _matches(self._open("/".join(steps[: wild[0]])), steps[wild[0] :]):
@@ -149,6 +151,8 @@ class _Expander:
         return _contents(folder)
 
     def _open(self, url: str) -> Folder:
+        if scheme_of(url) == "hf" and (split := split_hub_url(url))[1]:
+            return self._open(split[0]).child(split[1])  # All its folders are then read at one commit.
         if url not in self._opened:
             self._opened[url] = open_folder(url, self._options)
         return self._opened[url]

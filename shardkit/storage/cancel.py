@@ -24,6 +24,21 @@ def scope(event: threading.Event) -> Iterator[None]:
         _local.event = outer
 
 
+@contextlib.contextmanager
+def after(seconds: float) -> Iterator[None]:
+    """A `scope` that cancels itself."""
+    event = threading.Event()
+    timer = threading.Timer(seconds, event.set)
+    timer.daemon = True
+    timer.start()
+    try:
+        with scope(event):
+            yield
+    finally:
+        timer.cancel()
+        timer.join()
+
+
 def check() -> None:
     if (event := getattr(_local, "event", None)) is not None and event.is_set():
         raise CancelledError("The read was cancelled.")

@@ -31,6 +31,7 @@ class Folder(Protocol):
     """A directory or a key prefix. Safe to use from many threads.
 
     A missing file raises `MissingFileError`, a short one `TruncatedError`, anything else `ShardkitError`.
+    Where the whole place has gone, as a lost mount has, `read_into` raises `ReplacedError`.
     """
 
     concurrency: int  # reads worth having in flight

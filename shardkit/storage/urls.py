@@ -8,9 +8,31 @@ from urllib.parse import unquote
 
 from shardkit.errors import OptionError
 
-REMOTE_SCHEMES = ("s3", "s3a", "gs", "az", "abfs", "abfss", "http", "https")
-_SECRET_OPTION = re.compile("secret|token|key|password|sas", re.IGNORECASE)
-_SECRET_VARIABLE = re.compile(r"(AWS|AZURE|GOOGLE)_\w*(SECRET|TOKEN|KEY|KEY_ID|KEY_BASE64)")
+REMOTE_SCHEMES = ("s3", "s3a", "gs", "az", "abfs", "abfss", "hf", "http", "https")
+_SECRET_OPTION = re.compile("secret|token|key|password|sas|headers", re.IGNORECASE)
+_SECRET_VARIABLE = re.compile(
+    r"(AWS|AZURE|GOOGLE)_\w*(SECRET|TOKEN|KEY|KEY_ID|KEY_BASE64)|HF_TOKEN|HUGGING_FACE_HUB_TOKEN"
+)
+# The Hub lets the slashes of these two kinds of revision stand unescaped.
+_HUB_URL = re.compile(
+    r"(hf://datasets/\w[\w.-]*/\w[\w.-]*(?:@(?:refs/pr/\d+|refs/convert/[\w.-]+|[^/]+))?)(?:/(.*))?",
+    re.IGNORECASE | re.DOTALL,
+)
+
+
+def scheme_of(location: object) -> str:
+    """In lower case, and "" for anything but a URL."""
+    return str(location).partition("://")[0].lower() if is_url(location) else ""
+
+
+def split_hub_url(url: str) -> tuple[str, str]:
+    """The URL of a dataset on the Hugging Face Hub with its revision, and the path inside it."""
+    if not (match := _HUB_URL.fullmatch(url)):
+        raise OptionError(
+            f"{redact(url)} does not name a dataset on the Hub. Give hf://datasets/OWNER/NAME/PATH, or "
+            "hf://datasets/OWNER/NAME@REVISION/PATH. Only PATH may hold wildcards."
+        )
+    return match[1], (match[2] or "").strip("/")
 
 
 def is_web(url: str) -> bool:
@@ -35,7 +57,7 @@ def without_secrets(options: Mapping[str, Any] | None) -> dict[str, Any]:
 
 
 def environment_without_secrets() -> dict[str, str]:
-    """This process's variables, less the object stores' keys, for a child that reads no storage."""
+    """This process's variables, less the stores' keys and tokens, for a child that reads no storage."""
     return {name: value for name, value in os.environ.items() if not _SECRET_VARIABLE.fullmatch(name)}
 
 

@@ -24,9 +24,12 @@ from shardkit.shards.format.names import (
     is_partial,
 )
 from shardkit.shards.format.side_files import splits_written
+from shardkit.storage import cancel
 from shardkit.storage.folder import Folder, write_file
 from shardkit.storage.local import LocalFolder
 from shardkit.writer.job import WriteJob
+
+ABANDON_SECONDS = 10.0  # A job that is told to stop is soon killed, so it cannot wait out a store's outage.
 
 
 class Destination:
@@ -111,13 +114,17 @@ class Destination:
 
     def abandon(self) -> bool:
         """After a failure: with no shard finished, leave no trace. Returns whether there is work to keep."""
-        ours = [split_dir for split_dir in self._split_dirs if self._is_ours(split_dir)]
-        if not ours:
-            return False
-        names = [name for name in self._names() if is_output(name) and dirname(name) in ours]
-        if any(name.endswith(".tar") for name in names):
-            return True
-        self._remove(names)
+        with cancel.after(ABANDON_SECONDS):
+            ours = [split_dir for split_dir in self._split_dirs if self._is_ours(split_dir)]
+            if not ours:
+                return False
+            here = [name for name in self._names() if dirname(name) in ours]
+            for name in filter(is_partial, here):  # A signal can fall where no `finally` covers one.
+                self.folder.remove(name)
+            names = [name for name in here if is_output(name)]
+            if any(name.endswith(".tar") for name in names):
+                return True
+            self._remove(names)
         if not self._existed:
             self._prune("")
         return False

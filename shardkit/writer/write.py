@@ -3,10 +3,8 @@
 import contextlib
 import functools
 import os
-import tempfile
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any
 
 from shardkit.errors import OptionError, ShardkitError, SkippedWarning, counted, some, warn
@@ -21,6 +19,9 @@ from shardkit.sources.options import SourceOptions
 from shardkit.sources.sample import Problem, Source
 from shardkit.storage import open_folder
 from shardkit.storage.folder import write_file
+from shardkit.storage.local import LocalFolder, tells_of_a_failing_disk
+from shardkit.storage.options import warn_of_unused
+from shardkit.storage.scratch import scratch_folder
 from shardkit.writer.annotations import ASSUMED_UPRIGHT, BOTH, note_on_frames
 from shardkit.writer.destination import Destination
 from shardkit.writer.job import Split, WriteJob, plan_job
@@ -108,10 +109,10 @@ def write(
     one_of("on_error", on_error, ("raise", "skip"))
     if not isinstance(dest, str | os.PathLike) or not os.fspath(dest):
         raise OptionError(f"dest must be a folder or a URL, not {dest!r}.")
+    warn_of_unused(storage_options, [source, dest, classes])
     destination = Destination(open_folder(dest, storage_options), overwrite=overwrite)
-    with open_runner(workers, executor) as runner, tempfile.TemporaryDirectory(prefix="shardkit-") as scratch:
+    with scratch_folder("shardkit-") as spool, open_runner(workers, executor) as runner:
         destination.refuse_if_taken()
-        spool = Path(scratch)
         reading = SourceOptions(
             annotations=annotations,
             format=format,
@@ -135,9 +136,18 @@ def write(
         if image_options.holds_jpegs:
             warn_if_missing()
         options = {**asdict(image_options), "seed": seed, "shard_size": shard_size, "software": encoders()}
+        disks = [LocalFolder(root.parent if root.is_file() else root) for root in found.roots]
         job = plan_job(found, options | {"annotated_on": annotated_on}, seed, spool)
         summary = _Write(
-            found, job, image_options, runner, destination, shard_size, on_error == "skip", annotated_on
+            found,
+            job,
+            image_options,
+            runner,
+            destination,
+            shard_size,
+            on_error == "skip",
+            annotated_on,
+            disks,
         ).complete()
     if summary.skipped:
         warn(
@@ -158,6 +168,7 @@ class _Write:
     shard_size: int
     skip: bool
     annotated_on: str | None
+    disks: list[LocalFolder]  # the folders that the source lies in
 
     def complete(self) -> Summary:
         self._check_annotations()
@@ -193,6 +204,8 @@ class _Write:
         problems = list(self.source.problems)
         if not self.job.splits:
             raise refusal(problems, can_skip=False)
+        if self.skip:
+            self._refuse_failing_disk(problems)
         if any(kind.geometric for kind in self.source.fields.values()):
             step = Preparer.find_frames if self.skip else Preparer.check_annotations
             results = list(filter(None, self._check_all(step)))
@@ -235,8 +248,25 @@ class _Write:
             self._preparer(split).prepare, self.job, split, "writing", packer.tally.consumed
         )
         with contextlib.closing(work) as results:
-            packer.pack(results if self.skip else _stop_at_problem(results))
+            packer.pack(self._past_problems(results) if self.skip else _stop_at_problem(results))
         return packer, recovered
+
+    def _past_problems(self, results: Iterator[Prepared | Problem]) -> Iterator[Prepared | Problem]:
+        for result in results:
+            if isinstance(result, Problem):
+                self._refuse_failing_disk([result])
+            yield result
+
+    def _refuse_failing_disk(self, problems: list[Problem]) -> None:
+        """Skipping is for bad samples. Those on a lost or failing disk may all be sound."""
+        for where, cause in problems:
+            if tells_of_a_failing_disk(cause):
+                raise ShardkitError(
+                    f"{where}: {cause.rstrip('.')}. The disk is failing or no longer mounted, so nothing is "
+                    "skipped. Check it, and write again."
+                )
+        for disk in self.disks if problems else ():
+            disk.refuse_if_lost()
 
     def _commit(self, packers: dict[str, Packer]) -> None:
         """Write the manifests last, so that no split looks finished until all are."""

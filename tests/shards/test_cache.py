@@ -1,10 +1,12 @@
 import shutil
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 from shardkit.errors import DamageError, OptionError, ShardkitWarning, warn_once
+from shardkit.storage import cancel, lock
 from tests.shards.tars import everything, flip, labelled, open_catalog, pack, read_block, write
 
 
@@ -101,3 +103,40 @@ def test_bad_options_are_refused(data, tmp_path):
     for options in cases + [{"cache": tmp_path, "cache_size": size} for size in ("much", 0, -1, True)]:
         with pytest.raises(OptionError, match="cache"):
             open_catalog(data, **options)
+
+
+def test_a_suspended_job_that_holds_the_lock_costs_one_wait(data, tmp_path, monkeypatch, clock):
+    monkeypatch.setattr(lock, "time", clock)
+    catalog, expected = open_catalog(data, cache=tmp_path / "cache"), everything(open_catalog(data))
+    with (
+        lock.locked(tmp_path / "cache/shardkit-blocks/used"),
+        pytest.warns(ShardkitWarning, match="suspended"),
+    ):
+        assert everything(catalog) == expected
+    assert 5 <= clock.now < 6 and not entries(tmp_path / "cache")
+    assert everything(catalog) == expected
+    assert len(entries(tmp_path / "cache")) == len(catalog.counts) > 1
+
+
+def test_a_wait_for_the_lock_that_is_cancelled_does_not_end_the_caching(data, tmp_path):
+    catalog, stop = open_catalog(data, cache=tmp_path / "cache"), threading.Event()
+    stop.set()
+    with (
+        lock.locked(tmp_path / "cache/shardkit-blocks/used"),
+        cancel.scope(stop),
+        pytest.raises(cancel.CancelledError),
+    ):
+        everything(catalog)
+    everything(catalog)
+    assert len(entries(tmp_path / "cache")) == len(catalog.counts)
+
+
+def test_a_suspended_job_that_is_indexing_a_tar_is_not_waited_for_without_end(tmp_path, monkeypatch, clock):
+    monkeypatch.setattr(lock, "time", clock)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    expected = everything(open_catalog(tar := pack(tmp_path / "a.tar", labelled(range(3)))))
+    (held,) = tmp_path.rglob("*.lock")
+    held.with_suffix("").unlink()
+    with lock.locked(held):
+        assert everything(open_catalog(tar)) == expected
+    assert 60 <= clock.now < 61

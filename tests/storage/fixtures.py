@@ -3,9 +3,12 @@
 import os
 import shutil
 import uuid
+from types import SimpleNamespace
 
 import pytest
 
+from shardkit.storage import cancel
+from shardkit.storage.remote import retry
 from tools.servers import s3_server as servers
 from tools.servers.fault_proxy import FaultProxy
 
@@ -38,6 +41,23 @@ def proxy(s3_server, bucket, monkeypatch):
     with FaultProxy(s3_server.endpoint) as running:
         monkeypatch.setenv("AWS_ENDPOINT_URL", running.endpoint)
         yield running
+
+
+@pytest.fixture
+def short_clock(monkeypatch):
+    monkeypatch.setattr(retry, "STALL_SECONDS", 1.0)
+    monkeypatch.setattr(retry, "LONGEST_PAUSE", 0.1)
+    monkeypatch.setattr(retry, "UNREACHABLE_SECONDS", 0.1)
+    monkeypatch.setattr(retry, "STRAY_SECONDS", 0.2)
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """The retries' clock, whose `now` moves only when they sleep, which takes no time."""
+    made = SimpleNamespace(now=0.0, monotonic=lambda: made.now)
+    monkeypatch.setattr(retry, "time", made)
+    monkeypatch.setattr(cancel, "sleep", lambda seconds: setattr(made, "now", made.now + seconds))
+    return made
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -15,7 +15,7 @@ from torchvision.transforms import v2
 
 import shardkit as sk
 from shardkit.cli import main
-from shardkit.storage.remote import connection
+from shardkit.storage.remote import retry
 from tests.shards.tars import flip, labelled, pack, picture, write
 from tools.servers.s3_server import KEY, SECRET
 
@@ -50,7 +50,7 @@ def shards_asked_for(proxy):
 
 
 def test_batches_from_s3_are_the_local_ones_through_every_fault(local, remote, proxy, monkeypatch):
-    monkeypatch.setattr(connection, "STALL_SECONDS", 1.0)
+    monkeypatch.setattr(retry, "STALL_SECONDS", 1.0)
     left = proxy.fail(*["503", "reset", None, "short", "stall"] * 3, when=lambda r: "shard-" in r.path)
     assert epochs(remote) == epochs(local)
     assert not left
@@ -59,11 +59,11 @@ def test_batches_from_s3_are_the_local_ones_through_every_fault(local, remote, p
 def test_an_outage_in_the_middle_of_an_epoch_loses_nothing(local, remote, proxy):
     with loader(remote) as batches:
         proxy.stop()
-        threading.Timer(2 * connection.UNREACHABLE_SECONDS, proxy.start).start()
+        threading.Timer(2 * retry.UNREACHABLE_SECONDS, proxy.start).start()
         assert [plain(batches)] == epochs(local, 1)
 
 
-def test_a_refusal_is_never_skipped(remote, proxy):
+def test_a_refusal_is_never_skipped(remote, proxy, short_clock):
     with loader(remote, on_error="skip") as batches, pytest.raises(sk.ShardkitError, match="denied"):
         proxy.fault = lambda request: (403, {}, b"")
         list(batches)

@@ -1,1 +1,1 @@
-"""Object stores and HTTP servers, through obstore."""
+"""Object stores, through obstore, and web servers and the Hugging Face Hub, through urllib3."""

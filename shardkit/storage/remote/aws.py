@@ -1,8 +1,10 @@
 """Where an S3 bucket is and who is asking, found by boto3 so that it agrees with the AWS CLI."""
 
+import contextlib
+import io
 import os
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any
@@ -10,9 +12,19 @@ from typing import Any
 import boto3
 from botocore import UNSIGNED
 from botocore.config import Config
-from botocore.exceptions import BotoCoreError, ClientError
+from botocore.exceptions import (
+    BotoCoreError,
+    ClientError,
+    ConnectTimeoutError,
+    EndpointConnectionError,
+    ParamValidationError,
+    ReadTimeoutError,
+)
+from botocore.parsers import ResponseParserError
 
 from shardkit.errors import OptionError, ShardkitError
+from shardkit.storage.remote import failures, retry
+from shardkit.storage.remote.failures import FailedError
 
 OPTIONS = ("endpoint", "region", "profile", "access_key_id", "secret_access_key", "session_token")
 # obstore renews credentials five minutes before they expire. This made-up expiry has it ask boto3,
@@ -29,6 +41,7 @@ class Account:
         self._bucket, self._options, self._anonymous = bucket, options, anonymous
         self._lock = threading.Lock()
         self._credentials: Any = None
+        self._signers: dict[float, Any] = {}  # boto3 clients that sign, by their timeout
         try:
             self._session = self._new_session()
             self._client = self._new_client(options.get("region") or os.environ.get("AWS_REGION"))
@@ -72,7 +85,7 @@ class Account:
         if self._anonymous:
             return {"access_key_id": "", "secret_access_key": "", "expires_at": None}
         try:
-            with self._lock:
+            with self._locked():
                 self._credentials = found = self._credentials or self._session.get_credentials()
             frozen = found and found.get_frozen_credentials()
         except (BotoCoreError, ClientError, RuntimeError, ValueError, OSError) as error:
@@ -92,8 +105,31 @@ class Account:
 
     def forget_credentials(self) -> None:
         """Look them up afresh: another program may have renewed the file that they came from."""
-        with self._lock:
-            self._session, self._credentials = self._new_session(), None
+        with self._locked():
+            self._session, self._credentials, self._signers = self._new_session(), None, {}
+
+    def call(self, operation: str, arguments: Mapping[str, Any], stall: float) -> Any:
+        """Send one request through boto3, which unlike obstore shows the answer's headers."""
+        try:
+            self.credentials()
+            # boto3's requests live on in reference cycles, and a closed stream holds no data.
+            with io.BytesIO(arguments.get("Body", b"")) as stream:
+                given = {**arguments, "Body": stream} if "Body" in arguments else arguments
+                return getattr(self._signer(stall), operation)(Bucket=self._bucket, **given)
+        except ClientError as error:
+            said, code = error.response["ResponseMetadata"], error.response.get("Error", {}).get("Code", "")
+            status, body = said["HTTPStatusCode"], "" if str(code).isdigit() else f"<Code>{code}</Code>"
+            # S3 can report an error in the body of a 200.
+            failure = failures.from_answer(500 if status == 200 else status, body, said.get("HTTPHeaders"))
+        except CredentialsError:
+            failure = failures.UNRENEWED
+        except ParamValidationError:
+            failure = failures.Failure("the bucket's name or a value in storage_options is not valid")
+        except (EndpointConnectionError, ConnectTimeoutError):
+            failure = failures.NO_ROUTE
+        except (BotoCoreError, ResponseParserError) as error:
+            failure = failures.STALLED if isinstance(error, ReadTimeoutError) else failures.BROKEN
+        raise FailedError(failure)
 
     def relocate(self, region: str) -> bool:
         """Move to the bucket's region, asking the server if it did not say. Returns whether it changed."""
@@ -101,7 +137,7 @@ class Account:
             region = region or self._ask_region()
             if not region or region == self.store_config()["region"]:
                 return False
-            self._client = self._new_client(region)
+            self._client, self._signers = self._new_client(region), {}
         except (BotoCoreError, ValueError):
             return False
         return True
@@ -112,6 +148,32 @@ class Account:
         except ClientError as error:  # A refusal names the region too.
             answer = error.response
         return str(answer["ResponseMetadata"]["HTTPHeaders"].get("x-amz-bucket-region", ""))
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[None]:
+        if not self._lock.acquire(timeout=retry.UPLOAD_STALL_SECONDS):
+            raise CredentialsError("Cannot get AWS credentials: the program that gives them does not answer.")
+        try:
+            yield
+        finally:
+            self._lock.release()
+
+    def _signer(self, stall: float) -> Any:
+        with self._locked():
+            if stall not in self._signers:
+                store = self.store_config()
+                config = Config(
+                    signature_version=UNSIGNED if self._anonymous else "s3v4",
+                    s3={"addressing_style": "virtual" if store["virtual_hosted_style_request"] else "path"},
+                    connect_timeout=stall,
+                    read_timeout=stall,
+                    retries={"total_max_attempts": 1},
+                    request_checksum_calculation="when_required",  # Many stores lack the newer checksums.
+                )
+                self._signers[stall] = self._session.client(
+                    "s3", store["region"], endpoint_url=self.endpoint, config=config
+                )
+            return self._signers[stall]
 
     def _new_session(self) -> Any:
         keys = (self._options.get(name) for name in ("access_key_id", "secret_access_key", "session_token"))

@@ -1,34 +1,27 @@
-"""One bucket or web server: its obstore clients, and the retrying of requests to it."""
+"""One bucket: its clients, and the mending of a wrong region or an expired token between tries."""
 
-import base64
 import os
-import random
 import re
 import threading
 import time
 from collections.abc import Callable, Mapping
 from datetime import timedelta
 from typing import Any, TypeVar
-from urllib.parse import unquote, urlsplit
+from urllib.parse import urlsplit
 
 from obstore import store as stores
 from obstore.exceptions import BaseError
 
-from shardkit.errors import MissingFileError, OptionError, ShardkitError
+from shardkit.errors import OptionError, ShardkitError
 from shardkit.storage import cancel
-from shardkit.storage.folder import RequestError
-from shardkit.storage.remote.failures import Failure, diagnose
+from shardkit.storage.remote import retry
+from shardkit.storage.remote.failures import FailedError, Failure, diagnose
 from shardkit.storage.urls import redact
 
 T = TypeVar("T")
 
-RETRY_SECONDS = 300.0  # without progress, once the server has answered
-# Before the first answer, a failure is more likely a wrong address than an outage, so these are short.
-OPENING_SECONDS = 15.0
-UNREACHABLE_SECONDS = 1.5
-STALL_SECONDS = 10.0
-UPLOAD_STALL_SECONDS = 120.0  # This clock runs while a part is being sent.
-LONGEST_PAUSE = 3.0
+ASK_EVERY_SECONDS = 1.0  # how often a store that is throttling is asked for its Retry-After
+_ABORT_SECONDS = 3.0
 
 # Other libraries' names for our options, which an error corrects.
 _SPELLINGS = {
@@ -41,7 +34,6 @@ _SPELLINGS = {
     "region_name": "region",
 }
 _user_pid: int | None = None  # the process in which obstore's threads started
-_jitter = random.SystemRandom()  # The global generator belongs to the user's program.
 
 
 class Connection:
@@ -49,14 +41,8 @@ class Connection:
         _refuse_fork()
         self._url = urlsplit(url)
         self._config = config = dict(options)
-        self.patience = config.pop("retry_seconds", RETRY_SECONDS)
-        if type(self.patience) not in (int, float) or not 0 <= self.patience < 1e9:
-            raise OptionError("storage_options: retry_seconds must be a number of seconds, 0 or more.")
+        self.retrier = retry.Retrier(config.pop("retry_seconds", retry.RETRY_SECONDS))
         self._anonymous = config.pop("anonymous", False)
-        if not isinstance(self._anonymous, bool):
-            raise OptionError("storage_options: anonymous must be True or False.")
-        self.is_web = self._url.scheme in ("http", "https")
-        self.answered = False
         self._account = None
         if self._url.scheme in ("s3", "s3a"):
             from shardkit.storage.remote import aws
@@ -66,114 +52,134 @@ class Connection:
                     raise OptionError(f"storage_options has no {name!r}. Use {meant!r}.")
             ours = {name: config.pop(name) for name in aws.OPTIONS if name in config}
             self._account = aws.Account(self._url.netloc, ours, anonymous=self._anonymous)
+            # obstore deletes even one key by the bulk request, which some stores lack.
+            if not {"disable_bulk_delete", "aws_disable_bulk_delete"} & config.keys():
+                config["disable_bulk_delete"] = True
+        self.is_s3 = self._account is not None
         self._lock = threading.RLock()
-        self._stores: dict[bool, Any] = {}
+        self._stores: dict[tuple[int, bool], Any] = {}
+        self._mendings = 0  # the changes of region or credentials so far
+        self._asked_at = -ASK_EVERY_SECONDS
         self.store()
 
-    def store(self, *, patient: bool = False) -> Any:
-        """The obstore client. A `patient` one retries by itself, for uploads and listings of many requests."""
+    def store(self, *, retries: int = 0, slow: bool = False) -> Any:
+        """An obstore client. It `retries` each request of a call that makes many; a `slow` one sends data."""
         _refuse_fork()
         with self._lock:
-            if patient not in self._stores:
-                self._stores[patient] = self._new_store(patient)
-            return self._stores[patient]
+            if (retries, slow) not in self._stores:
+                self._stores[retries, slow] = self._new_store(retries, slow)
+            return self._stores[retries, slow]
 
-    def run(self, request: Callable[[Any], T], verb: str, where: str, progress: Callable[[], int] = int) -> T:
-        """Call `request(store)` until it works. The clock starts again whenever `progress()` has grown."""
-        since, reached, pause, renewed = time.monotonic(), progress(), 0.05, False
-        while True:
-            cancel.check()
-            store = self.store()
+    def run(
+        self,
+        request: Callable[[Any], T],
+        verb: str,
+        where: str,
+        key: str = "",
+        *,
+        expected: bool = False,
+        progress: Callable[[], int] = int,
+    ) -> T:
+        """Call `request(store)` until it works, as `Retrier.run` does."""
+
+        def attempt() -> T:
             try:
-                result = request(store)
+                return request(self.store())
             except (BaseError, OSError) as error:
                 failure = diagnose(error)
-            else:
-                self.answered = True
-                return result
-            if progress() > reached:
-                since, reached, pause, self.answered = time.monotonic(), progress(), 0.05, True
-            if failure.misdirected and self._relocate(store, failure):
-                continue
-            if failure.expired and self._renew(store) and not renewed:
-                renewed = True
-                continue
-            waited = time.monotonic() - since
-            if waited >= self._patience_for(failure):
-                self.answered |= failure.missing
-                raise self.error(failure, verb, where, waited)
-            cancel.sleep(pause * _jitter.uniform(0.5, 1))
-            pause = min(pause * 2, LONGEST_PAUSE)
+            if failure.status in (429, 503):
+                failure = failure._replace(wait=self._ask_retry_after(key))
+            raise FailedError(failure)
 
-    def error(self, failure: Failure, verb: str, where: str, waited: float = 0) -> ShardkitError:
-        if failure.missing and verb != "write":
-            return MissingFileError(f"{where} does not exist.")
-        at = f" at {redact(self._account.endpoint)}" if self._account else ""
-        tried = f" (tried for {waited:.0f} s)" if waited >= 1 else ""
-        cause = failure.cause
-        if failure.status in (401, 403) and (self.is_web or self._anonymous):
-            cause = "access is denied. It is not public, and needs valid credentials"
-        error = RequestError(f"Cannot {verb} {where}{at}{tried}: {cause}.")
-        error.status = failure.status
-        return error
+        mended = self._mended(attempt)
+        return self.retrier.run(mended, verb, where, expected=expected, progress=progress, at=self._at())
 
-    def _patience_for(self, failure: Failure) -> float:
-        if self.answered and (failure.transient or failure.expired):
-            return self.patience
-        if failure.transient:
-            return min(self.patience, UNREACHABLE_SECONDS if failure.unreachable else OPENING_SECONDS)
-        return 0
+    def call(self, operation: str, where: str, arguments: Mapping[str, Any], *, brief: bool = False) -> Any:
+        """One request of an upload to S3, retried. A `brief` one gives up after a few seconds."""
+        account = self._account
+        assert account is not None
+        retrier = retry.Retrier(min(self.retrier.patience, _ABORT_SECONDS)) if brief else self.retrier
+        stall = _ABORT_SECONDS if brief else retry.UPLOAD_STALL_SECONDS
+        mended = self._mended(lambda: account.call(operation, arguments, stall))
+        return retrier.run(mended, "write", where, expected=True, at=self._at())
 
-    def _relocate(self, failed: Any, failure: Failure) -> bool:
+    def _at(self) -> str:
+        return redact(self._account.endpoint) if self._account else ""
+
+    def _mended(self, attempt: Callable[[], T]) -> Callable[[], T]:
+        """`attempt`, made once more at once if its region or its token could be put right."""
+
+        def request() -> T:
+            for _ in range(2):
+                mendings = self._mendings
+                try:
+                    return attempt()
+                except FailedError as error:
+                    failure = error.failure
+                if not ((failure.misdirected or failure.expired) and self._mend(failure, mendings)):
+                    break
+            if failure.status in (401, 403) and self._anonymous:
+                cause = "access is denied. It is not public, and needs valid credentials"
+                failure = failure._replace(cause=cause)
+            raise FailedError(failure)
+
+        return request
+
+    def _mend(self, failure: Failure, mendings: int) -> bool:
         with self._lock:
-            if self._stores.get(False) is not failed:  # Another thread has already changed the region.
+            if self._mendings != mendings:  # Another thread has already done it.
                 return True
-            if self.answered or not (self._account and self._account.relocate(failure.region)):
+            if self._account is None:
+                return False
+            if failure.expired:
+                self._account.forget_credentials()
+            elif self.retrier.answered or not self._account.relocate(failure.region):
                 return False
             self._stores.clear()
+            self._mendings += 1
             return True
 
-    def _renew(self, failed: Any) -> bool:
+    def _ask_retry_after(self, key: str) -> float:
+        """obstore hides an answer's headers, so one thread asks again through boto3, for all."""
+        cancel.check()
         with self._lock:
-            if self._account and self._stores.get(False) is failed:
-                self._account.forget_credentials()
-                self._stores.clear()
-        return self._account is not None
+            if self._account is None or time.monotonic() - self._asked_at < ASK_EVERY_SECONDS:
+                return 0
+            self._asked_at = time.monotonic()
+        operation, arguments = ("head_object", {"Key": key}) if key else ("head_bucket", {})
+        try:
+            self._account.call(operation, arguments, retry.STALL_SECONDS)
+        except FailedError as error:
+            return error.failure.wait
+        return 0
 
-    def _new_store(self, patient: bool) -> Any:
-        stall = timedelta(seconds=UPLOAD_STALL_SECONDS if patient else STALL_SECONDS)
+    def _new_store(self, retries: int, slow: bool) -> Any:
+        stall = timedelta(seconds=retry.UPLOAD_STALL_SECONDS if slow else retry.STALL_SECONDS)
         client: Any = {"allow_http": True, "read_timeout": stall, "timeout": timedelta(days=1)}
-        retry: Any = {
-            "max_retries": 1_000_000 if patient else 0,
-            "retry_timeout": timedelta(seconds=self.patience),
+        retrying: Any = {
+            "max_retries": retries,
+            "retry_timeout": timedelta(seconds=self.retrier.patience),
             "backoff": {
                 "init_backoff": timedelta(seconds=0.05),
-                "max_backoff": timedelta(seconds=LONGEST_PAUSE),
+                "max_backoff": timedelta(seconds=retry.LONGEST_PAUSE),
                 "base": 2,
             },
         }
         url = self._url
         config: Any = self._config
         try:
-            if self.is_web:
-                login, _, host = url.netloc.rpartition("@")
-                if login:
-                    basic = base64.b64encode(unquote(login).encode()).decode()
-                    client["default_headers"] = {"Authorization": f"Basic {basic}"}
-                root = f"{url.scheme}://{host}" + (f"?{url.query}" if url.query else "")
-                return stores.HTTPStore(root, client_options=client, retry_config=retry)
             if account := self._account:
                 return stores.S3Store(
                     url.netloc,
                     config=config | account.store_config(),
                     client_options=client | account.client_options(),
-                    retry_config=retry,
+                    retry_config=retrying,
                     credential_provider=account.credentials,
                 )
             if self._anonymous:
                 config = config | {"skip_signature": True}
             root = f"{url.scheme}://{url.netloc}"
-            return stores.from_url(root, config=config, client_options=client, retry_config=retry)
+            return stores.from_url(root, config=config, client_options=client, retry_config=retrying)
         except (BaseError, ValueError, TypeError) as error:
             cause = str(error).partition("\n")[0].rstrip(".")
         cause = re.sub(r'"[^"]*"', "a value", cause)  # It may be a secret given under the wrong name.

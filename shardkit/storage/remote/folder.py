@@ -1,60 +1,44 @@
-"""A key prefix in an object store, or a path on a web server."""
+"""A key prefix in an object store."""
 
 import contextlib
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, BinaryIO, cast
-from urllib.parse import unquote
 
 import obstore
 from obstore.exceptions import BaseError
 
 from shardkit.errors import MissingFileError, OptionError, ShardkitError
 from shardkit.storage import cancel
-from shardkit.storage.folder import Entry, ReplacedError, RequestError, TruncatedError
-from shardkit.storage.remote import upload
+from shardkit.storage.folder import Entry, RequestError
+from shardkit.storage.remote import multipart, upload
+from shardkit.storage.remote.base import CHUNK_BYTES, BaseFolder, replaced_error
 from shardkit.storage.remote.connection import Connection
 from shardkit.storage.remote.failures import diagnose
-from shardkit.storage.urls import redact, split_query, without_secrets
+from shardkit.storage.remote.retry import error_for
+from shardkit.storage.urls import redact
 
-# Pieces of this size stay in the processor's cache, and a broken read loses less than one.
-_CHUNK_BYTES = 512 << 10
+_PAGE_RETRIES = 3  # A fault on one page of a long listing need not start it again.
 
 
-class RemoteFolder:
-    concurrency = 16
-    gap = 1 << 20
-
+class RemoteFolder(BaseFolder):
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
-        scheme, _, rest = split_query(url)[0].partition("://")
+        scheme, _, rest = url.partition("://")
         host, _, path = rest.partition("/")
         if not host:
             raise OptionError(f"{redact(url)} names no bucket or host.")
-        if ":" in host and not scheme.lower().startswith("http"):
+        if ":" in host:
             raise OptionError(
                 f"A {scheme}:// URL holds a bucket and a path, and no keys or port. Put those in the "
                 "environment (AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY, AWS_ENDPOINT_URL) or storage_options."
             )
-        self._options = without_secrets(options)
+        super().__init__(f"{scheme}://{host}", path, options)
         try:
-            self._connection = Connection(f"{scheme}://{host}{split_query(url)[1]}", options)
+            self._connection = Connection(self._root, options)
         except OptionError:
             raise
         except ValueError:
             raise OptionError(f"{redact(url)} is not a valid URL.") from None
-        # Only web URLs are redacted: Azure's container@account looks like a login, and is not one.
-        self._root = redact(f"{scheme}://{host}") if self._connection.is_web else f"{scheme}://{host}"
-        self._prefix = (unquote(path) if self._connection.is_web else path).strip("/")
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return RemoteFolder, (self.describe(), self._options)
-
-    def describe(self, name: str = "") -> str:
-        return "/".join(filter(None, (self._root, self._prefix, name)))
-
-    def child(self, name: str) -> "RemoteFolder":
-        child = object.__new__(RemoteFolder)
-        child.__dict__ = self.__dict__ | {"_prefix": self._key(name)}
-        return child
 
     def entries(self, *, recursive: bool = False) -> Iterator[Entry]:
         if recursive:
@@ -64,101 +48,110 @@ class RemoteFolder:
         for meta in found:
             # Consoles make a folder by storing an empty object under its name.
             if name := meta["path"][len(self._prefix) :].lstrip("/"):
-                yield _entry(name, meta)
+                self._present[meta["path"]] = True
+                yield Entry(name, meta["size"], _version(meta))
 
     def folders(self) -> list[str]:
         found = self._list(obstore.list_with_delimiter)["common_prefixes"]
         return [name for path in found if (name := path[len(self._prefix) :].strip("/"))]
 
-    def stat(self, name: str) -> Entry:
-        key = self._key(name)
-
-        def request(store: Any) -> Any:
-            try:
-                return obstore.head(store, key)
-            except (BaseError, OSError) as error:
-                failure = diagnose(error)
-                if failure.transient or (failure.missing and self._connection.answered):
-                    raise
-            # The answer to a HEAD has no body to say what is wrong, and a signed URL allows only GET.
-            return obstore.get(store, key, options={"range": (0, 1)}).meta
-
-        return _entry(name, self._connection.run(request, "read", self.describe(name)))
-
-    def read(self, name: str) -> bytes:
-        data = bytearray()
-        self._stream(name, 0, None, data)
-        return bytes(data)
-
-    def read_into(self, name: str, offset: int, out: memoryview) -> None:
-        if not len(out):
-            return
-        try:
-            if self._stream(name, offset, offset + len(out), out) == len(out):
-                return
-        except RequestError as error:
-            if error.status != 416:
-                raise
-        raise TruncatedError(
-            f"{self.describe(name)} is truncated: it has {self.stat(name).size:,} bytes and needs "
-            f"{offset + len(out):,}. Copy or write it again."
-        )
-
     @contextlib.contextmanager
     def create(self, name: str) -> Iterator[BinaryIO]:
-        key, where, connection = self._writable_key(name), self.describe(name), self._connection
+        key, where, connection = self._key(name), self.describe(name), self._connection
 
-        def put_whole(data: bytes) -> None:
-            self._put(name, data, "overwrite")
-
-        def put_parts(parts: Iterator[bytes]) -> None:
-            if not connection.answered:  # Find a wrong address or region before the long retries start.
+        def put_parts(parts: Iterator[bytes], stop: threading.Event) -> None:
+            if not connection.retrier.answered:  # Find a wrong address or region before the long retries.
                 with contextlib.suppress(MissingFileError):
                     self.stat(name)
+            if connection.is_s3:
+                multipart.put_parts(connection, key, where, parts, stop)
+                return
             try:
-                store = connection.store(patient=True)
+                store = connection.store(retries=1_000_000, slow=True)
                 obstore.put(
                     store, key, parts, chunk_size=upload.PART_BYTES, max_concurrency=upload.PARTS_IN_FLIGHT
                 )
                 return
             except (BaseError, OSError) as error:
                 failure = diagnose(error)
-            raise connection.error(failure, "write", where)
+            raise error_for(failure, "write", where)
 
-        with upload.Upload(put_whole, put_parts) as stream:
+        with upload.Upload(lambda data: self._put(key, data, "overwrite"), put_parts) as stream:
             try:
                 yield cast(BinaryIO, stream)
                 stream.finish()
             except BaseException:
                 stream.abort()
                 raise
+        self._present[key] = True
 
     def claim(self, name: str, data: bytes) -> bool:
-        return self._put(name, data, "create")
+        with contextlib.suppress(
+            MissingFileError
+        ):  # Some stores pass over the condition, and would overwrite.
+            return self.read(name) == data
+        key = self._key(name)
+        try:
+            self._put(key, data, "create")
+        except NotImplementedError:  # The user has turned conditions off.
+            self._put(key, data, "overwrite")
+        except RequestError as error:
+            if not (400 <= error.status < 500 or error.status == 501):
+                raise
+            # These two say that it exists: from a rival, or from an earlier try whose answer was lost.
+            if error.status not in (409, 412):  # Any other is a store with no conditional writes.
+                self._put(key, data, "overwrite")
+        self._present[key] = True
+        return self.read(name) == data
 
     def remove(self, name: str) -> None:
-        key = self._writable_key(name)
+        key = self._key(name)
+        expected = self._present.pop(key, False)
         with contextlib.suppress(MissingFileError):
-            self._connection.run(lambda store: obstore.delete(store, key), "remove", self.describe(name))
+            self._connection.run(
+                lambda store: obstore.delete(store, key),
+                "remove",
+                self.describe(name),
+                key,
+                expected=expected,
+            )
 
     def _list(self, lister: Callable[[Any, str | None], Any]) -> Any:
-        if self._connection.is_web:
-            raise ShardkitError(
-                f"{self.describe()} is on a web server, whose files cannot be listed. Give the URL of a "
-                "folder that holds shardkit.json, or name the tars with braces, as in train-{000..099}.tar."
-            )
         prefix = self._key("") or None
 
         def request(store: Any) -> Any:
-            if self._connection.answered:  # Then a fault on one page need not start the listing again.
-                store = self._connection.store(patient=True)
+            if self._connection.retrier.answered:
+                store = self._connection.store(retries=_PAGE_RETRIES)
             return lister(store, prefix)
 
-        return self._connection.run(request, "list", self.describe())
+        return self._connection.run(request, "list", self.describe(), expected=bool(self._present))
 
-    def _stream(self, name: str, start: int, stop: int | None, out: bytearray | memoryview) -> int:
-        """Read into `out`, going on from where a request broke. Returns the number of bytes."""
-        key, done, version = self._key(name), 0, None
+    def _stat(self, key: str, expected: bool) -> tuple[int, str]:
+        def request(store: Any) -> Any:
+            try:
+                return obstore.head(store, key)
+            except (BaseError, OSError) as error:
+                failure = diagnose(error)
+                if failure.transient or (failure.missing and self._connection.retrier.answered):
+                    raise
+            # The answer to a HEAD has no body to say what is wrong.
+            return obstore.get(store, key, options={"range": (0, 1)}).meta
+
+        meta = self._connection.run(request, "read", self._where(key), key, expected=expected)
+        return meta["size"], _version(meta)
+
+    def _read(self, key: str, expected: bool) -> bytes:
+        data = bytearray()
+        self._stream(key, 0, None, data, expected)
+        return bytes(data)
+
+    def _read_range(self, key: str, offset: int, out: memoryview, expected: bool) -> int:
+        return self._stream(key, offset, offset + len(out), out, expected)
+
+    def _stream(
+        self, key: str, start: int, stop: int | None, out: bytearray | memoryview, expected: bool
+    ) -> int:
+        done, version, where = 0, None, self._where(key)
 
         def request(store: Any) -> None:
             nonlocal done, version
@@ -166,57 +159,28 @@ class RemoteFolder:
                 return
             span: Any = (start + done, stop) if stop else {"offset": done}
             answer = obstore.get(store, key, options={"range": span} if stop or done else None)
-            before, version = version, _entry(name, answer.meta).version
+            before, version = version, _version(answer.meta)
             if done and version != before:
-                raise ReplacedError(
-                    f"{self.describe(name)} was replaced while it was being read. Start again."
-                )
-            for chunk in answer.stream(_CHUNK_BYTES):
+                raise replaced_error(where)
+            for chunk in answer.stream(CHUNK_BYTES):
                 cancel.check()
                 if stop and start + done + len(chunk) > stop:
-                    raise ShardkitError(f"The server sent more of {self.describe(name)} than was asked for.")
+                    raise ShardkitError(f"The server sent more of {where} than was asked for.")
                 out[done : done + len(chunk)] = chunk
                 done += len(chunk)
 
-        self._connection.run(request, "read", self.describe(name), lambda: done)
+        self._connection.run(request, "read", where, key, expected=expected, progress=lambda: done)
         return done
 
-    def _put(self, name: str, data: bytes, mode: Any) -> bool:
-        key = self._writable_key(name)
-
+    def _put(self, key: str, data: bytes, mode: Any) -> None:
         def request(store: Any) -> None:
-            if len(data) > _CHUNK_BYTES and self._connection.answered:  # It may take a while to send.
-                store = self._connection.store(patient=True)
+            if len(data) > CHUNK_BYTES and self._connection.retrier.answered:  # It may take a while to send.
+                store = self._connection.store(slow=True)
             obstore.put(store, key, data, mode=mode, use_multipart=False)
 
-        try:
-            self._connection.run(request, "write", self.describe(name))
-        except RequestError as error:
-            if mode == "create" and error.status in (409, 412):
-                # An earlier try may have worked, and only its answer been lost.
-                return self.read(name) == data
-            if mode == "create" and error.status == 501:  # An older store, with no conditional writes.
-                with contextlib.suppress(MissingFileError):
-                    return self.read(name) == data
-                return self._put(name, data, "overwrite") and self.read(name) == data
-            raise
-        return True
-
-    def _key(self, name: str) -> str:
-        key = f"{self._prefix}/{name}".strip("/")
-        if key and (not key.isprintable() or {"", ".", ".."} & set(key.split("/"))):
-            raise OptionError(
-                f"{self.describe(name)} is not a usable path: it has an empty step, a step of dots or an "
-                "unprintable character."
-            )
-        return key
-
-    def _writable_key(self, name: str) -> str:
-        if self._connection.is_web:
-            raise OptionError(f"{self.describe()} is on a web server, which is only read. Write to a bucket.")
-        return self._key(name)
+        self._connection.run(request, "write", self._where(key), key, expected=mode == "overwrite")
 
 
-def _entry(name: str, meta: Any) -> Entry:
+def _version(meta: Any) -> str:
     # Some stores quote an ETag in a header and not in a listing.
-    return Entry(name, meta["size"], (meta["e_tag"] or "").strip('"') or str(meta["last_modified"]))
+    return (meta["e_tag"] or "").strip('"') or str(meta["last_modified"])

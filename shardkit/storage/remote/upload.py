@@ -11,25 +11,26 @@ from shardkit.storage import cancel
 
 PART_BYTES = 8 << 20
 PARTS_IN_FLIGHT = 4
-_ABORT_SECONDS = 5
-
-
-class _AbortedError(Exception):
-    pass
+_ABORT_SECONDS = 10
 
 
 class Upload(io.RawIOBase):
-    """Calls `put_whole` with a small file, or `put_parts`, in a thread, with the parts of a large one."""
+    """Calls `put_whole` with a small file, or `put_parts`, in a thread, with the parts of a large one.
+
+    The event that `put_parts` gets is set when the upload is given up.
+    """
 
     def __init__(
-        self, put_whole: Callable[[bytes], object], put_parts: Callable[[Iterator[bytes]], object]
+        self,
+        put_whole: Callable[[bytes], object],
+        put_parts: Callable[[Iterator[bytes], threading.Event], object],
     ) -> None:
         self._put_whole, self._put_parts = put_whole, put_parts
         self._held = bytearray()
         self._written = 0
         self._parts: queue.Queue[bytes | None] = queue.Queue(1)
         self._thread: threading.Thread | None = None
-        self._aborted = False
+        self._stop = threading.Event()
         self._error: BaseException | None = None
 
     def writable(self) -> bool:
@@ -41,8 +42,8 @@ class Upload(io.RawIOBase):
     def write(self, data: Any) -> int:
         view = rest = memoryview(data).cast("B") if len(data) else memoryview(b"")
         while len(rest) > (room := PART_BYTES - len(self._held)):
-            self._send(b"".join((self._held, rest[:room])))
-            self._held.clear()
+            self._held += rest[:room]
+            self._send_held()
             rest = rest[room:]
         self._held += rest
         self._written += len(view)
@@ -52,7 +53,7 @@ class Upload(io.RawIOBase):
         if self._thread is None:
             self._put_whole(bytes(self._held))
             return
-        self._send(bytes(self._held))
+        self._send_held()
         self._send(None)
         while self._thread.is_alive():
             cancel.check()
@@ -62,11 +63,13 @@ class Upload(io.RawIOBase):
 
     def abort(self) -> None:
         """Have the store drop the parts that it holds."""
-        self._aborted = True
+        self._stop.set()
         if self._thread is not None:
-            with contextlib.suppress(queue.Full):
-                self._parts.put_nowait(None)
             self._thread.join(_ABORT_SECONDS)
+
+    def _send_held(self) -> None:
+        part, self._held = bytes(self._held), bytearray()
+        self._send(part)
 
     def _send(self, part: bytes | None) -> None:
         if self._thread is None:
@@ -80,12 +83,15 @@ class Upload(io.RawIOBase):
 
     def _run(self) -> None:
         try:
-            self._put_parts(self._queued())
+            with cancel.scope(self._stop):
+                self._put_parts(self._queued(), self._stop)
         except BaseException as error:
             self._error = error
 
     def _queued(self) -> Iterator[bytes]:
-        while (part := self._parts.get()) is not None and not self._aborted:
-            yield part
-        if self._aborted:
-            raise _AbortedError
+        while not self._stop.is_set():
+            with contextlib.suppress(queue.Empty):
+                if (part := self._parts.get(timeout=0.1)) is None:
+                    return
+                yield part
+        raise cancel.CancelledError("The upload was cancelled.")

@@ -13,17 +13,13 @@ import pytest
 from shardkit.errors import DamageError, MissingFileError, OptionError, ShardkitError
 from shardkit.storage import cancel, open_folder
 from shardkit.storage.folder import ReplacedError
-from shardkit.storage.remote import connection, upload
+from shardkit.storage.remote import retry, upload
 from tools.servers.s3_server import KEY, SECRET, free_port
 
 DATA = random.Random(0).randbytes(3 << 20)
 
 
-@pytest.fixture(autouse=True)
-def short_clock(monkeypatch):
-    monkeypatch.setattr(connection, "STALL_SECONDS", 1.0)
-    monkeypatch.setattr(connection, "LONGEST_PAUSE", 0.1)
-    monkeypatch.setattr(connection, "UNREACHABLE_SECONDS", 0.1)
+pytestmark = pytest.mark.usefixtures("short_clock")
 
 
 @pytest.fixture
@@ -120,8 +116,8 @@ def test_a_minute_of_outage_is_survived_and_an_endless_one_is_not(stored, proxy,
         if now - seconds <= 60 < now:
             proxy.start()
 
-    monkeypatch.setattr(connection, "LONGEST_PAUSE", 3.0)
-    monkeypatch.setattr(connection, "time", type("Clock", (), {"monotonic": lambda: now}))
+    monkeypatch.setattr(retry, "LONGEST_PAUSE", 3.0)
+    monkeypatch.setattr(retry, "time", type("Clock", (), {"monotonic": lambda: now}))
     monkeypatch.setattr(cancel, "sleep", sleep)
     proxy.stop()
     assert folder.read("a") == DATA
@@ -214,8 +210,8 @@ def test_a_refused_part_is_an_error(bucket, proxy):
 
 def test_a_claim_survives_a_lost_answer_and_a_store_with_no_conditional_writes(bucket, proxy):
     folder = open_folder(bucket)
-    proxy.fail("lose")
-    assert folder.claim("job", b"mine")
+    left = proxy.fail("lose", when=lambda request: request.method == "PUT")
+    assert folder.claim("job", b"mine") and not left
     proxy.fault = lambda request: (501, {}, b"") if "if-none-match" in request.headers else None
     assert [folder.claim("job", b"other"), folder.claim("new", b"other")] == [False, True]
     assert folder.read("job") == b"mine"
