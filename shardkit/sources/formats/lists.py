@@ -65,6 +65,10 @@ def _label(text: str) -> str | None:
         raise Fault(f"{shown(text)} is more than one label. Pass --multi-label, or --format table.")
     if len(numbers) == 1 and (numbers[0] or 0) % 1:
         raise Fault(f"{shown(text)} is not a class. For other values, pass --format table.")
+    if len(numbers) == 1 and isinstance(numbers[0], float):  # NumPy saves 1 as 1.000e+00.
+        return str(int(numbers[0]))
+    if text.lower() in ("nan", "n/a", "#n/a", "null"):
+        return None
     return class_name(text.removeprefix('"').removesuffix('"')) or None
 
 

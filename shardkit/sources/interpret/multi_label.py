@@ -58,9 +58,7 @@ def take_label_sets(collected: Collected, keys: list[str]) -> None:
     free = [key for key in keys if key not in collected.options.stated_types]
     if (key := stated or pick(free, _KEYS)) not in keys:
         if stated or not _take_flags(collected, free):
-            raise OptionError(
-                f"--multi-label: pass --label-column with one of {some(keys, 20) or 'no column'}."
-            )
+            raise OptionError(f"--multi-label: pass --label-column. There are: {some(keys, 20) or 'none'}.")
         return
     cells = [cell for a in good if isinstance(cell := a.extra.get(key), str) and not cell.startswith("[")]
     separator = next((mark for mark in _SEPARATORS if any(mark in cell for cell in cells)), None)

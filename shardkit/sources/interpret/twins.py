@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from shardkit.errors import ShardkitError
 from shardkit.sources.files.listing import Listing, opened
-from shardkit.sources.files.naming import common_folder, folder_of, split_of_folder, stem_of
+from shardkit.sources.files.naming import common_folder, folder_of, name_of, split_of_folder, stem_of
 from shardkit.sources.files.text import Fault
 
 _MASK = r"masks?|ann|annotations?|labels?|gt|gtfine|gtcoarse|labelids|seg|segmentations?"
@@ -32,11 +32,14 @@ class _Look(NamedTuple):
 def refuse_twins(listing: Listing) -> None:
     """Refuse a folder in which most images have a twin. Class folders repeat names too, so that is not enough."""
     tried = listing.images[:: len(listing.images) // _IMAGES_TO_TRY + 1]
-    lowered, found = [path.lower() for path in listing.images], []
+    lowered, found = [name_of(path).lower() for path in listing.images], []
     for image, stranger in zip(tried, tried[1:] + tried[:1]):
         core, split = _core(image), split_of_folder(folder_of(image))
-        named = [path for path, low in zip(listing.images, lowered) if core in low and _core(path) == core]
-        named = [path for path in named if path != image and split_of_folder(folder_of(path)) == split]
+        whole = re.compile(rf"(?<!\d){re.escape(core)}(?!\d)")  # far faster than taking every name's core
+        named = [path for path, low in zip(listing.images, lowered) if core in low and whole.search(low)]
+        named = [
+            p for p in named if p != image and _core(p) == core and split_of_folder(folder_of(p)) == split
+        ]
         depths = {path: len(common_folder(map(folder_of, (image, path)))) for path in named}
         deepest = max(depths.values(), default=0)
         if len(nearest := [path for path in named if depths[path] == deepest]) <= _MOST_TWINS:

@@ -77,6 +77,8 @@ def infer_classes(
     positions = {name: at for at, name in enumerate(classes)}
     if are_numbers(classes) and any(name != str(at) for name, at in positions.items()):
         notes.append(f"The labels are renumbered from 0: {some(classes)} are now class names")
+    if 0 < 2 * len(words := [name for name in classes if not are_numbers([name])]) < len(classes):
+        notes.append(f"Most labels are numbers, but not {some(map(repr, words))}, so all are sorted as names")
     if not numeric and (alike := _look_alikes(classes)):
         notes.append(f"These classes look alike, and are kept apart: {some(map(repr, alike), 6)}")
     return classes, {label: positions[str(label)] for label in labels}

@@ -60,6 +60,17 @@ def test_bad_lines_are_named(tmp_path):
     assert all(cause in problem for cause, problem in zip(causes, found, strict=True))
 
 
+def test_numbers_keep_their_values_or_the_summary_says_why_not(tmp_path):
+    def read(last):
+        return open_source(
+            make(tmp_path, "a.jpg b.jpg c.jpg", {"t.txt": f"a.jpg 1\nb.jpg 2\nc.jpg {last}"}), format="list"
+        )
+
+    assert [sample.values["label"] for sample in read("1.0e+01").splits[""]] == [1, 2, 10]
+    assert "c.jpg has no label" in problems(read("NaN"))[0]
+    assert "but not 'about 0', so all are sorted as names" in notes(read("about 0"))
+
+
 def test_bare_paths_divide_class_folders(tmp_path):
     files = {"meta/train.txt": "pie/1\nsoup/2\n", "meta/test.txt": "soup/3\n"}
     source = open_source(
