@@ -32,7 +32,7 @@ class ShardkitWarning(UserWarning):
 
 
 class SkippedWarning(ShardkitWarning):
-    """A write left out bad samples, which its summary lists."""
+    """Bad samples or tars were left out. A write's summary lists them."""
 
 
 def warn(message: str, category: type[ShardkitWarning] = ShardkitWarning) -> None:

@@ -12,7 +12,7 @@ from PIL import Image
 
 from shardkit.errors import DamageError
 from shardkit.images import pillow
-from shardkit.images.jpeg import Buffer, decode_jpeg, plain_header
+from shardkit.images.jpeg import Buffer, decode_jpeg, plain_header, with_end_marker
 
 Pixels = NDArray[Any]  # (H, W, C), uint8 or uint16
 NPY_MAGIC = b"\x93NUMPY"
@@ -28,6 +28,8 @@ def decode(data: Buffer, mode: str | None = "RGB", *, upright: bool = True) -> P
         grey = header.colour_space == "Gray" and mode != "RGB"
         with contextlib.suppress(ValueError):  # Pillow reads more files, and explains its failures.
             return pillow.convert(decode_jpeg(data, grey), mode)
+    if (ended := with_end_marker(data)) is not None:
+        return decode(ended, mode, upright=upright)
     if data[:6] == NPY_MAGIC:
         return pillow.convert(_npy_pixels(data), mode)
     image = pillow.open_image(data, max_pixels=sys.maxsize if upright else pillow.MAX_PIXELS)
@@ -42,6 +44,30 @@ def decode_npy(data: bytes) -> NDArray[Any]:
         raise ValueError(f"it holds {dtype}, not numbers")
     array = np.frombuffer(data, dtype, offset=file.tell()).reshape(shape, order="F" if fortran else "C")
     return array.astype(dtype.newbyteorder("="), order="C")
+
+
+def holds_pixels(npy: bytes) -> bool:
+    """Whether the start of a .npy file declares an image: uint8 with 1 or 3 channels, or uint16 grey."""
+    try:
+        shape, _, dtype = _npy_header(io.BytesIO(npy))
+    except Exception:  # NumPy's header parser raises whatever Python's own parsers do.
+        return False
+    shape = (*shape, 1) if len(shape) == 2 else shape
+    fits = len(shape) == 3 and min(shape) > 0
+    return fits and any((channels, dtype.type) in MODES.values() for channels in shape[::2])
+
+
+def as_stored_npy(npy: memoryview) -> memoryview:
+    """Someone else's array of pixels as `decode` takes it: channels last, row-major and in native order."""
+    with contextlib.suppress(DamageError):
+        _npy_pixels(npy)
+        return npy
+    try:
+        pixels = np.atleast_3d(decode_npy(bytes(npy)))
+    except Exception as error:  # as above
+        raise DamageError(f"it is not an image array ({error})") from None
+    is_last = (pixels.shape[2], pixels.dtype.type) in MODES.values()
+    return memoryview(encode_npy(pixels if is_last else np.moveaxis(pixels, 0, -1)))
 
 
 def encode_png(pixels: Pixels) -> bytes:

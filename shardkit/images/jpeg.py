@@ -18,7 +18,8 @@ from shardkit.images import pillow
 Buffer = bytes | memoryview
 JPEG_LIBRARY = f"simplejpeg {simplejpeg.__version__}"
 
-_MAGIC = b"\xff\xd8"
+_MAGIC, _END = b"\xff\xd8", b"\xff\xd9"
+_MARKER = re.compile(b"\xff[^\0\xd0-\xd7\xff]")  # any but those that a scan's data may hold
 _APP1, _SCAN, _FILL = 0xE1, 0xDA, 0xFF  # APP1 segments hold EXIF and XMP.
 _FRAMES = (0xC0, 0xC1, 0xC2)  # baseline, extended and progressive
 _HARMLESS = frozenset((0xC4, 0xDB, 0xDD, 0xFE, *range(0xE0, 0xF0)))  # tables, comments and metadata
@@ -116,12 +117,45 @@ def decode_checked(jpeg: bytes, draft_size: tuple[int, int] = (0, 0)) -> NDArray
         space = simplejpeg.decode_jpeg_header(jpeg)[2]
         pixels = decode_jpeg(jpeg, space == "Gray", draft_size)
     except (ValueError, KeyError) as error:
+        if (ended := with_end_marker(jpeg)) is not None:
+            return decode_checked(ended, draft_size)
         # Pillow reads odd headers that simplejpeg will not, but it would also paint lost data grey.
         if _LOST_DATA.search(str(error)):
             raise DamageError(f"it is truncated or corrupt ({error})") from None
         return None
     # A draft is approximate anyway, so its rounding need not be Pillow's.
     return None if space in _FOUR_CHANNELS and not any(draft_size) else pixels
+
+
+def with_end_marker(jpeg: Buffer) -> bytes | None:
+    """The mended file, if this is a whole JPEG that lacks only its end marker."""
+    if jpeg[:2] != _MAGIC or jpeg[-2:] == _END:
+        return None
+    if (header := read_header(jpeg)) is None or not _has_every_scan_and_no_end(jpeg):
+        return None
+    ended = bytes(jpeg) + _END
+    try:  # Only a decode shows whether the last scan is whole.
+        check_length(ended, header.height, header.width)
+        decode_jpeg(ended, header.colour_space == "Gray", (1, 1))
+    except (ValueError, DamageError):
+        return None
+    return ended
+
+
+def _has_every_scan_and_no_end(jpeg: Buffer) -> bool:
+    """A progressive JPEG that is cut between two scans would decode with no complaint, but blurred."""
+    at, missing = 2, {(-1, 0)}  # the coefficients, by component, that are yet to get their last bit
+    while found := _MARKER.search(jpeg, at):
+        marker, start = jpeg[found.start() + 1], found.end()
+        at = start + max(int.from_bytes(jpeg[start : start + 2]), 2)
+        if marker == _END[1] or at > len(jpeg):
+            return False
+        body = bytes(jpeg[start + 2 : at])
+        if marker in _FRAMES:
+            missing = {(component, number) for component in body[6:18:3] for number in range(64)}
+        elif marker == _SCAN and len(body) >= 6 and not body[-1] & 15:
+            missing -= {(c, n) for c in body[1:-3:2][:4] for n in range(body[-3], body[-2] + 1)}
+    return not missing
 
 
 def encode_jpeg(pixels: NDArray[Any], quality: int) -> bytes:

@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,6 +10,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from shardkit.errors import DamageError
+from shardkit.images.settings import limit_users, load_plugins, lock
 
 MAX_PIXELS = 500_000_000
 # By EXIF orientation: whether to swap the axes, then to mirror top to bottom, and then left to right.
@@ -25,12 +25,11 @@ UPRIGHT = {
     8: (True, True, False),
 }
 _ORIENTATION_TAG = 0x0112
-_limit_lock = threading.RLock()
-_limit_users: list[int | None] = []
 
 
 def open_image(data: bytes | memoryview, *, page: int = 0, max_pixels: int = MAX_PIXELS) -> Image.Image:
     """Read the header alone. Errors give the cause; the caller adds the file."""
+    load_plugins()
     with _reading():
         try:
             # Pillow decodes EPS by running Ghostscript on it, and data never gets to run a program.
@@ -102,6 +101,13 @@ def convert(pixels: NDArray[Any], mode: str | None) -> NDArray[Any]:
     return pixels.repeat(3, axis=2) if mode == "RGB" and pixels.shape[2] == 1 else pixels
 
 
+def own_values(image: Image.Image) -> NDArray[Any]:
+    """The numbers in the file, unconverted: a palette's indices, and every band."""
+    with _reading():
+        values = np.array(image)
+    return values.astype(np.uint8 if values.dtype == bool else values.dtype.newbyteorder("="))
+
+
 def turn_upright(pixels: NDArray[Any], exif_orientation: int) -> NDArray[Any]:
     swap, vertical, horizontal = UPRIGHT[exif_orientation]
     pixels = pixels.swapaxes(0, 1) if swap else pixels
@@ -131,13 +137,13 @@ def _reading() -> Iterator[None]:
 @contextlib.contextmanager
 def no_pixel_limit() -> Iterator[None]:
     """Lift Pillow's global limit, which ours replaces, until the last thread that needs that is done."""
-    with _limit_lock:
-        _limit_users.append(_limit_users[0] if _limit_users else Image.MAX_IMAGE_PIXELS)
+    with lock:
+        limit_users.append(limit_users[0] if limit_users else Image.MAX_IMAGE_PIXELS)
         Image.MAX_IMAGE_PIXELS = None
     try:
         yield
     finally:
-        with _limit_lock:
-            limit = _limit_users.pop()
-            if not _limit_users:
+        with lock:
+            limit = limit_users.pop()
+            if not limit_users:
                 Image.MAX_IMAGE_PIXELS = limit

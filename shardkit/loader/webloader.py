@@ -96,7 +96,9 @@ class WebLoader:
         workers = None if num_workers is None else whole_number("num_workers", num_workers, 0)
         if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 0):
             raise OptionError(f"timeout must be a number of seconds, not {timeout!r}.")
-        catalog = open_catalog(data, storage_options=storage_options, cache=cache, cache_size=cache_size)
+        catalog = open_catalog(
+            data, storage_options=storage_options, cache=cache, cache_size=cache_size, skip=on_error == "skip"
+        )
         self._identity = Identity(catalog.fingerprint, whole_number("seed", seed), bool(shuffle))
         given: dict[str, Any] = {name: self._arguments[name] for name in _CONFIGURED & self._arguments.keys()}
         given["seed"] = self._identity.seed

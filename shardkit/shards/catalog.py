@@ -79,19 +79,20 @@ def open_catalog(
     storage_options: Mapping[str, Any] | None = None,
     cache: Location | None = None,
     cache_size: int | str | None = None,
+    skip: bool = False,
 ) -> Catalog:
     if cache is None and cache_size is not None:
         raise OptionError("cache_size needs cache, the folder to keep the blocks in.")
     kept = None if cache is None else Cache(cache, cache_size)
     warn_of_unused(storage_options, [data])
-    parts = open_parts(find(data, storage_options))
+    parts = open_parts(find(data, storage_options), skip=skip)
     return Catalog(parts if kept is None else [CachedPart(part, kept) for part in parts])
 
 
-def open_parts(found: Found) -> list[Part]:
-    """A part for each dataset, then one for all the foreign tars."""
+def open_parts(found: Found, *, skip: bool = False) -> list[Part]:
+    """A part for each dataset, then one for all the foreign tars. `skip` leaves out unfinished tars."""
     folders, tars = found
-    return [*map(NativePart, folders), *([open_tars(tars)] if tars else [])]
+    return [*map(NativePart, folders), *([open_tars(tars, skip=skip)] if tars else [])]
 
 
 def _refuse_disagreement(first: Part, other: Part) -> None:

@@ -55,7 +55,8 @@ def find(data: Data, storage_options: Mapping[str, Any] | None) -> Found:
     if not locations or not all(map(os.fspath, locations)):
         raise OptionError("data is empty. Give at least one folder, URL or pattern of tars.")
     expander = _Expander(storage_options)
-    found = [location for given in locations for location in expander.expand(os.fspath(given))]
+    texts = [text for given in locations for text in unjoined(os.fspath(given))]
+    found = [location for text in texts for location in expander.expand(text)]
     seen = set()
     for location in found:
         name = location.describe()
@@ -72,7 +73,7 @@ def open_splits(data: Data, storage_options: Mapping[str, Any] | None) -> dict[s
     try:
         return {"": find(data, storage_options)}
     except SplitsError as error:
-        if not isinstance(data, str | os.PathLike) or (is_pattern(str(data)) and not os.path.exists(data)):
+        if not isinstance(data, str | os.PathLike) or names_several(os.fspath(data)):
             raise
         return {name: _by_kind(_contents(folder)) for name, folder in error.splits.items()}
 
@@ -85,6 +86,38 @@ def is_pattern(text: str) -> bool:
     return bool(re.search(r"[*?]|\[.+\]|\{.*(,|\.\.).*\}", text))
 
 
+def names_several(text: str) -> bool:
+    """Whether this is a pattern or a joined list, and not the name of one file or folder."""
+    path = local_path(text)
+    rest = split_query(text)[0] if path is None else _existing_start(os.path.expanduser(path))[1]
+    return is_pattern(rest) or len(unjoined(text)) > 1
+
+
+def unjoined(text: str) -> list[str]:
+    """The pieces of webdataset's `a.tar::b.tar`. Two colons after anything but a tar are part of a name."""
+    pieces, start = [], 0
+    for join in re.finditer("::", text):
+        piece, path = text[start : join.start()], local_path(text[start:])
+        # The colons may also lie inside the name of a file or folder that exists.
+        literal = (
+            path is not None and len(_existing_start(os.path.expanduser(path))[1]) < len(text) - join.start()
+        )
+        if is_tar_name(split_query(piece)[0]) and not literal:
+            pieces.append(piece)
+            start = join.end()
+    return [*pieces, text[start:]] if text[start:] else pieces
+
+
+def _existing_start(path: str) -> tuple[str, str]:
+    """The longest start of a path that exists, which is taken literally, and the rest."""
+    start = path
+    while start and not os.path.exists(start):
+        start, last = os.path.split(start)[0], start
+        if start == last:  # a drive that does not exist
+            return "", path
+    return start, path[len(start) :]
+
+
 def _by_kind(found: Sequence[Folder | Tar]) -> Found:
     return [x for x in found if not isinstance(x, Tar)], [x for x in found if isinstance(x, Tar)]
 
@@ -95,23 +128,26 @@ class _Expander:
         self._opened: dict[str, Folder] = {}
 
     def expand(self, text: str) -> Iterator[Folder | Tar]:
+        if os.path.exists(text):
+            yield from self._local(os.path.abspath(text) if text.startswith("~") else text)
+            return
         if text.startswith("pipe:"):
             url = re.search(r"\b(?:s3|gs|az|https?)://[^\s'\"]+", text)
             file = re.fullmatch(r"pipe:\s*cat\s+(['\"]?)([^-|;&<>'\"][^|;&<>'\"]*?)\1\s*", text)
             native = redact(url[0]) if url else file[2] if file else "s3://bucket/train-{000..099}.tar"
             raise OptionError(f"shardkit runs no commands, so it takes no pipe: URL. Give {native} itself.")
-        path = local_path(text)
-        if path is not None and os.path.exists(path := os.path.expanduser(path)):
-            yield from self._local(path)
-            return
-        head, query = split_query(text) if path is None else (path, "")
-        for name in _without_braces(head):
-            if path is None:
+        if (path := local_path(text)) is None:
+            head, query = split_query(text)
+            for name in _without_braces(head):
                 yield from self._remote(name, query)
-            elif is_pattern(name) and not os.path.exists(name):
-                yield from self._local_glob(name)
+            return
+        start, rest = _existing_start(os.path.expanduser(path))
+        for name in _without_braces(rest):
+            literal, pattern = _existing_start(start + name)
+            if is_pattern(pattern):
+                yield from self._local_glob(literal, pattern)
             else:
-                yield from self._local(name)
+                yield from self._local(start + name)
 
     def _local(self, path: str) -> Sequence[Folder | Tar]:
         if os.path.isdir(path):
@@ -121,13 +157,13 @@ class _Expander:
         parent, name = os.path.split(path)
         return [LocalFolder(parent)] if name == MANIFEST_NAME else [Tar(LocalFolder(parent), name)]
 
-    def _local_glob(self, pattern: str) -> list[Folder | Tar]:
-        paths = sorted(glob.glob(pattern, recursive=True))
+    def _local_glob(self, literal: str, pattern: str) -> list[Folder | Tar]:
+        paths = sorted(glob.glob(glob.escape(literal) + pattern, recursive=True))
         paths = [path for path in paths if is_tar_name(path)] or [
             path for path in paths if os.path.isdir(path)
         ]
         if not paths:
-            raise ShardkitError(f"No tar or folder matches {pattern}. Check the pattern.")
+            raise ShardkitError(f"No tar or folder matches {literal}{pattern}. Check the pattern.")
         return [location for path in paths for location in self._local(path)]
 
     def _remote(self, url: str, query: str) -> Sequence[Folder | Tar]:

@@ -32,6 +32,7 @@ from shardkit.sources.values.columns import FIELD_TYPES
 from shardkit.storage.urls import is_url
 
 _FOR_ANY_SOURCE = ("classes", "split", "split_by", "seed", "storage_options", "annotated_on")
+_FOR_TARS = ("image_column", "label_column")
 _FOR_PYTHON = ("box_format", "image_column", "label_column", "field_types", "multi_label")
 
 
@@ -44,10 +45,14 @@ def open_source(source: Any, options: SourceOptions, scratch: Path, dest: str) -
     is_path = isinstance(source, str | os.PathLike)
     # A folder of images may hold a tar too. These options say that the images are meant.
     means_images = is_path and os.path.isdir(source) and (options.annotations is not None or options.format)
+    if means_images and options.annotations is None and is_tars(source):
+        means_images = bool(list_folder(Path(source)).images)
     if not means_images and is_tars(source):
-        _refuse_options(options, (), "tars")
+        if not options.format:  # With one, the tars are unpacked and read as any folder is.
+            _refuse_options(options, _FOR_TARS, "tars")
         _refuse_overlap([source] if is_path else source, dest)
-        return _finish(read_tars(source, options, scratch), options)
+        found = read_tars(source, options, scratch, lambda top: _read_files(_locate(top, options, scratch)))
+        return _finish(found, options)
     if not is_path and not is_data_frame(source):
         _refuse_options(options, _FOR_PYTHON, "a Python source")
         return _finish(read_python(source, options, scratch), options)

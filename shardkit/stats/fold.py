@@ -23,7 +23,7 @@ from shardkit.loader.order.ranks import group_rank
 from shardkit.loader.prefetch import Prefetcher
 from shardkit.options import whole_number
 from shardkit.shards.catalog import Catalog, open_catalog
-from shardkit.shards.locate import Data, NoShardsError
+from shardkit.shards.locate import Data, NoShardsError, unjoined
 from shardkit.stats.accumulator import Stats
 from shardkit.stats.image_folder import ImageFolderPart, ImageFolders
 from shardkit.storage.urls import is_url, without_secrets
@@ -75,7 +75,7 @@ class StatsJob:
         options: dict[str, Any],
     ) -> None:
         self._arguments = (_absolute(data), limit, storage_options, options)
-        self.catalog = _open(data, storage_options)
+        self.catalog = _open(data, storage_options, skip=options["on_error"] == "skip")
         self.samples = self.catalog.samples
         if limit is not None:
             self.samples = min(whole_number("limit", limit, 1), self.samples)
@@ -150,9 +150,9 @@ def _opened(pickled: bytes) -> StatsJob:
     return job
 
 
-def _open(data: Data, storage_options: Mapping[str, Any] | None) -> Catalog:
+def _open(data: Data, storage_options: Mapping[str, Any] | None, *, skip: bool) -> Catalog:
     try:
-        return open_catalog(data, storage_options=storage_options)
+        return open_catalog(data, storage_options=storage_options, skip=skip)
     except NoShardsError:
         places = [data] if isinstance(data, str | os.PathLike) else data
         if not all(os.path.isdir(os.path.expanduser(place)) for place in places):
@@ -166,7 +166,8 @@ def _open(data: Data, storage_options: Mapping[str, Any] | None) -> Catalog:
 def _absolute(data: Data) -> Any:
     """An executor's workers may have another working directory."""
     if isinstance(data, str | os.PathLike):
-        return data if is_url(data) else os.path.abspath(os.path.expanduser(data))
+        pieces = unjoined(os.fspath(data))
+        return "::".join(x if is_url(x) else os.path.abspath(os.path.expanduser(x)) for x in pieces)
     return [_absolute(place) for place in data] if isinstance(data, Sequence) else data
 
 

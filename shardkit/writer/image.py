@@ -21,6 +21,7 @@ from shardkit.images.pillow import (
     turn_upright,
 )
 from shardkit.images.render import draft_factor, resize_natively
+from shardkit.images.settings import needs_settings
 from shardkit.images.view import View
 from shardkit.writer.options import DEFAULT_QUALITY, ImageOptions
 from shardkit.writer.unreadable import why_unreadable
@@ -57,6 +58,8 @@ def store_image(data: bytes, options: ImageOptions) -> StoredImage:
     extension = _WANTED.get(options.encoding) or found or "png"
     as_it_is = frame.orientation == 1 and size == frame.upright
     requantised = options.encoding == "jpeg" and options.quality is not None
+    if found == "png" and image is not None and needs_settings(data, image):
+        as_it_is = False
     if extension == found and as_it_is and not requantised:
         seek = build_index(data) if found == "jpg" else b""
         deep = not seek and _pixels(data, found, image).dtype != np.uint8

@@ -3,7 +3,7 @@
 import contextlib
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeVar
 
 import PIL
@@ -14,6 +14,7 @@ from shardkit.errors import DamageError, ShardkitError
 from shardkit.fields.kinds import Kind
 from shardkit.fields.move import Frame
 from shardkit.images.jpeg import JPEG_LIBRARY, unrotated_size
+from shardkit.images.settings import PillowSettings
 from shardkit.shards.format.record import MAX_MEMBER, to_members
 from shardkit.sources.sample import FileRange, Problem, Sample
 from shardkit.writer.annotations import draw_masks, fit_annotations
@@ -50,6 +51,7 @@ class Preparer:
     fields: Mapping[str, Kind]
     encoders: str
     annotated_on: str | None = None  # the frame, for images whose sizes do not show it
+    pillow: PillowSettings = field(default_factory=PillowSettings)
 
     def prepare(self, items: list[Item]) -> list[Prepared | Problem]:
         if encoders() != self.encoders:

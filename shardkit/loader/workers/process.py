@@ -18,6 +18,7 @@ from typing import Any
 
 import cloudpickle
 
+from shardkit.images.settings import load_plugins
 from shardkit.loader.workers.decode import BatchDecoder
 from shardkit.loader.workers.messages import TASK_ROW, BatchFailure, Result, Slot, Task
 from shardkit.loader.workers.shared_memory import Bytes, Mapping
@@ -79,6 +80,8 @@ def serve(handles: list[int], spec: tuple[int, int]) -> None:
             task = Task(*pickle.loads(connection.recv_bytes()))
             try:
                 decoder = decoder or BatchDecoder(pickle.loads(batches.array(*spec).data))
+                if decoder.has_user_steps:  # They may open images themselves.
+                    load_plugins()
                 result = run_task(decoder, read_buffer, batches.array(task.offset, task.size), task)
                 reply = (cloudpickle if decoder.has_user_steps else pickle).dumps(result)
             except Exception:

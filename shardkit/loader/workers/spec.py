@@ -1,13 +1,14 @@
 """What a loader tells its workers, once."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from shardkit.fields.kinds import Kind
 from shardkit.images.codecs import MODES
+from shardkit.images.settings import PillowSettings
 from shardkit.loader.workers.outputs import Output
 from shardkit.shards.format.record import Layout
 from shardkit.transforms import crops
@@ -35,6 +36,7 @@ class WorkerSpec:
     draft: bool
     native_resize: bool
     skip: bool  # whether damaged samples are left out
+    pillow: PillowSettings = field(default_factory=PillowSettings)
 
     def likely_bytes(self) -> int:
         """A guess at one sample's share of a batch. It may be generous: only what is written takes memory."""

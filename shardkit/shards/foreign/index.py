@@ -4,6 +4,7 @@ The file is MAGIC, the head's length and checksum (8 bytes each), a msgpack head
 """
 
 import contextlib
+import functools
 import os
 import struct
 from collections.abc import Callable
@@ -15,9 +16,10 @@ import numpy as np
 import xxhash
 
 from shardkit.errors import DamageError, MissingFileError, ShardkitError, warn, warn_once
-from shardkit.shards.foreign.members import ExtensionStats
+from shardkit.shards.foreign.keys import is_word, role
+from shardkit.shards.foreign.members import Choices, Contents, ExtensionStats, glance, label_in
 from shardkit.shards.foreign.scan import scan
-from shardkit.shards.foreign.tar import Tar
+from shardkit.shards.foreign.tar import Tar, members_in
 from shardkit.shards.format.index import BLOCK_ROW, SAMPLE_ROW, Rows, checksum, cut_blocks
 from shardkit.storage.folder import Entry, Folder, ReplacedError, RequestError, write_file
 from shardkit.storage.local import LocalFolder
@@ -38,7 +40,7 @@ class TarIndex:
     entry: Entry  # the tar as it was opened
     probe: int  # a checksum of its two ends
     blocks: Rows
-    extensions: dict[str, ExtensionStats]
+    contents: Contents
     strays: list[str]  # members that belong to no sample
     home: tuple[Folder, str] | bytes  # the index file, or its bytes
     rows_at: int
@@ -47,9 +49,14 @@ class TarIndex:
     def samples(self) -> int:
         return int(self.blocks["count"].sum())
 
+    @functools.cached_property
+    def firsts(self) -> list[int]:
+        """The number of each block's first sample."""
+        return [0, *np.cumsum(self.blocks["count"], dtype=np.int64).tolist()]
+
     def rows(self, block: int) -> Rows:
         _, count, offset, length, expected = self.blocks[block].item()
-        at = self.rows_at + int(self.blocks["count"][:block].sum()) * SAMPLE_ROW.itemsize
+        at = self.rows_at + self.firsts[block] * SAMPLE_ROW.itemsize
         try:
             data = _read(self.home, at, count * SAMPLE_ROW.itemsize)
         except MissingFileError:  # The samples are not damaged, so this must not be skipped.
@@ -71,7 +78,8 @@ def open_index(tar: Tar, stale: Callable[[str], None] = warn) -> TarIndex:
     """The index saved beside the tar, or the cached one, or a new one. `stale` gets any warning."""
     entry = tar.entry or tar.folder.stat(tar.name)
     try:
-        return _saved(tar, entry)
+        if not _is_outdated(saved := _saved(tar, entry)):
+            return saved
     except MissingFileError:
         pass
     except RequestError as error:  # Without the right to list a bucket, a missing file is a refusal.
@@ -100,16 +108,20 @@ def save_index(tar: Tar) -> TarIndex:
     return index
 
 
-def build(tar: Tar, entry: Entry) -> bytes:
+def build(tar: Tar, entry: Entry, choices: Choices | None = None) -> bytes:
     """Scan the tar, and return the bytes of its index file."""
-    found = scan(tar.folder, tar.name, entry.size)
+    found = scan(tar.folder, tar.name, entry.size, choices or Choices())
     head = msgpack.packb(
         {
             "size": entry.size,
             "version": entry.version,
             "probe": _probe(tar, entry.size),
             "blocks": cut_blocks(found.rows, 0).tobytes(),
-            "traits": found.extensions,
+            "traits": found.contents.extensions,
+            "images": found.contents.images,
+            "pairs": found.contents.pairs,
+            "labels": found.contents.labels,
+            "folders": found.contents.folders,
             "strays": found.strays[:100],
         }
     )
@@ -134,14 +146,20 @@ def parse(tar: Tar, home: tuple[Folder, str] | bytes) -> TarIndex:
             str(name): ExtensionStats(int(n), bool(regular), int(low), int(high))
             for name, (n, regular, low, high) in head["traits"].items()
         }
+        labels = head.get("labels")
+        contents = Contents(
+            extensions,
+            [str(name) for name in head.get("images", ())],
+            [str(name) for name in head.get("pairs", ())],
+            None if labels is None else [label for label in labels if label_in({"": label}, "") is not None],
+            int(head.get("folders", 1)),
+        )
         entry, strays = Entry(tar.name, size, str(head["version"])), [str(name) for name in head["strays"]]
         end = 0
         for _, count, offset, span, _ in blocks.tolist():
             if not (end <= offset and 0 < count <= span // 512 and (end := offset + span) <= size < 1 << 62):
                 raise ValueError
-        return TarIndex(
-            tar, entry, int(head["probe"]), blocks, extensions, strays, home, _START.size + length
-        )
+        return TarIndex(tar, entry, int(head["probe"]), blocks, contents, strays, home, _START.size + length)
     except (ValueError, TypeError, KeyError, AttributeError, OverflowError, msgpack.UnpackException):
         raise DamageError("it is damaged") from None
 
@@ -154,6 +172,29 @@ def _saved(tar: Tar, entry: Entry) -> TarIndex:
     ):
         raise DamageError("the tar has changed since it was indexed")
     return replace(index, entry=entry)
+
+
+def _is_outdated(index: TarIndex) -> bool:
+    """Whether an index is from release 0.1.0, and its tar may hold what that release did not look for.
+
+    That is dots in keys, images in .npy members, and labels in .json members.
+    """
+    extensions = index.contents.extensions
+    if index.contents.images or not index.samples:
+        return False
+    if any(name.lower().endswith(".npy") for name in index.strays):
+        return True
+    for extension, stats in extensions.items():
+        if role(extension) and (stats.members < index.samples or not is_word(role(extension))):
+            return True
+    if "json" not in extensions or "cls" in extensions:
+        return False
+    offset, length, _ = index.rows(0)[0].item()
+    first = memoryview(_read((index.tar.folder, index.tar.name), offset, length))
+    glances = (
+        glance(member, lambda at, n: first[at : at + n], Choices().label) for member in members_in(first)
+    )
+    return any(label is not None for _, label in glances)
 
 
 def _cache_home(tar: Tar, entry: Entry) -> tuple[LocalFolder, str]:
@@ -169,6 +210,7 @@ def _cached(tar: Tar, entry: Entry, home: tuple[Folder, str]) -> TarIndex | None
             index.rows(block)
         # An ETag changes with the content, but a local file's time may not, so check its two ends.
         fresh = not isinstance(tar.folder, LocalFolder) or index.probe == _probe(tar, entry.size)
+        fresh = fresh and not _is_outdated(index)
     except ShardkitError:
         return None
     return replace(index, home=home) if fresh and index.entry == entry else None

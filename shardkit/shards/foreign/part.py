@@ -1,15 +1,16 @@
 """Presents a set of foreign tars, which another tool wrote, as one `Part`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import xxhash
 
-from shardkit.errors import DamageError, MissingFileError, ShardkitError, some, warn
+from shardkit.errors import DamageError, MissingFileError, ShardkitError, SkippedWarning, counted, some, warn
 from shardkit.fields.kinds import Kind
 from shardkit.shards.foreign.index import TarIndex, open_index
-from shardkit.shards.foreign.members import ExtensionStats, infer_layout
-from shardkit.shards.foreign.tar import Tar, concurrency_of
+from shardkit.shards.foreign.keys import INPUTS, ending, role
+from shardkit.shards.foreign.members import Choices, Contents, infer_layout
+from shardkit.shards.foreign.tar import BrokenTarError, Tar, concurrency_of
 from shardkit.shards.format.index import Rows, checksum
 from shardkit.shards.format.manifest import ImageSummary
 from shardkit.shards.format.part import Allocate, FetchBuffer, Members, read_rows
@@ -22,17 +23,14 @@ class ForeignPart:
     checksummed = True  # The scan that built the index read every byte.
     images = ImageSummary()
 
-    def __init__(self, indexes: Sequence[TarIndex]) -> None:
+    def __init__(self, indexes: Sequence[TarIndex], choices: Choices | None = None) -> None:
         self.indexes = indexes
         self.name = some((index.tar.describe() for index in indexes), 1)
         self.counts = np.concatenate([index.blocks["count"] for index in indexes]).astype(np.int64)
         if not len(self.counts):
             raise ShardkitError(f"There are no samples in {self.name}. A sample is a member such as KEY.jpg.")
-        extensions: dict[str, ExtensionStats] = {}
-        for index in indexes:
-            for extension, stats in index.extensions.items():
-                extensions[extension] = stats.merged(extensions.get(extension, ExtensionStats()))
-        layout, self.classes = infer_layout(extensions, int(self.counts.sum()))
+        self.contents = Contents.joined([index.contents for index in indexes])
+        layout, self.classes = infer_layout(self.contents, int(self.counts.sum()), choices or Choices())
         self.layout: Layout = layout
         self.fields: Mapping[str, Kind] = layout.fields
         self.fingerprint = xxhash.xxh3_128_hexdigest(b"".join(index.blocks.tobytes() for index in indexes))
@@ -54,7 +52,26 @@ class ForeignPart:
 
     def describe(self, block: int, member: int) -> str:
         index, inner = self.locate(block)
-        return f"{index.tar.describe()}, sample {int(index.blocks['count'][:inner].sum()) + member:,}"
+        return f"{index.tar.describe()}, sample {index.firsts[inner] + member:,}"
+
+    def doubts(self) -> Iterator[str]:
+        """What a user should know of how the members were read."""
+        contents, samples = self.contents, int(self.counts.sum())
+        if contents.pairs and (image := contents.images[0]) and role(image) not in INPUTS:
+            yield (
+                f"Each key has several images. KEY.{image} is taken for `image`: to choose another, repack with "
+                "`shardkit write --image-column`, or with --format flat if each is a sample of its own"
+            )
+        endings = {*contents.extensions, *contents.images}
+        if rare := [
+            f".{extension}"
+            for extension, stats in contents.extensions.items()
+            if role(extension) and ending(extension) in endings and 2 * stats.members < samples
+        ]:
+            yield (
+                f"Few samples have the members {some(rare)}, which are read as fields of their own. If those "
+                "dots belong to keys, take them out of the names"
+            )
 
     def locate(self, block: int) -> tuple[TarIndex, int]:
         """The tar that holds a block, and the block's number in it."""
@@ -62,12 +79,35 @@ class ForeignPart:
         return self.indexes[number], block - int(self._firsts[number])
 
 
-def open_tars(tars: Sequence[Tar]) -> ForeignPart:
-    indexes = list(in_parallel(open_index, tars, concurrency_of(tars), "Indexing tars"))
+def open_tars(tars: Sequence[Tar], *, skip: bool = False) -> ForeignPart:
+    """`skip` leaves out the tars that are unfinished, if any others are whole."""
+
+    def attempt(tar: Tar) -> TarIndex | BrokenTarError:
+        try:
+            return open_index(tar)
+        except BrokenTarError as error:
+            if not skip:
+                raise
+            return error
+
+    found = list(in_parallel(attempt, tars, concurrency_of(tars), "Indexing tars"))
+    indexes = [index for index in found if isinstance(index, TarIndex)]
+    if broken := [error for error in found if isinstance(error, BrokenTarError)]:
+        if not indexes:
+            raise broken[0]
+        causes = "".join(f"\n{error}" for error in broken)
+        warn(f"Skipped {len(broken):,} of {counted(len(tars), 'tar')}:{causes}", SkippedWarning)
     if index := next((index for index in indexes if index.strays), None):
         names = ", ".join(map(repr, index.strays[:3])) + (" and others" if len(index.strays) > 3 else "")
         warn(f"{index.tar.describe()} holds members that go with no image, and are left out: {names}.")
-    return ForeignPart(indexes)
+    part = ForeignPart(indexes)
+    for doubt in part.doubts():
+        warn(f"{part.name}: {doubt}.")
+    if part.contents.has_class_folders(int(part.counts.sum())):
+        warn(
+            f"{part.name} holds images in several folders. For labels from those, run `shardkit write` on it."
+        )
+    return part
 
 
 def _refuse_if_replaced(index: TarIndex) -> None:

@@ -1,120 +1,162 @@
 """One pass over a foreign tar, which groups its members into samples and takes their checksums."""
 
+import itertools
+from collections import defaultdict
 from typing import NamedTuple
 
 import numpy as np
 
 from shardkit.errors import DamageError, MissingFileError
-from shardkit.shards.foreign.members import ExtensionStats, image_among, split_name, stats_of
+from shardkit.shards.foreign.keys import (
+    IMAGES,
+    MASK,
+    MOST_FIELDS,
+    ending,
+    image_among,
+    role,
+    split_name,
+    split_names,
+)
+from shardkit.shards.foreign.members import Choices, Contents, ExtensionStats, Label, glance
 from shardkit.shards.foreign.tar import Member, walk
 from shardkit.shards.format.index import SAMPLE_ROW, Rows, checksum
 from shardkit.storage import cancel
 from shardkit.storage.folder import Folder
 
-MOST_FIELDS = 256
 _READ_BYTES = 8 << 20
+_MOST_HELD = 64 << 20  # A larger sample is read a second time, for its checksum.
 _LARGEST_SAMPLE = 2 << 30
+_MOST_LABELS = 100_000
 
 
 class Scan(NamedTuple):
     rows: Rows
-    extensions: dict[str, ExtensionStats]  # of every extension but the image's
+    contents: Contents
     strays: list[str]  # members such as README.md, which belong to no sample
 
 
-class _Group(NamedTuple):
-    """Neighbouring members that share a key."""
+class ScatteredError(DamageError):
+    """A sample's members are not adjacent."""
 
-    name: str
-    row: tuple[int, int, int]
-    extensions: dict[str, ExtensionStats] | None  # kept only where there is no image
+    members: list[Member]  # all of the tar's, in an order in which they would be
 
 
-def scan(folder: Folder, name: str, size: int) -> Scan:
+class _Seen(NamedTuple):
+    member: Member
+    stats: ExtensionStats
+    label: Label | None
+
+
+_Sample = dict[str, _Seen]  # by extension
+
+
+def scan(folder: Folder, name: str, size: int, choices: Choices) -> Scan:
     try:
-        return _Scanner(folder, name, size).run()
+        return _Scanner(folder, name, size, choices).run()
     except MissingFileError:
         raise
     except DamageError as error:
-        raise DamageError(f"{folder.describe(name)}: {str(error).rstrip('.')}.") from None
+        error.args = (f"{folder.describe(name)}: {str(error).rstrip('.')}.",)
+        raise
 
 
 class _Scanner:
-    def __init__(self, folder: Folder, name: str, size: int) -> None:
-        self._folder, self._name, self._size = folder, name, size
+    def __init__(self, folder: Folder, name: str, size: int, choices: Choices) -> None:
+        self._folder, self._name, self._size, self._choices = folder, name, size, choices
         self._read_buffer, self._read_buffer_start = memoryview(b""), 0
-        self._members: dict[str, Member] = {}  # of the sample being read, by extension
-        self._key = ""
-        self._seen: dict[str, frozenset[str]] = {}
-        self._shapes: dict[frozenset[str], frozenset[str]] = {}  # so that equal sets are held once
-        self._groups: list[_Group] = []
-        self._extensions: dict[str, ExtensionStats] = {}
+        self._keep = 0  # where the sample being read starts
+        self._checksums: dict[tuple[int, int], int] = {}  # by offset and length
 
     def run(self) -> Scan:
+        samples = self._grouped(self._walk())
+        images = list(map(self._image, samples))
+        if samples and not any(images):
+            raise DamageError(self._no_images(samples[0]))
+        contents = _contents([(sample, image) for sample, image in zip(samples, images) if image])
+        rows, strays = [], []
+        for sample, image in zip(samples, images):
+            first, *_ = members = [seen.member for seen in sample.values()]
+            # A group with the samples' other members has lost its image. Keep it, so that reading it fails.
+            if image or any(extension in contents.extensions for extension in sample):
+                rows.append(self._row(first, members[-1]))
+            else:
+                strays.append(first.name)
+        return Scan(np.array(rows, SAMPLE_ROW), contents, strays)
+
+    def _walk(self) -> list[_Seen]:
+        """Every member. Neighbours that share a name up to its first dot get their checksum on the way."""
+        seen: list[_Seen] = []
+        key, first = "", 0
+
+        def close() -> None:
+            if seen and seen[-1].member.end - seen[first].member.start <= _MOST_HELD:
+                self._row(seen[first].member, seen[-1].member)
+
         for member in walk(self._read, self._size):
             if (split := split_name(member.name)) is None:
                 continue
-            if split[0] != self._key:
-                self._close_sample()
-                self._key = split[0]
-            if split[1] in self._members:
-                raise DamageError(f"it holds {member.name!r} twice. Pack it again with each file once")
-            self._members[split[1]] = member
-        self._close_sample()
-        if self._groups and all(group.extensions is not None for group in self._groups):
-            raise DamageError(
-                f"it holds no images (its first member is {self._groups[0].name!r}). Each sample needs a "
-                "member such as KEY.jpg or KEY.png; a dataset that shardkit wrote is opened by its folder"
-            )
-        rows, strays = [], []
-        for group in self._groups:
-            # A group with the samples' other members has lost its image. Keep it, so that reading it fails.
-            if group.extensions is None or group.extensions.keys() & self._extensions.keys():
-                rows.append(group.row)
-            else:
-                strays.append(group.name)
-        return Scan(np.array(rows, SAMPLE_ROW), self._extensions, strays)
+            if split[0] != key:
+                close()
+                key, first, self._keep = split[0], len(seen), member.start
+            seen.append(_Seen(member, *glance(member, self._read, self._choices.label)))
+        close()
+        self._keep = self._size
+        return seen
 
-    def _close_sample(self) -> None:
-        if not (members := self._members):
-            return
-        shape = frozenset(members)
-        if self._seen.setdefault(self._key, self._shapes.setdefault(shape, shape)) != shape:
-            raise DamageError(
-                f"the members of {self._key!r} are not adjacent. Pack it again in order of name, as with "
-                "tar --sort=name"
+    def _grouped(self, seen: list[_Seen]) -> list[_Sample]:
+        names = [one.member.name for one in seen]
+        # A user who names the image's role has said that the dots are no part of the keys.
+        splits = [split_name(n) or (n, "") for n in names] if self._choices.image else split_names(names)
+        samples: list[_Sample] = []
+        shapes: dict[str, _Sample] = {}  # Joined tars may use a key again, for a sample of the same shape.
+        for key, neighbours in itertools.groupby(zip(splits, seen), lambda pair: pair[0][0]):
+            sample: _Sample = {}
+            samples.append(sample)
+            for (_, extension), one in neighbours:
+                if sample.setdefault(extension, one) is not one:
+                    raise DamageError(
+                        f"it holds {one.member.name!r} twice. Pack it again with each file once"
+                    )
+            if shapes.setdefault(key, sample).keys() != sample.keys():
+                raise _scattered(key, [key for key, _ in splits], seen)
+        return samples
+
+    def _image(self, sample: _Sample) -> str | None:
+        if wanted := self._choices.image:
+            return next((extension for extension in sample if wanted in (extension, role(extension))), None)
+        return image_among(sample, {x for x in sample if ending(x) == "npy" and sample[x].stats.regular})
+
+    def _no_images(self, first: _Sample) -> str:
+        name = next(iter(first.values())).member.name
+        if self._choices.image:
+            return (
+                f"no member is named KEY.{self._choices.image} (its first is {name!r}). Check --image-column"
             )
-        try:
-            image = image_among(members)
-        except DamageError as error:
-            raise DamageError(f"the sample {self._key!r}: {error}") from None
-        extensions = {
-            extension: stats_of(extension, self._read(member.offset, member.size))
-            for extension, member in members.items()
-            if extension not in (image, "seek")  # A foreign tar's seek index cannot be trusted.
-        }
-        if image:
-            for extension, stats in extensions.items():
-                self._extensions[extension] = stats.merged(self._extensions.get(extension, ExtensionStats()))
-        if len(self._extensions) > MOST_FIELDS:
-            raise DamageError(
-                f"its members have over {MOST_FIELDS} extensions, such as .{next(iter(extensions))}. A key ends "
-                "at the first dot of a name, so pack it again with no other dots in the names"
+        arrays = any(ending(extension) == "npy" for extension in first)
+        return (
+            f"it holds no images (its first member is {name!r}). Each sample needs a member such as KEY.jpg "
+            "or KEY.png; "
+            + (
+                "an image in KEY.npy must be uint8 with 1 or 3 channels, or uint16 with 1"
+                if arrays
+                else "a dataset that shardkit wrote is opened by its folder"
             )
-        first, *_ = ordered = list(members.values())
-        length = ordered[-1].end - first.start
-        row = (first.start, length, checksum(self._read(first.start, length)))
-        self._groups.append(_Group("" if image else first.name, row, None if image else extensions))
-        self._members = {}
+        )
+
+    def _row(self, first: Member, last: Member) -> tuple[int, int, int]:
+        span = first.start, last.end - first.start
+        if span[1] > _LARGEST_SAMPLE:
+            raise DamageError(f"the sample of {first.name!r} is larger than {_LARGEST_SAMPLE >> 30} GiB")
+        if span not in self._checksums:
+            self._checksums[span] = checksum(self._read(*span))
+        return *span, self._checksums[span]
 
     def _read(self, offset: int, length: int) -> memoryview:
         """Reads ahead, and keeps the current sample, so that each byte is fetched once."""
         start, stop = self._read_buffer_start, self._read_buffer_start + len(self._read_buffer)
         if offset < start or offset + length > stop:
             cancel.check()
-            keep = min([offset, *(member.start for member in self._members.values())])
-            if offset + length - keep > _LARGEST_SAMPLE:
-                raise DamageError(f"the sample {self._key!r} is larger than {_LARGEST_SAMPLE >> 30} GiB")
+            keep = min(offset, self._keep) if offset + length - self._keep <= _MOST_HELD else offset
             if start <= keep <= stop + self._folder.gap:
                 keep = min(keep, max(start, stop - 2048))  # The next sample's headers may lie just behind.
             held = self._read_buffer[keep - start :] if start <= keep <= stop else memoryview(b"")
@@ -124,3 +166,40 @@ class _Scanner:
             self._folder.read_into(self._name, keep + len(held), buffer[len(held) :])
             self._read_buffer, self._read_buffer_start = buffer, keep
         return self._read_buffer[offset - self._read_buffer_start :][:length]
+
+
+def _contents(samples: list[tuple[_Sample, str]]) -> Contents:
+    """What the samples hold. Each comes with the extension of its image."""
+    extensions: dict[str, ExtensionStats] = defaultdict(ExtensionStats)
+    pairs, labels, folders = set(), set(), set()
+    for sample, image in samples:
+        for extension, seen in sample.items():
+            if extension in (image, "seek"):  # A foreign tar's seek index cannot be trusted.
+                continue
+            extensions[extension] = seen.stats.merged(extensions[extension])
+            is_array = ending(extension) == ending(image) == "npy" and seen.stats.regular
+            if role(image) and extension != MASK and (is_array or ending(extension) in IMAGES):
+                pairs.add(extension)
+        if len(extensions) > MOST_FIELDS:
+            raise DamageError(
+                f"its members have over {MOST_FIELDS} extensions, such as .{next(reversed(extensions))}. Pack "
+                "it again with one dot in each name, or repack it with `shardkit write --format flat`"
+            )
+        labels.add(sample["json"].label if "json" in sample else None)
+        folders.add(sample[image].member.name.rpartition("/")[0])
+    return Contents(
+        dict(extensions),
+        sorted({image for _, image in samples}),
+        sorted(pairs),
+        None if None in labels or len(labels) > _MOST_LABELS else sorted(labels, key=repr),
+        len(folders),
+    )
+
+
+def _scattered(key: str, keys: list[str], seen: list[_Seen]) -> ScatteredError:
+    error = ScatteredError(
+        f"the members of {key!r} are not adjacent. Repack it with `shardkit write`, or pack it again in "
+        "order of name, as with tar --sort=name"
+    )
+    error.members = [seen[at].member for at in sorted(range(len(seen)), key=keys.__getitem__)]
+    return error

@@ -26,6 +26,10 @@ _OTHER_FORMATS = {
 }
 
 
+class BrokenTarError(DamageError):
+    """A tar is cut short or has a damaged header, as one is whose writing or download did not finish."""
+
+
 class Tar(NamedTuple):
     folder: Folder
     name: str
@@ -69,7 +73,7 @@ def walk(read: Read, size: int, *, whole: bool = True) -> Iterator[Member]:
         kind, length = header[156:157], _number(header[124:136], at)
         if kind in b"xXgLK":
             if length > min(_LONGEST_EXTENSION, size - at - 512):
-                raise DamageError(f"the extended header at byte {at:,} is cut short or too long")
+                raise BrokenTarError(f"the extended header at byte {at:,} is cut short or too long")
             body = bytes(read(at + 512, length))
             if kind == b"L":
                 extended[b"path"] = body.partition(b"\0")[0]
@@ -83,7 +87,7 @@ def walk(read: Read, size: int, *, whole: bool = True) -> Iterator[Member]:
             length = _decimal(extended[b"size"], at)
         member = Member(name, start, at + 512, 0 if kind in _NO_DATA else length)
         if member.end > size:
-            raise DamageError(f"it is truncated inside {name!r}. Copy it again")
+            raise BrokenTarError(f"it is truncated inside {name!r}. Copy it again")
         if kind in b"12":
             raise DamageError(
                 f"{name!r} is a link and holds no data. Pack it with tar --dereference --hard-dereference"
@@ -97,7 +101,7 @@ def walk(read: Read, size: int, *, whole: bool = True) -> Iterator[Member]:
         at = start = member.end
         extended = {}
     if at != start or (whole and not ended):
-        raise DamageError(f"it is truncated: it stops at byte {size:,} with no end mark. Copy it again")
+        raise BrokenTarError(f"it is truncated: it stops at byte {size:,} with no end mark. Copy it again")
 
 
 def members_in(sample: memoryview) -> Iterator[Member]:
@@ -117,15 +121,15 @@ def is_header(block: bytes) -> bool:
 
 def _no_header(block: bytes, at: int) -> DamageError:
     if at == 0:
-        known = (cause for magic, cause in _OTHER_FORMATS.items() if block.startswith(magic))
-        return DamageError(next(known, "it is not a tar file, or its first header is damaged"))
+        known = (DamageError(cause) for magic, cause in _OTHER_FORMATS.items() if block.startswith(magic))
+        return next(known, BrokenTarError("it is not a tar file, or its first header is damaged"))
     if len(block) < 512:
-        return DamageError(f"it is truncated inside the header at byte {at:,}. Copy it again")
+        return BrokenTarError(f"it is truncated inside the header at byte {at:,}. Copy it again")
     return _bad_header(at)
 
 
 def _bad_header(at: int) -> DamageError:
-    return DamageError(f"the header at byte {at:,} is damaged. Copy the tar again")
+    return BrokenTarError(f"the header at byte {at:,} is damaged. Copy the tar again")
 
 
 def _name(header: bytes, extended: dict[bytes, bytes]) -> str:

@@ -15,8 +15,7 @@ from xml.etree import ElementTree
 import numpy as np
 
 from shardkit.errors import ShardkitError, printable, warn
-
-MAX_DEPTH = 64
+from shardkit.nested import MAX_DEPTH
 
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),

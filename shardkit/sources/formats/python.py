@@ -1,8 +1,9 @@
-"""Reads a torch dataset, or any iterable of dicts or of (image, target) pairs."""
+"""Reads a torch or Hugging Face dataset, a webdataset pipeline, or any iterable of dicts or pairs."""
 
 import contextlib
 import os
 import sys
+import tempfile
 from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -12,9 +13,11 @@ import numpy as np
 from PIL import Image
 from tqdm import tqdm
 
-from shardkit.errors import DamageError, OptionError, ShardkitError
+from shardkit.errors import DamageError, OptionError, ShardkitError, some
 from shardkit.sources.files.spool import Spool
 from shardkit.sources.files.text import Fault
+from shardkit.sources.interpret import hugging_face, pipelines
+from shardkit.sources.interpret.image_folders import files_of
 from shardkit.sources.interpret.rows import Row, RowReader
 from shardkit.sources.options import SourceOptions
 from shardkit.sources.sample import FileRange, Problem, Sample, Source
@@ -26,19 +29,56 @@ def read_python(source: Any, options: SourceOptions, scratch: Path) -> Source:
     """Read the source once, into a file in `scratch`."""
     if options.box_format is None and _is_coco(source):
         options = options._replace(box_format="xywh")
-    reader = RowReader(options)
-    samples = _Samples(reader, Spool(scratch))
-    if samples.fill(source):
-        reader.settle(_class_names(source, reader.label_key) or options.classes)
-        samples.check()
-    elif not samples.faults:
+    pipelines.refuse_endless(source)
+    reader, folders = RowReader(options), files_of(source)
+    datasets = hugging_face.splits_of(source) or {"": source}
+    splits = {name: _Samples(reader, Spool(Path(tempfile.mkdtemp(dir=scratch)))) for name in datasets}
+    for name, dataset in datasets.items():
+        splits[name].fill(folders.rows() if folders else _rows(dataset, reader), _length(dataset))
+    if any(samples.keys for samples in splits.values()):
+        names = folders.classes if folders else _common_classes(datasets, reader)
+        if not any(reader.label_key in samples.keys for samples in splits.values()) and names:
+            reader.options = options._replace(label_column=None)  # Its labels all say "none".
+        reader.settle(names or options.classes)
+        for samples in splits.values():
+            samples.check(reader.lacking(samples.keys) if len(splits) > 1 else set())
+        if not reader.classes and hugging_face.is_dataset(source) and reader.label_key not in reader.kinds:
+            reader.classes = names or []
+    elif not any(samples.faults for samples in splits.values()):
         raise ShardkitError(
             f"The {type(source).__name__} gave no samples. A generator can be read only once."
         )
-    problems = [Problem(f"item {position}", cause) for position, cause in sorted(samples.faults)]
-    roots = [Path(source.root)] if _is_plain_image_folder(source) else []
-    description = f"Python ({type(source).__name__})"
-    return Source(description, {"": samples}, reader.kinds, reader.classes, roots, reader.notes, problems)
+    found = Source(f"Python ({type(source).__name__})", dict(splits), reader.kinds, reader.classes)
+    found.roots, found.notes = folders.roots if folders else [], reader.notes
+    if folders and not folders.agree:
+        found.notes.append("The ImageFolders have different classes, which are joined by name")
+    for name, samples in splits.items():
+        found.absent[name] = samples.absent
+        found.problems += [
+            Problem(f"{name} item {at}".lstrip(), cause) for at, cause in sorted(samples.faults)
+        ]
+        if samples.absent and samples:
+            found.notes.append(
+                f"{name} has no values for {some(sorted(samples.absent), 6)}, and is written without"
+            )
+    return found
+
+
+def _rows(dataset: Any, reader: RowReader) -> Iterator[Any]:
+    if hugging_face.is_dataset(dataset):
+        return hugging_face.rows(dataset, reader.options)
+    return pipelines.as_rows(_items(dataset), reader, is_pipeline=pipelines.from_webdataset(dataset))
+
+
+def _common_classes(datasets: Mapping[str, Any], reader: RowReader) -> list[str] | None:
+    lists = {
+        name: names for name, data in datasets.items() if (names := _class_names(data, reader.label_key))
+    }
+    if len(set(map(tuple, lists.values()))) > 1:
+        raise ShardkitError(f"The splits {some(lists)} list different classes. Give them one ClassLabel.")
+    if hugging_face.is_dataset(first := next(iter(datasets.values()))):
+        reader.notes += hugging_face.unused_classes(first, reader.label_key)
+    return next(iter(lists.values()), None)
 
 
 class _Samples(Sequence[Sample]):
@@ -49,23 +89,24 @@ class _Samples(Sequence[Sample]):
         self._good = array("q")  # the rows of the spool that have no fault
         self._root = ""  # the folder that holds every image that has a path
         self.faults: list[tuple[int, str]] = []  # each with its item's position
+        self.keys: set[str] = set()  # those under which any row has a value
+        self.absent: set[str] = set()  # the source's fields that these samples go without
 
-    def fill(self, source: Any) -> int:
-        """Put the source's items into the spool, and return how many it holds."""
-        items = tqdm(_items(source), desc="reading", total=_length(source), leave=False, disable=None)
+    def fill(self, rows: Iterator[Any], length: int | None) -> None:
+        items = tqdm(rows, desc="reading", total=length, leave=False, disable=None)
         with contextlib.closing(self._spool), items:
             for position, item in enumerate(items):
                 try:
-                    if isinstance(item, OSError):
+                    if isinstance(item, OSError | Fault):
                         raise item
                     row = self._reader.read(position, _as_dict(item, self._reader))
                 except (Fault, ValueError, OSError, DamageError) as error:
                     self.faults.append((position, str(error)))
                 else:
                     self._store(row)
-        return len(self._spool)
 
     def _store(self, row: Row) -> None:
+        self.keys.update(["image"], row.geometry, (k for k, value in row.values.items() if value is not None))
         if isinstance(row.image, str):
             folder = os.path.dirname(row.image)
             with contextlib.suppress(ValueError):  # Paths on two drives have no common folder.
@@ -79,13 +120,13 @@ class _Samples(Sequence[Sample]):
                 "with room for it, or give the images as paths."
             ) from None
 
-    def check(self) -> None:
+    def check(self, absent: set[str]) -> None:
         """Keep the rows that fit the fields, now that those are known."""
-        empty_masks = 0
+        self.absent, empty_masks = absent, 0
         for number in range(len(self._spool)):
             row = Row(*self._spool.row(number))
             try:
-                masks = self._reader.values(row).get("masks")
+                masks = self._reader.values(row, absent).get("masks")
             except Fault as fault:
                 self.faults.append((row.position, fault.cause))
             else:
@@ -100,7 +141,7 @@ class _Samples(Sequence[Sample]):
         if isinstance(index, slice):
             return [self[at] for at in range(*index.indices(len(self)))]
         row = Row(*self._spool.row(self._good[index]))
-        values, size = self._reader.values(row), row.geometry.get("size")
+        values, size = self._reader.values(row, self.absent), row.geometry.get("size")
         image = row.image if isinstance(row.image, str) else FileRange(*row.image)
         filename = values.pop("filename", None)
         if filename is None and isinstance(image, str):
@@ -140,11 +181,7 @@ def _is_mask(target: Any, image: Any) -> bool:
 
 def _items(source: Any) -> Iterator[Any]:
     """The source's items. One that fails to open is given as its error, so that the rest can be read."""
-    if _is_plain_image_folder(source):  # Its files are smaller, and load faster, than their pixels.
-        for path, label in source.samples:
-            name = Path(os.path.relpath(path, source.root)).as_posix()
-            yield {"image": path, "label": label, "filename": name}
-    elif isinstance(source, Mapping | bytes) or not (
+    if isinstance(source, Mapping | bytes) or not (
         isinstance(source, Iterable) or _length(source) is not None
     ):
         raise OptionError(
@@ -168,16 +205,6 @@ def _length(source: Any) -> int | None:
         return None
 
 
-def _is_plain_image_folder(source: Any) -> bool:
-    folder = sys.modules.get("torchvision.datasets.folder")
-    return (
-        folder is not None
-        and type(source) is folder.ImageFolder
-        and source.loader is folder.default_loader
-        and source.transform is source.target_transform is None
-    )
-
-
 def _is_coco(source: Any) -> bool:
     """Whether this is torchvision's CocoDetection with no transforms, whose boxes are still xywh."""
     coco = sys.modules.get("torchvision.datasets.coco")
@@ -187,9 +214,14 @@ def _is_coco(source: Any) -> bool:
 
 
 def _class_names(source: Any, label_key: str) -> list[str] | None:
-    """torchvision's `classes`, through a Subset, or the names of a Hugging Face ClassLabel."""
+    """torchvision's `classes`, through a Subset or a ConcatDataset, or the names of a Hugging Face ClassLabel."""
     if getattr(source, "target_transform", None) is not None:
         return None  # The transform may have renumbered the labels.
+    if hugging_face.is_dataset(source):
+        return hugging_face.class_names(source, label_key)
+    if hasattr(source, "cumulative_sizes"):
+        first, *rest = (_class_names(part, label_key) for part in source.datasets)
+        return first if all(names == first for names in rest) else None
     features = getattr(source, "features", None)
     names = getattr(features.get(label_key), "names", None) if isinstance(features, Mapping) else None
     names = names or getattr(source, "classes", None)

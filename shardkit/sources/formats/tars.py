@@ -1,30 +1,37 @@
 """Reads tars to repack them: other people's, compressed or not, and datasets that shardkit wrote."""
 
-import bz2
+import contextlib
 import functools
-import gzip
-import lzma
 import os
-import shutil
-import zlib
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from shardkit.errors import DamageError, ShardkitError, some
+from shardkit.errors import DamageError, OptionError, ShardkitError, counted, some
 from shardkit.fields.kinds import Kind
 from shardkit.shards.catalog import Catalog, check_sample, read_block
 from shardkit.shards.foreign.index import TarIndex, build, parse
-from shardkit.shards.foreign.members import decode_mask, members_by_extension
+from shardkit.shards.foreign.keys import MASK
+from shardkit.shards.foreign.members import Choices, ForeignLayout, decode_mask
 from shardkit.shards.foreign.part import ForeignPart
-from shardkit.shards.foreign.tar import Tar, concurrency_of, is_header
+from shardkit.shards.foreign.scan import ScatteredError
+from shardkit.shards.foreign.tar import BrokenTarError, Tar, concurrency_of, is_header
 from shardkit.shards.format.index import Rows
 from shardkit.shards.format.manifest import MANIFEST_NAME
 from shardkit.shards.format.names import JOB_NAME
 from shardkit.shards.format.part import NativePart
-from shardkit.shards.locate import NoShardsError, SplitsError, find, is_pattern, is_tar_name, open_splits
+from shardkit.shards.locate import (
+    Found,
+    NoShardsError,
+    SplitsError,
+    find,
+    is_tar_name,
+    names_several,
+    open_splits,
+)
+from shardkit.sources.files.archives import gathered, on_disk, uncompressed, unpack_into, unwrapped
 from shardkit.sources.files.naming import family, split_of_file
 from shardkit.sources.options import SourceOptions
 from shardkit.sources.sample import FileRange, Problem, Sample, Source
@@ -33,9 +40,8 @@ from shardkit.storage.local import LocalFolder
 from shardkit.storage.parallel import in_parallel
 from shardkit.storage.urls import local_path
 
-_UNPACKERS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
-_COPY_BYTES = 8 << 20
 _Part = NativePart | ForeignPart
+_ANY_TAR = ForeignLayout({}, {})  # enough to list the members of our own samples
 
 
 def is_tars(source: Any) -> bool:
@@ -47,7 +53,7 @@ def is_tars(source: Any) -> bool:
     if (path := local_path(source)) is None or path.startswith("pipe:"):
         return True
     if not os.path.isdir(path := os.path.expanduser(path)):
-        return is_tar_name(path) or (not os.path.exists(path) and is_pattern(path) and ".tar" in path)
+        return is_tar_name(path) or (names_several(path) and ".tar" in path) or _starts_as_tar(path)
     if any(os.path.exists(os.path.join(path, name)) for name in (MANIFEST_NAME, JOB_NAME)):
         return True
     try:
@@ -61,8 +67,21 @@ def is_tars(source: Any) -> bool:
     return True
 
 
-def read_tars(source: Any, options: SourceOptions, scratch: Path) -> Source:
-    """Remote and compressed tars are first copied into `scratch`, since writing reads them in a new order."""
+def _starts_as_tar(path: str) -> bool:
+    with contextlib.suppress(OSError, ValueError):
+        if os.path.isfile(path):
+            with open(path, "rb") as file:
+                return is_header(file.read(512))
+    return False
+
+
+def read_tars(
+    source: Any, options: SourceOptions, scratch: Path, read_folder: Callable[[Path], Source]
+) -> Source:
+    """Remote and compressed tars are first copied into `scratch`, since writing reads them in a new order.
+
+    Tars of class folders, and any that are given with a format, are unpacked there for `read_folder`.
+    """
     try:
         locations = open_splits(source, options.storage_options)
     except NoShardsError as error:
@@ -70,12 +89,17 @@ def read_tars(source: Any, options: SourceOptions, scratch: Path) -> Source:
             f"{error.finding}. A source in an object store must be tars or a shardkit "
             "dataset: copy other files to a disk first."
         ) from None
-    reader = _Reader(scratch)
+    choices = Choices(
+        (options.image_column or "").lower().lstrip("."), options.label_column or Choices().label
+    )
+    reader = _Reader(scratch, choices)
+    if options.format:
+        return reader.as_folder(locations, read_folder)
     if "" in locations and not locations[""][0]:
         tars = locations[""][1]
         named = [split_of_file(tar.name) or "" for tar in tars]
         if len(set(map(family, named)) - {""}) > 1:
-            if all(named) and isinstance(source, str | os.PathLike) and not is_pattern(os.fspath(source)):
+            if all(named) and isinstance(source, str | os.PathLike) and not names_several(os.fspath(source)):
                 locations = {
                     n: ([], [t for t, own in zip(tars, named) if own == n]) for n in sorted(set(named))
                 }
@@ -84,46 +108,108 @@ def read_tars(source: Any, options: SourceOptions, scratch: Path) -> Source:
                     f"Tars named {some(sorted(set(named) - {''}))} are written together, not as splits. To "
                     "keep them apart, write each split's tars by their own pattern"
                 )
-    catalogs = {name: reader.open(*found) for name, found in locations.items()}
+    opened = {name: reader.open(*found) for name, found in locations.items()}
+    if not (catalogs := {name: catalog for name, catalog in opened.items() if catalog}):
+        raise ShardkitError(": ".join(reader.problems[0]))
     native = all(not tars for _, tars in locations.values())
+    parts = [part for catalog in catalogs.values() for part in catalog.parts]
+    if any(map(_has_class_folders, parts)) and all(isinstance(part, ForeignPart) for part in parts):
+        return reader.as_folder(locations, read_folder)
+    if options.image_column and native:
+        raise OptionError("--image-column does not apply to a dataset that shardkit wrote. Leave it out.")
+    if options.label_column and not any(getattr(part.layout, "label_key", "") for part in parts):
+        raise OptionError(
+            f"--label-column {options.label_column}: not every sample has a .json member with a class name or "
+            "number under that key, or the samples have .cls members too."
+        )
     result = Source("a shardkit dataset" if native else "WebDataset tars", {}, {}, roots=reader.roots)
     result.notes += reader.notes
-    result.classes = max((catalog.classes for catalog in catalogs.values()), key=len)
+    result.problems += reader.problems
+    classes = [catalog.classes for catalog in catalogs.values()]
+    by_name = any(getattr(part.layout, "numbers", None) for part in parts)  # Each split may lack some names.
+    result.classes = sorted(set().union(*classes)) if by_name else max(classes, key=len)
     for catalog in catalogs.values():
         clash = any(result.fields.setdefault(name, kind) != kind for name, kind in catalog.fields.items())
-        if clash or catalog.classes != result.classes[: len(catalog.classes)]:
+        numbered = not all(getattr(part.layout, "numbers", None) for part in catalog.parts)
+        if clash or (numbered and catalog.classes != result.classes[: len(catalog.classes)]):
             raise ShardkitError(
                 f"{catalog.name} differs from the other splits in classes or fields. Repack it alone."
             )
     for name, catalog in catalogs.items():
-        result.splits[name] = reader.samples(catalog, result.problems)
         result.absent[name] = set(result.fields) - set(catalog.fields)
-    if not native and "label" not in result.fields:
-        held = {os.path.dirname(sample.filename) for split in result.splits.values() for sample in split}
-        if len(held) > 1:
-            result.notes.append("Folders inside a tar are not classes. For labels from them, unpack it first")
+        result.splits[name] = samples = reader.samples(catalog, result.problems)
+        if "label" in catalog.fields:
+            result.splits[name] = _labelled(samples, catalog.classes, name, result)
+    if "label" in result.fields and all("label" in absent for absent in result.absent.values()):
+        del result.fields["label"]
+        result.classes = []
     return result
 
 
+def _has_class_folders(part: Any) -> bool:
+    return isinstance(part, ForeignPart) and part.contents.has_class_folders(int(part.counts.sum()))
+
+
+def _labelled(samples: list[Sample], classes: list[str], split: str, source: Source) -> list[Sample]:
+    """A split's samples, numbered by the source's classes. One that has only -1, for "none", loses the field."""
+    if samples and all(sample.values["label"] == -1 for sample in samples):
+        source.absent[split].add("label")
+        source.notes.append(f"Every label of {split or 'the source'} is -1, so it is written without labels")
+        for sample in samples:
+            del sample.values["label"]
+        return samples
+    numbers = {name: number for number, name in enumerate(source.classes)}
+    same, kept = classes == source.classes[: len(classes)], []
+    for sample in samples:
+        if 0 <= (label := sample.values["label"]) < len(classes):
+            sample.values["label"] = label if same else numbers[classes[label]]
+            kept.append(sample)
+        else:
+            cause = f"its label is {label}, which is no class, and other samples have one"
+            source.problems.append(Problem(sample.filename, cause))
+    return kept
+
+
 class _Reader:
-    def __init__(self, scratch: Path) -> None:
-        self._scratch = scratch
+    def __init__(self, scratch: Path, choices: Choices) -> None:
+        self._scratch, self._choices = scratch, choices
         self._copies = 0
-        self._paths: dict[str, str] = {}  # where each tar is on this machine, by its name in messages
+        self._paths: dict[str, Path] = {}  # where each tar is on this machine, by its name in messages
         self.roots: list[Path] = []
         self.notes: list[str] = []
+        self.problems: list[Problem] = []  # the tars that are unfinished
 
-    def open(self, folders: Sequence[Folder], tars: Sequence[Tar]) -> Catalog:
+    def open(self, folders: Sequence[Folder], tars: Sequence[Tar]) -> Catalog | None:
+        """None if there are only unfinished tars."""
         parts: list[_Part] = [NativePart(folder) for folder in folders]
         self.roots += [folder.path for folder in folders if isinstance(folder, LocalFolder)]
-        self.roots += [tar.folder.path / tar.name for tar in tars if isinstance(tar.folder, LocalFolder)]
-        if tars:
-            jobs = [(tar, self._new_path()) for tar in tars]
-            indexes = list(in_parallel(self._index, jobs, min(8, concurrency_of(tars)), "Reading tars"))
+        if indexes := self._each(self._index, tars):
             if strays := [name for index in indexes for name in index.strays]:
                 self.notes.append(f"Left out members that go with no image, such as {strays[0]!r}")
-            parts.append(ForeignPart(indexes))
-        return Catalog(parts)
+            parts.append(part := ForeignPart(indexes, self._choices))
+            self.notes += () if self._choices.image else part.doubts()
+        return Catalog(parts) if parts else None
+
+    def as_folder(self, locations: Mapping[str, Found], read_folder: Callable[[Path], Source]) -> Source:
+        """Unpack the tars, each split into a folder of its own, and read those files."""
+        if any(folders for folders, _ in locations.values()):
+            raise OptionError(
+                "The option format does not apply to a dataset that shardkit wrote. Leave it out."
+            )
+        top, self.problems = self._scratch / "unpacked", []
+        for split, (_, tars) in locations.items():
+            self._each(functools.partial(self._unpack, top / split), tars)
+        if not top.exists():
+            raise ShardkitError(": ".join(self.problems[0]) if self.problems else "The tars hold no files.")
+        names = some(tar.describe() for _, tars in locations.values() for tar in tars)
+        try:
+            source = read_folder(top := unwrapped(top))
+        except ShardkitError as error:
+            cause = str(error).replace(f"{top}{os.sep}", "").replace(str(top), "the tar")
+            raise type(error)(f"In the files of {names}: {cause}") from None
+        source.description += f", in {names}"
+        source.roots, source.problems = self.roots, self.problems + source.problems
+        return source
 
     def samples(self, catalog: Catalog, problems: list[Problem]) -> list[Sample]:
         samples: list[Sample] = []
@@ -133,16 +219,45 @@ class _Reader:
             problems += (result for result in results if isinstance(result, Problem))
         return samples
 
+    def _each(self, step: Callable[[Tar, Path], Any], tars: Sequence[Tar]) -> list[Any]:
+        """Run a step on the plain local copy of each tar. One that is unfinished becomes a problem."""
+
+        def attempt(job: tuple[Tar, Path]) -> Any:
+            tar, copy = job
+            try:
+                if tar.describe() not in self._paths:
+                    self._paths[tar.describe()] = uncompressed(
+                        tar, on_disk(tar, copy.with_suffix(".copy")), copy
+                    )
+                return step(tar, copy)
+            except BrokenTarError as error:
+                return Problem(tar.describe(), str(error).removeprefix(f"{tar.describe()}: "))
+
+        self.roots += [tar.folder.path / tar.name for tar in tars if isinstance(tar.folder, LocalFolder)]
+        jobs = [(tar, self._new_path()) for tar in tars]
+        results = list(in_parallel(attempt, jobs, min(8, concurrency_of(tars)) or 1, "Reading tars"))
+        if problems := [result for result in results if isinstance(result, Problem)]:
+            self.problems += problems
+            self.notes.append(f"Left out {len(problems):,} of {counted(len(tars), 'tar')} as unfinished")
+        return [result for result in results if not isinstance(result, Problem)]
+
     def _new_path(self) -> Path:
         self._copies += 1
         return self._scratch / f"tars-{self._copies}"
 
-    def _index(self, job: tuple[Tar, Path]) -> TarIndex:
-        tar, copy = job
-        path = _unpacked(tar, _on_disk(tar, copy.with_suffix(".copy")), copy)
-        self._paths[tar.describe()] = str(path)
-        here = Tar(_CopyFolder(path.parent, tar), path.name)
-        return parse(here, build(here, here.folder.stat(here.name)))
+    def _unpack(self, folder: Path, tar: Tar, copy: Path) -> None:
+        unpack_into(tar, self._paths[tar.describe()], folder)
+
+    def _index(self, tar: Tar, copy: Path) -> TarIndex:
+        def index(path: Path) -> TarIndex:
+            self._paths[tar.describe()] = path
+            here = Tar(_CopyFolder(path.parent, tar), path.name)
+            return parse(here, build(here, here.folder.stat(here.name), self._choices))
+
+        try:
+            return index(path := self._paths[tar.describe()])
+        except ScatteredError as error:
+            return index(gathered(tar, path, error.members, copy.with_suffix(".sorted")))
 
     def _block(self, job: tuple[Catalog, int, Path]) -> list[Sample | Problem]:
         catalog, number, copy = job
@@ -158,7 +273,8 @@ class _Reader:
         for sample, ((data, expected), offset) in enumerate(zip(found, offsets), first):
             try:
                 check_sample(data, expected)
-                results.append(_sample(part, data, path, offset))
+                place = functools.partial(_place, data, path, offset, copy.with_suffix(".images"))
+                results.append(_sample(part, data, place))
             except DamageError as error:
                 results.append(Problem(catalog.describe(sample, data), str(error)))
         return results
@@ -170,7 +286,7 @@ class _Reader:
         rows: Rows
         if isinstance(part, ForeignPart):
             index, inner = part.locate(block)
-            path, rows = self._paths[index.tar.describe()], index.rows(inner)
+            path, rows = str(self._paths[index.tar.describe()]), index.rows(inner)
         elif isinstance(part.folder, LocalFolder):
             path = str(part.folder.path / part.manifest.shards[part.blocks["shard"][block]].url)
             rows = part.rows(block)
@@ -192,59 +308,37 @@ class _CopyFolder(LocalFolder):
         return self._original.describe() if name else self._original.folder.describe()
 
 
-def _on_disk(tar: Tar, copy: Path) -> Path:
-    """The path of a local tar, or of the copy that is made of a remote one."""
-    before = tar.folder.stat(tar.name)
-    size = before.size
-    if isinstance(tar.folder, LocalFolder):
-        return tar.folder.path / tar.name
-    buffer = memoryview(bytearray(min(size, _COPY_BYTES)))
-    with LocalFolder(copy.parent).create(copy.name) as file:
-        for offset in range(0, size, _COPY_BYTES):
-            tar.folder.read_into(tar.name, offset, piece := buffer[: size - offset])
-            file.write(piece)
-    if tar.folder.stat(tar.name) != before:
-        raise ShardkitError(f"{tar.describe()} was replaced while it was being copied. Start again.")
-    return copy
-
-
-def _unpacked(tar: Tar, path: Path, copy: Path) -> Path:
-    """The path of a plain tar, or of the copy into which a compressed one is unpacked."""
-    try:
-        with open(path, "rb") as file:
-            start = file.read(512)
-        unpack = next((unpack for magic, unpack in _UNPACKERS.items() if start.startswith(magic)), None)
-        if unpack is None or is_header(start):
-            return path
-        with unpack(path) as packed, open(copy, "wb") as plain:
-            shutil.copyfileobj(packed, plain, 1 << 20)
-    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
-        raise ShardkitError(f"Cannot unpack {tar.describe()} into {copy.parent}: {error}.") from None
-    if not isinstance(tar.folder, LocalFolder):
-        path.unlink()
-    return copy
-
-
-def _sample(part: Any, data: memoryview, path: str, offset: int) -> Sample:
+def _sample(part: Any, data: memoryview, place: Callable[[memoryview], FileRange]) -> Sample:
     fields: Mapping[str, Kind] = part.fields
     wanted: Collection[str] = [name for name in fields if name != "mask"]
     record = part.layout.parse(data, wanted)
     values = {name: record.values[name] for name in wanted if name != "image"}
-    if "label" in values and not 0 <= values["label"] < len(part.classes):
-        raise DamageError(f"its label is {values['label']}, which is no class. Remove the .cls members")
     if "mask" in fields:  # Kept compressed until a worker needs it.
-        if (mask := members_by_extension(data).get("mask.png")) is None:
+        members = (part.layout if isinstance(part.layout, ForeignLayout) else _ANY_TAR).members(data)
+        if (mask := members.get(MASK)) is None:
             raise DamageError("it has no .mask.png member, as other samples do")
         values["mask"] = functools.partial(_mask, bytes(data[mask.offset : mask.offset + mask.size]))
-    # The image is a slice of `data`, and only the addresses tell where it starts.
-    start = np.frombuffer(record.image, np.uint8).ctypes.data - np.frombuffer(data, np.uint8).ctypes.data
-    image = FileRange(path, offset + start if len(record.image) else offset, len(record.image))
-    return Sample(values.pop("filename"), image, values)
+    return Sample(values.pop("filename"), place(record.image), values)
+
+
+def _place(data: memoryview, path: str, offset: int, spare: Path, image: memoryview) -> FileRange:
+    """Where an image lies, given that `data` lies at `offset`. One that was converted is added to `spare`."""
+    # Only the addresses tell whether the image is a slice of `data`, and where it starts.
+    start = np.frombuffer(image, np.uint8).ctypes.data - np.frombuffer(data, np.uint8).ctypes.data
+    if not len(image) or 0 <= start < len(data):
+        return FileRange(path, offset + start if len(image) else offset, len(image))
+    try:
+        with open(spare, "ab") as file:
+            return FileRange(str(spare), file.tell(), file.write(image))
+    except OSError as error:
+        raise ShardkitError(
+            f"Cannot write {spare}: {error.strerror}. Point TMPDIR at a disk with room."
+        ) from None
 
 
 def _mask(png: bytes, height: int, width: int) -> Any:
     try:
         mask = decode_mask(png)
-    except Exception as error:  # Pillow raises nearly every type.
+    except DamageError as error:
         raise DamageError(f"its mask cannot be read ({error})") from None
     return mask if mask.dtype == np.uint8 else mask.astype(np.uint16)

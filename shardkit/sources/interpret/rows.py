@@ -4,7 +4,7 @@
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Sized
+from collections.abc import Container, Sized
 from dataclasses import astuple
 from typing import Any, NamedTuple
 
@@ -48,6 +48,7 @@ class RowReader:
         self.classes: list[str] = []
         self.relative_boxes = False
         self.notes: list[str] = []
+        self.declared: dict[str, Kind] = {}  # by key, the kinds that the source itself states
         self._fields: dict[str, Field] = {}  # by the name under which each is stored
         self._numbers: dict[Label, int] = {}
         self._seen: dict[str, ValuesSeen] = defaultdict(ValuesSeen)
@@ -118,7 +119,7 @@ class RowReader:
 
     def _take_objects(self, values: dict[str, Any], geometry: dict[str, Any]) -> None:
         """Unpack objects that lie under one key, as in Hugging Face's datasets and `CocoDetection`."""
-        untyped = (key for key in values if key not in self.options.stated_types)
+        untyped = (key for key in values if key not in self.options.stated_types and key not in self.declared)
         key = next((key for key in untyped if _is_only_objects(values[key])), None)
         if key is None:
             return
@@ -191,19 +192,31 @@ class RowReader:
         seen = self._seen[key]
         if stated := self.options.stated_types.get(key):
             return FIELD_TYPES[stated]
+        if key in self.declared:
+            return self.declared[key]
         if key == self.label_key and holds_classes(seen.types, PYTHON):
             return Kind.CLASS
         if key == "labels" and "boxes" in self._geometry and seen.types <= {list, np.ndarray}:
             return Kind.OBJECT_CLASS
         return seen.kind(self._rows, 0 if key in keys.WHOLE_IMAGE_KEYS_IN_PYTHON else self._rows_with_boxes)
 
-    def values(self, row: Row) -> dict[str, Any]:
+    def lacking(self, present: Container[str]) -> set[str]:
+        """The fields that a split goes without, given the keys under which it has any value."""
+        needed = {name: f.key for name, f in self._fields.items() if f.kind not in (Kind.TEXT, Kind.VALUE)}
+        needed |= {name: name for name in self._geometry}
+        return {name for name, key in needed.items() if key not in present}
+
+    def values(self, row: Row, absent: Container[str] = ()) -> dict[str, Any]:
         """The row as `Sample.values`. Raises `Fault` if it does not fit the fields."""
         for name in self._geometry.intersection(row.values):
             if (value := row.values[name]) is not None and not (isinstance(value, Sized) and not len(value)):
                 raise Fault(f"its {name!r} is {value!r:.60}, and unlike that of other items. Fix it")
         boxes = row.geometry.get("boxes", [])
-        values = {name: self._value(f, row.values.get(f.key), len(boxes)) for name, f in self._fields.items()}
+        values = {
+            name: self._value(f, row.values.get(f.key), len(boxes))
+            for name, f in self._fields.items()
+            if name not in absent
+        }
         if "boxes" in self._geometry:
             values["boxes"] = boxes
         if "masks" in self._geometry:
@@ -212,7 +225,7 @@ class RowReader:
         if "mask" in self._geometry:
             mask = row.geometry.get("mask")
             values["mask"] = mask and PackedMask(*mask)
-        return values
+        return {name: value for name, value in values.items() if name not in absent}
 
     def _value(self, field: Field, value: Any, boxes: int) -> Any:
         if field.kind is Kind.CLASS:

@@ -89,7 +89,7 @@ def test_a_subset_keeps_the_whole_class_list_and_can_skip_a_broken_file(tmp_path
     (tmp_path / "photos" / "cat" / "000.jpg").write_text("broken")
     with pytest.warns(ShardkitWarning):
         summary = sk.write(torch.utils.data.Subset(folder, [0, 2]), dest, on_error="skip")
-    assert "000.jpg" in summary.skipped[0].cause
+    assert "000.jpg" in summary.skipped[0].where
     assert (summary.classes, manifest(dest)["class_counts"]) == (folder.classes, [0, 1, 0])
 
 

@@ -1,14 +1,17 @@
 import io
 import os
+import tarfile
 
 import numpy as np
 import pytest
 import torch
 import webdataset
+from torchvision.datasets import ImageFolder
 
 import shardkit as sk
 from tests.shards.tars import flip, labelled, pack, picture, write
 from tests.sources.internals import is_tars
+from tests.writer.samples import make_photos
 
 
 def by_name(data):
@@ -106,6 +109,62 @@ def test_a_truncated_gzip_is_refused(tmp_path):
         sk.write(tmp_path / "a.tgz", tmp_path / "out")
 
 
-def test_a_tar_of_class_folders_is_not_left_unlabelled_without_a_word(tmp_path):
-    pack(tmp_path / "a.tar", [("cat/0.jpg", picture(0)), ("dog/0.jpg", picture(1))])
-    assert "unpack it first" in str(sk.write(tmp_path / "a.tar", tmp_path / "out"))
+def test_a_tar_of_class_folders_gives_what_its_folder_gives(tmp_path):
+    photos = make_photos(tmp_path / "photos", 9)
+    with tarfile.open(tmp_path / "a.tgz", "w:gz") as archive:
+        archive.add(photos, "photos")
+    sk.write(photos, tmp_path / "expected")
+    assert sk.write(tmp_path / "a.tgz", tmp_path / "out").classes == ImageFolder(photos).classes
+    assert_same(by_name(tmp_path / "out"), by_name(tmp_path / "expected"))
+    assert "label" not in sk.write(tmp_path / "a.tgz", tmp_path / "flat", format="flat").fields
+
+
+def test_a_member_is_never_unpacked_outside_the_temporary_folder(tmp_path):
+    pack(tmp_path / "a.tar", [("cat/0.jpg", picture(0)), ("../../1.jpg", picture(1))])
+    with pytest.raises(sk.ShardkitError, match="outside the tar"):
+        sk.write(tmp_path / "a.tar", tmp_path / "out")
+
+
+def test_members_that_are_not_adjacent_are_gathered(tmp_path):
+    members = [*labelled(range(5)), ("St. Louis.jpg", picture(9)), ("St. Louis.cls", b"2")]
+    pack(tmp_path / "apart.tar", sorted(members, key=lambda member: member[0][-3:]))
+    sk.write(tmp_path / "apart.tar", tmp_path / "out")
+    assert_same(by_name(tmp_path / "out"), by_name(pack(tmp_path / "together.tar", members)))
+
+
+@pytest.mark.parametrize(("mode", "size"), [("w", 5000), ("w", 0), ("w:gz", 2000)])
+def test_an_unfinished_tar_is_named_and_can_be_skipped(tmp_path, mode, size):
+    for n in range(3):
+        pack(tmp_path / f"tars/{n}.tar", labelled(range(4 * n, 4 * n + 4)), mode=mode)
+    os.truncate(tmp_path / "tars/1.tar", size)
+    with pytest.raises(sk.ShardkitError, match=r"(?s)1\.tar.*--on-error skip"):
+        sk.write(tmp_path / "tars", tmp_path / "out")
+    with pytest.warns(match="Skipped 1"):
+        summary = sk.write(tmp_path / "tars", tmp_path / "out", on_error="skip")
+    assert [problem.where for problem in summary.skipped] == [str(tmp_path / "tars/1.tar")]
+    assert sorted(by_name(tmp_path / "out")) == sorted(f"{n}.jpg" for n in (0, 1, 2, 3, 8, 9, 10, 11))
+
+
+def test_labels_in_json_are_numbered_alike_in_every_split(tmp_path):
+    for split, names in (("train", ["cat", "dog"]), ("val", ["dog", "ant"])):
+        with webdataset.TarWriter(str(tmp_path / f"{split}.tar")) as out:
+            for name in names:
+                out.write({"__key__": name, "jpg": picture(0), "json": {"kind": name}})
+    dest = tmp_path.parent / f"{tmp_path.name}-out"
+    assert sk.write(tmp_path, dest, label_column="kind").classes == ["ant", "cat", "dog"]
+    assert {x["json"]["kind"]: x["label"] for x in sk.Dataset(dest / "val")} == {"ant": 0, "dog": 2}
+    with pytest.raises(sk.ShardkitError, match="--label-column other"):
+        sk.write(tmp_path / "val.tar", tmp_path / "none", label_column="other")
+
+
+def test_a_tar_whose_labels_all_say_none_is_written_without(tmp_path):
+    pack(tmp_path / "test", [("0.jpg", picture(0)), ("0.cls", b"-1")])
+    assert list(sk.write(tmp_path / "test", tmp_path / "out").fields) == ["image", "filename"]
+
+
+def test_the_flags_settle_names_that_have_two_readings(tmp_path):
+    pack(tmp_path / "tars/a.tar", [("img.v1.jpg", picture(0)), ("img.v2.jpg", picture(1))])
+    sk.write(tmp_path / "tars", tmp_path / "two", format="flat")
+    sk.write(tmp_path / "tars", tmp_path / "one", image_column="v2")
+    assert sorted(by_name(tmp_path / "two")) == ["img.v1.jpg", "img.v2.jpg"]
+    assert list(by_name(tmp_path / "one")) == ["img.v2.jpg"]
