@@ -10,7 +10,7 @@ from shardkit.errors import OptionError, SkippedWarning
 from shardkit.sources.formats import FORMATS
 from shardkit.sources.options import BOX_FORMATS, FRAMES
 
-_OWN = ("run", "json", "dask", "anonymous", "field", "split")  # The rest go to `write` as they are.
+_OWN = ("run", "json", "dask", "anonymous", "field", "split", "pair")  # The rest go to `write` as they are.
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -30,6 +30,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--field", metavar="NAME:TYPE", type=_field, action="append", help="a column's type, as in age:float?"
     )
     add("--masks", metavar="FOLDER", help="a folder of mask PNGs")
+    add("--keypoints", action="store_true", help="make the field keypoints move with the image")
+    add(
+        "--pair",
+        metavar="NAME=WHERE",
+        type=_pair,
+        action="append",
+        help="a further image, from a folder, column or member",
+    )
     add(
         "--split",
         metavar="NAME=SHARE",
@@ -63,6 +71,7 @@ def run(args: argparse.Namespace) -> None:
 
     options = {name: value for name, value in vars(args).items() if value is not None and name not in _OWN}
     options |= {"field_types": _once("--field", args.field), "split": _once("--split", args.split)}
+    options["pairs"] = _once("--pair", args.pair)
     with dask_client(args.dask) if args.dask else contextlib.nullcontext() as client:
         if not args.json:  # The summary lists them.
             warnings.simplefilter("ignore", SkippedWarning)
@@ -78,6 +87,13 @@ def _field(text: str) -> tuple[str, str]:
     if not name or not kind:
         raise argparse.ArgumentTypeError(f"{text!r} is not NAME:TYPE, as in age:int")
     return name, kind
+
+
+def _pair(text: str) -> tuple[str, str]:
+    name, _, where = text.partition("=")
+    if not name or not where:
+        raise argparse.ArgumentTypeError(f"{text!r} is not NAME=WHERE, as in depth=depth_maps/")
+    return name, where
 
 
 def _shard_size(text: str) -> str:

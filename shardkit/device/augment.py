@@ -30,7 +30,7 @@ class Augment:
         dtype: float32, float16 or bfloat16. By default float32, or the type of a batch that is float already.
 
     Called by itself it draws from torch's CPU generator. As a loader's `augment=` it draws from the seed,
-    the epoch and the sample, and moves boxes and masks too.
+    the epoch and the sample, and moves boxes, masks, keypoints and pairs too.
     """
 
     def __init__(

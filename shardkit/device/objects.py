@@ -1,6 +1,6 @@
-"""Keeps boxes and masks on their objects when `Augment` crops or mirrors the image."""
+"""Keeps boxes, masks, keypoints and 16-bit pairs in place when `Augment` crops or mirrors the image."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,9 +10,22 @@ from numpy.typing import NDArray
 from shardkit.device.ops import FLIP, LEFT, TOP
 from shardkit.errors import OptionError, printable
 from shardkit.fields.kinds import Kind
-from shardkit.fields.move import BY_KIND
+from shardkit.fields.legend import Flip
+from shardkit.fields.move import by_kind
 from shardkit.fields.objects import settle_objects
+from shardkit.fields.pairs import multiple_of, scaled
 from shardkit.images.view import Moves, View
+
+
+def pair_multiple(name: str, pairs: Iterable[Sequence[int]], images: Iterable[tuple[int, int]]) -> int:
+    """How many times as large as their images a batch's pairs are, given the sizes of both."""
+    times, *others = {multiple_of(tuple(pair), image) for pair, image in zip(pairs, images)} or {1}
+    if others or not times:
+        raise OptionError(
+            f'Augment cannot move "{printable(name)}" with its image: its sides must be one whole multiple of '
+            "the image's throughout a batch. Crop and flip in transform."
+        )
+    return times
 
 
 def move_annotations(
@@ -21,11 +34,13 @@ def move_annotations(
     draws: NDArray[np.float32],
     sizes: list[tuple[int, int]],
     crop: tuple[int, int] | None,
+    twins: Flip = None,
 ) -> None:
-    """Give a batch's boxes and masks, on the host, the crops and flips drawn for images of these sizes."""
+    """Give these fields of a batch, on the host, the crops and flips drawn for images of these sizes."""
     kinds = {name: kind for name, kind in fields.items() if name in batch}
     if not any(kind.geometric for kind in kinds.values()):
         return
+    move = by_kind(twins)
     per_object = [name for name, kind in kinds.items() if kind.per_object]
     moved: dict[str, list[Any]] = {name: [] for name, k in kinds.items() if k.geometric or k.per_object}
     for i, (top, left, flip) in enumerate(draws[:, [TOP, LEFT, FLIP]].astype(int).tolist()):
@@ -36,17 +51,20 @@ def move_annotations(
         for name, value in sample.items():
             if value is None or not kinds[name].geometric:
                 continue
-            if kinds[name] is not Kind.BOXES and tuple(value.shape[-2:]) != sizes[i]:
+            times = pair_multiple(name, [value.shape[-2:]], [sizes[i]]) if kinds[name] is Kind.PAIR else 1
+            if kinds[name] in (Kind.MASK, Kind.OBJECT_MASKS) and tuple(value.shape[-2:]) != sizes[i]:
                 raise OptionError(
                     f'Augment cannot move "{printable(name)}" with its image: it is '
                     f"{tuple(value.shape[-2:])} and the image is {sizes[i]}. Resize the two together."
                 )
-            sample[name] = np.ascontiguousarray(BY_KIND[kinds[name]](np.asarray(value), moves))
+            sample[name] = np.ascontiguousarray(move[kinds[name]](np.asarray(value), scaled(moves, times)))
         settle_objects(sample, per_object, height, width)
         for name, value in sample.items():
             moved[name].append(torch.from_numpy(value) if isinstance(value, np.ndarray) else value)
     for name, values in moved.items():
-        stacked = kinds[name] is Kind.MASK and (crop is not None or isinstance(batch[name], torch.Tensor))
+        stacked = kinds[name] in (Kind.MASK, Kind.PAIR) and (
+            crop is not None or isinstance(batch[name], torch.Tensor)
+        )
         if values:
             batch[name] = torch.stack(values) if stacked else values
         elif stacked and crop and isinstance(batch[name], torch.Tensor):

@@ -15,12 +15,14 @@ from shardkit.device.convert import Conversion, describe_conversion, finish
 from shardkit.device.decode import decode_batch
 from shardkit.device.fused import apply_fused, describe_images
 from shardkit.device.generators import generators_for, restored, seed_all
-from shardkit.device.objects import move_annotations
-from shardkit.device.ops import COLUMNS
+from shardkit.device.objects import move_annotations, pair_multiple
+from shardkit.device.ops import COLUMNS, LEFT, TOP
 from shardkit.device.transfer import checked_device, upload_all
 from shardkit.draws import hashes, uniforms
-from shardkit.errors import OptionError
-from shardkit.fields.kinds import Kind
+from shardkit.errors import OptionError, warn
+from shardkit.fields.keypoints import NO_SIDES
+from shardkit.fields.kinds import FOLLOWERS, Kind
+from shardkit.fields.legend import Flip
 from shardkit.images.unconverted import Unconverted
 from shardkit.images.view import Encoded
 from shardkit.nested import map_leaves
@@ -34,6 +36,7 @@ class Pending:
     seed: int
     draws: NDArray[np.float32] | None = None
     table: torch.Tensor | None = None  # the draws on the device
+    multiples: dict[str, int] = field(default_factory=dict)  # of each pair's sides to its image's
     arrived: torch.cuda.Event | None = None
     blocks: list[torch.Tensor] = field(default_factory=list)  # what the side stream allocated
 
@@ -54,6 +57,7 @@ class DeviceStage:
         tail: Sequence[Any],
         augment: Callable[[Any], Any] | None,
         fields: Mapping[str, Kind],
+        flip: Flip = None,
     ) -> None:
         self.device = checked_device(device)
         if memory_format not in (torch.channels_last, torch.contiguous_format):
@@ -68,7 +72,15 @@ class DeviceStage:
         self._augment = augment if fused and isinstance(augment, Augment) else None
         self._hook = None if fused else augment
         self.augments = augment is not None
-        self._fields = dict(fields)
+        self._fields, self._flip = dict(fields), flip
+        self._pairs = [name for name, kind in fields.items() if kind is Kind.PAIR]
+        if self._augment and self._augment._flip and flip is None and Kind.KEYPOINTS in fields.values():
+            warn(NO_SIDES)
+        if self._hook is not None and (left := [name for name, kind in fields.items() if kind.since > 1]):
+            warn(
+                f'augment gets only the images, so "{left[0]}" misses what it does. To move both, use sk.Augment, '
+                "or v2 steps in transform."
+            )
         self._stream: torch.cuda.Stream | None = None
         if self._augment and self._tail.normalises and (self._augment._colours or self._augment._normalises):
             fault = "jitter colours" if self._augment._colours else "normalise again"
@@ -152,13 +164,23 @@ class DeviceStage:
             if moves and any(kind.geometric and name in pending.batch for name, kind in self._fields.items()):
                 raise OptionError(
                     "transform gives several views of a sample, so Augment's crop and flip cannot move its "
-                    "boxes and masks. Leave those out of fields, or crop and flip in transform."
+                    f"{FOLLOWERS}. Leave those out of fields, or crop and flip in transform."
                 )
             return
         pending.draws = augment._draw(uniforms(seeds, COLUMNS), sizes)
         if moves:
             each = [(height, width) for height, width in np.broadcast_to(sizes, (len(seeds), 2)).tolist()]
-            move_annotations(pending.batch, self._fields, pending.draws, each, augment._crop)
+            pairs = self._paired_images(pending.batch)  # These are cropped on the device, as the images are.
+            for name in pairs if augment._crop else ():
+                pending.multiples[name] = pair_multiple(
+                    name, (x.shape[-2:] for x in pending.batch[name]), each
+                )
+            fields = {name: kind for name, kind in self._fields.items() if name not in pairs}
+            move_annotations(pending.batch, fields, pending.draws, each, augment._crop, self._flip)
+
+    def _paired_images(self, batch: dict[str, Any]) -> list[str]:
+        """The batch's pairs, but for those that are 16-bit grey."""
+        return [name for name in self._pairs if _is_plain(batch.get(name)) and _has_images(batch, name)]
 
     def _transfer(self, pending: Pending) -> None:
         batch = pending.batch
@@ -179,6 +201,13 @@ class DeviceStage:
             batch["image"] = _each(
                 batch["image"], lambda views: self._views(views, pending.seed, next(numbers))
             )
+        for name in self._paired_images(batch):
+            if pending.draws is not None:
+                batch[name] = self._converted(
+                    batch[name], pending.draws, None, pending.multiples.get(name, 1)
+                )
+            else:
+                batch[name] = _each(batch[name], lambda pairs: self._views(pairs, pending.seed, 0))
         for name, value in batch.items():
             if name == "image" or isinstance(value, Unconverted):
                 batch[name] = _each(value, lambda images: finish(images, self._memory_format), Unconverted)
@@ -202,8 +231,13 @@ class DeviceStage:
         return out if views.ndim == 4 else out.view(*views.shape[:-3], *out.shape[1:])
 
     def _converted(
-        self, images: Any, draws: NDArray[np.float32] | None, table: torch.Tensor | None = None
+        self,
+        images: Any,
+        draws: NDArray[np.float32] | None,
+        table: torch.Tensor | None = None,
+        times: int = 1,
     ) -> Any:
+        """`times` scales the crop, for a pair that is larger than its image."""
         dtype, channels, _ = describe_images("Augment", images)
         self.check(channels, None)
         unfused, fused_ops = self._tail.fold(dtype)
@@ -213,6 +247,10 @@ class DeviceStage:
             fused_ops = self._augment._fused(dtype, fused_ops)
         if fused_ops is None:
             return self._laid_out(images)
+        if times > 1 and draws is not None and fused_ops.crop:
+            fused_ops = fused_ops._replace(crop=(times * fused_ops.crop[0], times * fused_ops.crop[1]))
+            draws = draws.copy()
+            draws[:, [TOP, LEFT]] *= times
         return apply_fused(images, fused_ops, draws, self._memory_format, table)
 
     def _laid_out(self, images: torch.Tensor) -> torch.Tensor:
@@ -220,8 +258,8 @@ class DeviceStage:
         return images.contiguous(memory_format=self._memory_format) if applies else images
 
 
-def _has_images(batch: dict[str, Any]) -> bool:
-    images = batch.get("image")
+def _has_images(batch: dict[str, Any], name: str = "image") -> bool:
+    images = batch.get(name)
     return bool(images) if isinstance(images, list) else images is not None
 
 

@@ -22,16 +22,23 @@ class Kind(enum.StrEnum):
     OBJECT_INT = "object_int"  #       K ints                               list of int64 (K,)
     OBJECT_FLOAT = "object_float"  #   K floats                             list of float32 (K,)
     OBJECT_VALUE = "object_value"  #   K values                             list of lists
+    KEYPOINTS = "keypoints"  #         (K, J, 3) x, y and visibility        list of float32 (K, J, 3)
+    PAIR = "pair"  #                   `Paired` (see pairs.py)              as IMAGE; 16-bit, int32 (N, H, W)
 
     @property
     def per_object(self) -> bool:
         """Whether the field has one entry a box, which goes when its box does."""
-        return self is Kind.BOXES or self.startswith("object_")
+        return self in (Kind.BOXES, Kind.KEYPOINTS) or self.startswith("object_")
 
     @property
     def geometric(self) -> bool:
         """Whether the field must move when the image does."""
-        return self in (Kind.BOXES, Kind.MASK, Kind.OBJECT_MASKS)
+        return self in (Kind.BOXES, Kind.MASK, Kind.OBJECT_MASKS, Kind.KEYPOINTS, Kind.PAIR)
+
+    @property
+    def since(self) -> int:
+        """The first format version that has this kind."""
+        return 2 if self in (Kind.KEYPOINTS, Kind.PAIR) else 1
 
 
 # These names mean one thing each.
@@ -44,6 +51,7 @@ RESERVED = {
     "masks": Kind.OBJECT_MASKS,
     "mask": Kind.MASK,
 }
+FOLLOWERS = "boxes, masks, keypoints or pairs"  # the kinds that move with the image, for messages
 NO_CLASS = 255  # fills the mask of an image that has none
 
 

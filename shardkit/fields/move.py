@@ -1,5 +1,6 @@
 """How a field of each kind follows its image through crops, flips, resizes and EXIF turns."""
 
+import functools
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,7 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardkit import native
+from shardkit.fields.keypoints import move_keypoints
 from shardkit.fields.kinds import Kind
+from shardkit.fields.legend import Flip
 from shardkit.fields.rle import Runs, from_runs
 from shardkit.images.pillow import UPRIGHT, turn_upright
 from shardkit.images.view import Moves, Padding, UpsideDown, View
@@ -145,12 +148,10 @@ def _shown(view: View) -> tuple[Array, Array]:
     return view.top + rows, view.left + (view.width - 1 - columns if view.mirror_before else columns)
 
 
-# The kinds that `Kind.geometric` names, for the loader's crops and for `Augment`'s.
-BY_KIND: dict[Kind, Callable[[Array, Moves], Array]] = {
-    Kind.BOXES: move_boxes,
-    Kind.MASK: move_masks,
-    Kind.OBJECT_MASKS: move_masks,
-}
+def by_kind(flip: Flip) -> dict[Kind, Callable[[Array, Moves], Array]]:
+    """How the loader's crops and `Augment`'s move each kind. Of pairs, this is for 16-bit grey."""
+    masks = dict.fromkeys((Kind.MASK, Kind.OBJECT_MASKS, Kind.PAIR), move_masks)
+    return {**masks, Kind.BOXES: move_boxes, Kind.KEYPOINTS: functools.partial(move_keypoints, flip=flip)}
 
 
 def clip_boxes(boxes: Array, height: int, width: int) -> Array:

@@ -37,6 +37,12 @@ def decode(data: Buffer, mode: str | None = "RGB", *, upright: bool = True) -> P
     return pixels if upright else pillow.turn_upright(pixels, pillow.orientation(image))
 
 
+def decode_pair(data: Buffer, mode: str, *, upright: bool) -> Pixels:
+    """As `decode`, but 16-bit grey keeps its values, as (H, W) int32."""
+    pixels = decode(data, None, upright=upright)
+    return pixels[:, :, 0].astype(np.int32) if pixels.itemsize == 2 else pillow.convert(pixels, mode)
+
+
 def decode_npy(data: bytes) -> NDArray[Any]:
     """Any array of numbers. Unlike numpy.load, this allocates no more than the data holds."""
     shape, fortran, dtype = _npy_header(file := io.BytesIO(data))

@@ -11,6 +11,7 @@ from shardkit.device.augment import Augment
 from shardkit.device.convert import describe_conversion
 from shardkit.device.stage import DeviceStage
 from shardkit.errors import OptionError, printable, warn
+from shardkit.fields.keypoints import NO_SIDES
 from shardkit.fields.kinds import Kind
 from shardkit.images.codecs import MODES
 from shardkit.images.render import native_resize_is_exact
@@ -65,6 +66,7 @@ class Setup:
         reads = {n: kind for n, kind in catalog.fields.items() if gives is None or per_sample or n in gives}
         annotated = any(kind.geometric for kind in reads.values())
         defers = not per_sample and not isinstance(config.augment, Augment)  # Those two need finished floats.
+        defers = defers and Kind.PAIR not in reads.values()  # A pair is erased where its image is.
         self.plan = plan = split(
             config.transform, annotated=annotated, wide=config.mode == "I;16", defers=defers
         )
@@ -85,9 +87,16 @@ class Setup:
             tail=[] if plan.erasing else plan.tail,
             augment=config.augment,
             fields=reads,
+            flip=(flip := catalog.legend.flip),
         )
+        if (
+            flip is None
+            and Kind.KEYPOINTS in reads.values()
+            and any(isinstance(s, FLIPS) for s in plan.decoder)
+        ):
+            warn(NO_SIDES)
         user_steps = (
-            UserSteps(plan, config.sample_transform, reads, may_defer=defers, gives=gives)
+            UserSteps(plan, config.sample_transform, reads, may_defer=defers, gives=gives, flip=flip)
             if transformed
             else None
         )
@@ -106,6 +115,7 @@ class Setup:
             draft=config.draft,
             native_resize=native_resize_is_exact(),
             skip=config.on_error == "skip",
+            flip=flip,
         )
         if not transformed:
             self.stage.check(MODES[config.mode][0], plan.size)
@@ -121,7 +131,9 @@ class Setup:
         spec, parts = self.spec, self.catalog.parts
         sizes = {size for part in parts for size in (part.images.smallest, part.images.largest)} - {(0, 0)}
         unchanged = spec.user_steps is None and all(isinstance(step, FLIPS) for step in spec.steps)
-        stacks = spec.stack and any(kind in (Kind.IMAGE, Kind.MASK) for kind in spec.reads.values())
+        stacks = spec.stack and any(
+            kind in (Kind.IMAGE, Kind.MASK, Kind.PAIR) for kind in spec.reads.values()
+        )
         if batch_size > 1 and stacks and unchanged and len(sizes) > 1:
             (low_h, *_, high_h), (low_w, *_, high_w) = (sorted(sides) for sides in zip(*sizes))
             raise OptionError(

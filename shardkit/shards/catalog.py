@@ -7,10 +7,12 @@ import numpy as np
 import xxhash
 
 from shardkit.errors import DamageError, OptionError, ShardkitError, some, warn
+from shardkit.fields.legend import Legend
 from shardkit.shards.cache import Cache, CachedPart
 from shardkit.shards.foreign.part import open_tars
 from shardkit.shards.format.index import checksum
 from shardkit.shards.format.part import REPAIR_ADVICE, FetchBuffer, Members, NativePart, Part
+from shardkit.shards.format.record import NativeLayout
 from shardkit.shards.locate import Data, Found, Location, find
 from shardkit.storage.options import warn_of_unused
 
@@ -30,6 +32,9 @@ class Catalog:
         self.name = ", ".join(part.name for part in parts)
         self.classes = first.classes
         self.fields = first.fields
+        self.legend = _legend_of(first)
+        if any(_legend_of(part).category_ids != self.legend.category_ids for part in parts):
+            self.legend = self.legend._replace(category_ids=())
         self.counts = np.concatenate([part.counts for part in parts])
         self.firsts = np.cumsum(self.counts) - self.counts  # each block's first sample
         self.samples = int(self.counts.sum())
@@ -95,6 +100,10 @@ def open_parts(found: Found, *, skip: bool = False) -> list[Part]:
     return [*map(NativePart, folders), *([open_tars(tars, skip=skip)] if tars else [])]
 
 
+def _legend_of(part: Part) -> Legend:
+    return part.layout.legend if isinstance(part.layout, NativeLayout) else Legend()
+
+
 def _refuse_disagreement(first: Part, other: Part) -> None:
     start = f"{first.name} and {other.name} cannot be read as one dataset"
     if first.fields != other.fields:
@@ -107,6 +116,11 @@ def _refuse_disagreement(first: Part, other: Part) -> None:
         raise ShardkitError(
             f"{start}, because their fields differ: {'; '.join(differences[:5])}. Write them with the same "
             "fields; --field NAME:TYPE sets a type."
+        )
+    if _legend_of(first)[:2] != _legend_of(other)[:2]:
+        raise ShardkitError(
+            f"{start}, because their keypoints differ in their names or in how they swap. Write them from "
+            "annotations that list the same keypoints."
         )
     if first.classes != other.classes:
         differences = [

@@ -36,6 +36,16 @@ class Dataset:
         """The kind of each field by its name, such as {"image": "image", "label": "class"}."""
         return {name: kind.value for name, kind in self._catalog.fields.items()}
 
+    @property
+    def category_ids(self) -> list[int | str | None] | None:
+        """COCO's own id of each class, or None for a dataset that was not written from COCO."""
+        return list(self._catalog.legend.category_ids) or None
+
+    @property
+    def keypoint_names(self) -> list[str]:
+        """The names of an object's keypoints, in their order."""
+        return list(self._catalog.legend.keypoint_names)
+
     def __len__(self) -> int:
         """The number of samples."""
         return self._catalog.samples
@@ -49,7 +59,7 @@ class Dataset:
 
     def __getitem__(self, index: SupportsIndex) -> dict[str, Any]:
         """The sample at `index`, as a dict of its fields. Its image is an RGB uint8 (3, H, W) tensor."""
-        from shardkit.images.codecs import decode
+        from shardkit.images.codecs import decode, decode_pair
 
         sample = operator.index(index)
         if not -len(self) <= sample < len(self):
@@ -63,6 +73,9 @@ class Dataset:
             record = part.layout.parse(data, part.fields)
             image = decode(record.image, "RGB", upright=part.layout.upright)
             values = to_arrays(part.fields, record.values, image.shape[0], image.shape[1]) | {"image": image}
+            for name, kind in part.fields.items():
+                if kind is Kind.PAIR:
+                    values[name] = decode_pair(record.values[name].image, "RGB", upright=part.layout.upright)
         except DamageError as error:
             raise self._catalog.damage(sample, error, data) from None
         return {name: _as_row(values[name], kind) for name, kind in part.fields.items()}
@@ -74,4 +87,4 @@ def _as_row(value: Any, kind: Kind) -> Any:
     if not isinstance(value, np.ndarray):
         return value
     tensor = torch.from_numpy(np.require(value, np.int64 if kind is Kind.MASK else None, ["C", "W"]))
-    return tensor.permute(2, 0, 1) if kind is Kind.IMAGE else tensor
+    return tensor.permute(2, 0, 1) if kind in (Kind.IMAGE, Kind.PAIR) and tensor.ndim == 3 else tensor

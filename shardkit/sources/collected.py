@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from shardkit.errors import counted, some
+from shardkit.fields.legend import CategoryId, Flip
 from shardkit.sources.files.listing import is_yaml
 from shardkit.sources.files.matcher import ImageMatcher
 from shardkit.sources.files.naming import common_folder, folder_of
@@ -33,6 +34,7 @@ class Annotation:
     shapes: list[Shape] | None = None
     per_object: dict[str, list[Any]] | None = None  # other keys that have one value for each box
     mask: MaskMaker | None = None
+    pairs: dict[str, str] | None = None  # the path of each further image, by name
     has_mask_per_box: bool = False  # its "mask" key held a list with one mask for each box
     size: tuple[int, int] | None = None  # (height, width), where the file states it
     relative: bool = False  # boxes and polygons are fractions of the image's width and height
@@ -57,6 +59,10 @@ class Collected:
     accounted: set[str] = field(default_factory=set)  # images that a note or a problem explains, and masks
     outside: list[str] = field(default_factory=list)  # the files of the folder that --annotations names
     joins_folders: bool = False  # class folders for train are read too, even under --annotations
+    pair_folders: list[Path] = field(default_factory=list)  # those outside the source
+    keypoint_names: tuple[str, ...] = ()
+    flip: Flip = None
+    category_ids: dict[str, CategoryId] = field(default_factory=dict)  # COCO's, by class name
 
     @property
     def only_annotated(self) -> bool:

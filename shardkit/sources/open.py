@@ -2,16 +2,19 @@
 
 import gc
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from shardkit.errors import OptionError, ShardkitError
+from shardkit.fields.kinds import free_name
 from shardkit.options import one_of
 from shardkit.sources.collected import Collected
 from shardkit.sources.files.listing import Listing, is_image, is_yaml, list_folder
 from shardkit.sources.files.matcher import ImageMatcher
 from shardkit.sources.files.naming import in_mask_folder
 from shardkit.sources.finish.fields import Assembly
+from shardkit.sources.finish.keypoints import with_keypoints
 from shardkit.sources.finish.labels import renumber
 from shardkit.sources.finish.masks import check_white_masks
 from shardkit.sources.finish.notes import general_notes
@@ -25,13 +28,17 @@ from shardkit.sources.formats.yolo import read_config
 from shardkit.sources.interpret.class_folders import add_class_folders
 from shardkit.sources.interpret.masks import attach_mask_files, check_mask_files, separate_masks
 from shardkit.sources.interpret.multi_label import with_vectors
+from shardkit.sources.interpret.pairs import attach_pairs, name_pairs, separate_pairs
 from shardkit.sources.options import BOX_FORMATS, FRAMES, SourceOptions
 from shardkit.sources.sample import Source
 from shardkit.sources.values.classes import given_classes
 from shardkit.sources.values.columns import FIELD_TYPES
 from shardkit.storage.urls import is_url
 
-_FOR_ANY_SOURCE = ("classes", "split", "split_by", "seed", "storage_options", "annotated_on")
+_FOR_ANY_SOURCE = (
+    *("classes", "split", "split_by", "seed", "storage_options"),
+    *("annotated_on", "keypoints", "pairs"),
+)
 _FOR_TARS = ("image_column", "label_column")
 _FOR_PYTHON = ("box_format", "image_column", "label_column", "field_types", "multi_label")
 
@@ -52,7 +59,7 @@ def open_source(source: Any, options: SourceOptions, scratch: Path, dest: str) -
             _refuse_options(options, _FOR_TARS, "tars")
         _refuse_overlap([source] if is_path else source, dest)
         found = read_tars(source, options, scratch, lambda top: _read_files(_locate(top, options, scratch)))
-        return _finish(found, options)
+        return _finish(name_pairs(found, options.paired), options)
     if not is_path and not is_data_frame(source):
         _refuse_options(options, _FOR_PYTHON, "a Python source")
         return _finish(read_python(source, options, scratch), options)
@@ -76,9 +83,25 @@ def _checked(options: SourceOptions) -> SourceOptions:
         one_of("--annotated-on (annotated_on=)", options.annotated_on, FRAMES)
     for name, stated in options.stated_types.items():
         one_of(f"the type of {name} in --field (field_types=)", stated, FIELD_TYPES)
+    _check_keypoints_and_pairs(options.keypoints, options.pairs or {})
     if options.classes is not None:
         options = options._replace(classes=given_classes(options.classes, options.storage_options))
     return options
+
+
+def _check_keypoints_and_pairs(keypoints: Any, pairs: Any) -> None:
+    named = isinstance(keypoints, list | tuple) and {type(name) for name in keypoints} == {str}
+    if not named and not isinstance(keypoints, bool):
+        raise OptionError(f"keypoints must be True or a list of the points' names, not {keypoints!r}.")
+    if not isinstance(pairs, Mapping) or not all(
+        isinstance(at, str | os.PathLike) and at for at in pairs.values()
+    ):
+        raise OptionError(f'pairs must be a mapping such as {{"depth": "depth_maps/"}}, not {pairs!r}.')
+    for name in pairs:
+        if not isinstance(name, str) or not name or free_name(name, ("keypoints",)) != name:
+            raise OptionError(
+                f"--pair: a pair cannot be called {name!r}, which means something else. Rename it."
+            )
 
 
 def _refuse_options(options: SourceOptions, allowed: tuple[str, ...], kind: str) -> None:
@@ -151,8 +174,11 @@ def _read_files(collected: Collected) -> Source:
     mask_folders = [] if masks is None else [Path(masks).expanduser()]
     if mask_folders:
         collected.mask_files = separate_masks(matcher.listing, mask_folders[0])
+    pair_files = separate_pairs(collected) if collected.options.pairs else {}
     read_annotations(collected)
     add_class_folders(collected)
+    if collected.options.pairs:
+        attach_pairs(collected, pair_files)
     find_splits(collected)
     if collected.mask_files:
         attach_mask_files(collected, collected.mask_files)
@@ -161,7 +187,7 @@ def _read_files(collected: Collected) -> Source:
     found = Assembly(collected).source()
     if not found.splits and not found.problems:
         raise ShardkitError(f"{found.description} describes no image under {matcher.top}. Check the paths.")
-    found.roots += mask_folders
+    found.roots += mask_folders + collected.pair_folders
     return found
 
 
@@ -170,6 +196,8 @@ def _finish(source: Source, options: SourceOptions) -> Source:
         source = with_vectors(source, options.classes)
     elif options.classes is not None:
         source = renumber(source, options.classes)
+    if options.keypoints and any(source.splits.values()):
+        source = with_keypoints(source, options.keypoints)
     source = check_white_masks(source)
     if (options.split or options.split_by is not None) and any(source.splits.values()):
         source = divide(source, options)

@@ -1,7 +1,7 @@
 """The user's choices about how a source is read. The command line imports this, so it stays light."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 BOX_FORMATS = ("xyxy", "xywh", "cxcywh")
@@ -21,10 +21,16 @@ class SourceOptions(NamedTuple):
     annotated_on: str | None = None
     field_types: Mapping[str, str] | None = None
     masks: str | os.PathLike[str] | None = None
+    keypoints: bool | Sequence[str] = False
+    pairs: Mapping[str, str | os.PathLike[str]] | None = None
     split: Mapping[str, float] | None = None
     split_by: str | None = None
     seed: int = 0
     storage_options: Mapping[str, Any] | None = None
+
+    @property
+    def paired(self) -> dict[str, str]:
+        return {name: os.fspath(where) for name, where in (self.pairs or {}).items()}
 
     @property
     def stated_types(self) -> Mapping[str, str]:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from shardkit.fields.kinds import Kind
+from shardkit.fields.legend import CategoryId, Flip, Legend
 
 
 class FileRange(NamedTuple):
@@ -25,7 +26,7 @@ class Sample:
     # By field name, in the form that fields/kinds.py gives for a record, with two exceptions. "mask" and
     # "masks" are picklable callables that take the (height, width) of the annotated image and return that
     # form, so that masks are drawn in workers; "mask" is None for an image that has none. Boxes are not
-    # yet clipped.
+    # yet clipped. A pair is held as `image` is, and keypoints are in the boxes' unit.
     values: dict[str, Any]
     stated_size: tuple[int, int] | None = None  # (height, width) as the annotations give it
     relative_boxes: bool = False  # whether boxes are fractions of the image's width and height
@@ -52,6 +53,16 @@ class Source:
     problems: list[Problem] = field(default_factory=list)  # their samples are not in `splits`
     # By split, the fields that its samples do not have, such as the label of a test split.
     absent: dict[str, set[str]] = field(default_factory=dict)
+    keypoint_names: tuple[str, ...] = ()
+    flip: Flip = None
+    category_ids: dict[str, CategoryId] = field(default_factory=dict)  # COCO's, by class name
+
+    def legend_of(self, split: str) -> Legend:
+        ids = tuple(map(self.category_ids.get, self.classes))
+        legend = Legend(category_ids=ids if set(ids) - {None} else ())
+        if Kind.KEYPOINTS in self.fields_of(split).values():
+            return legend._replace(keypoint_names=self.keypoint_names, flip=self.flip)
+        return legend
 
     def fields_of(self, split: str) -> dict[str, Kind]:
         return {name: kind for name, kind in self.fields.items() if name not in self.absent.get(split, ())}

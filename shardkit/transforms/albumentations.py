@@ -1,4 +1,4 @@
-"""Runs Albumentations pipelines with the loader's seed, and on the sample's boxes and masks."""
+"""Runs Albumentations pipelines with the loader's seed, and on the sample's annotations and pairs."""
 
 import copy
 import functools
@@ -9,8 +9,10 @@ import numpy as np
 import torch
 from PIL import Image
 
+from shardkit.errors import OptionError
 from shardkit.fields.objects import keep_objects, settle_objects
-from shardkit.transforms.forms import Form, Work, in_form, pixels_of, size_of, to_tensor
+from shardkit.transforms import keypoints
+from shardkit.transforms.forms import Form, Work, as_tensors, in_form, pixels_of, size_of, to_tensor
 from shardkit.transforms.steps import Step
 
 _BOX_LIMITS = ("min_area", "min_visibility", "min_width", "min_height", "max_accept_ratio")
@@ -50,9 +52,25 @@ class Albumentations(Step):
         boxes = sample.get("boxes", np.zeros((0, 4), np.float32))
         inputs = {"bboxes": np.column_stack([boxes, np.arange(len(boxes), dtype=np.float32)])}
         inputs |= {name: sample[name].numpy() for name in ("mask", "masks") if len(sample.get(name, ()))}
+        pairs = {name: f"pair{at}" for at, name in enumerate(self._annotations.pairs)}
+        for name, key in pairs.items():
+            inputs[key] = _pair(name, sample[name], size_of(work.image))
+        if pairs and not self._for_annotations.additional_targets:
+            kinds = {key: "mask" if inputs[key].ndim == 2 else "image" for key in pairs.values()}
+            self._for_annotations.add_targets(kinds)
         reseed(self._for_annotations)
-        outputs = self._for_annotations(image=work.image, **inputs)
+        self._work = work
+        try:
+            outputs = self._for_annotations(image=work.image, **inputs)
+        finally:
+            del self._work
         work.image = outputs["image"]
+        sample.update(
+            {
+                name: (to_tensor if inputs[key].ndim == 2 else as_tensors)(outputs[key])
+                for name, key in pairs.items()
+            }
+        )
         if "mask" in inputs:
             sample["mask"] = to_tensor(outputs["mask"])
         if "masks" in inputs:
@@ -77,7 +95,21 @@ class Albumentations(Step):
 
         own = getattr(getattr(self._step, "processors", {}).get("bboxes"), "params", None)
         limits = {name: getattr(own, name) for name in _BOX_LIMITS if hasattr(own, name)}
-        return self._composed(albumentations.BboxParams("pascal_voc", **limits))
+        pipeline = self._composed(albumentations.BboxParams("pascal_voc", **limits))
+        for step in _leaves(pipeline) if "keypoints" in self._annotations.moved else ():
+            if isinstance(step, albumentations.DualTransform):
+                step.apply_with_params = functools.partial(self._with_keypoints, step.apply_with_params)
+        return pipeline
+
+    def _with_keypoints(self, apply: Any, params: Any, **data: Any) -> Any:
+        """Step by step, since a pipeline would neither swap sides nor hide a point that a border brings back."""
+        xy = keypoints.with_probes(self._work, size_of(data["image"]))
+        data = apply(
+            params, **data, keypoints=np.pad(xy, ((0, 0), (0, 3)))
+        )  # Its depth, angle and scale follow.
+        moved = np.asarray(data.pop("keypoints"))[:, :2]
+        keypoints.take_back(self._work, moved, size_of(data["image"]), self._annotations.flip)
+        return data
 
     def _composed(self, box_params: Any) -> Any:
         import albumentations
@@ -87,3 +119,18 @@ class Albumentations(Step):
             (step.transforms, step.p) if isinstance(step, albumentations.Compose) else ([step], 1.0)
         )
         return albumentations.Compose(steps, bbox_params=box_params, p=chance)
+
+
+def _leaves(step: Any) -> list[Any]:
+    inner = getattr(step, "transforms", None)
+    return (
+        [step] if inner is None else list(dict.fromkeys(leaf for child in inner for leaf in _leaves(child)))
+    )
+
+
+def _pair(name: str, pair: torch.Tensor, size: tuple[int, int]) -> Any:
+    if size_of(pair) != size:
+        raise OptionError(
+            f'the pair "{name}" is not of its image\'s size, which Albumentations needs. Use v2 steps'
+        )
+    return np.ascontiguousarray(pair.permute(1, 2, 0) if pair.ndim == 3 else pair)

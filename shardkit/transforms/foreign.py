@@ -16,6 +16,7 @@ from torchvision.transforms import v2
 
 from shardkit.device.generators import Snapshot
 from shardkit.errors import DamageError, OptionError
+from shardkit.fields.kinds import FOLLOWERS
 from shardkit.images.source import Source
 from shardkit.images.unconverted import Unconverted
 from shardkit.nested import leaves, map_leaves
@@ -150,11 +151,16 @@ class Foreign(Step):
     def _check_annotations(self, work: Work, way: _Way, latest: Any, result: Any) -> None:
         if size_of(result) != size_of(latest):
             raise OptionError(
-                f"it turned a {size_of(latest)} image into {size_of(result)} and left its boxes and masks behind. "
+                f"it turned a {size_of(latest)} image into {size_of(result)} and left its {FOLLOWERS} behind. "
                 "Use a v2 step, or move them all in sample_transform."
             )
         if self._call.pipelines and self._call.followed and result is latest:
             return
+        for name in self._annotations.pairs:
+            work.notice(
+                f'The transform step {self.name} gets only the image, so the pair "{name}" misses what it does. '
+                "To change both, use v2 steps or sample_transform."
+            )
         if self._still is None:
             picture = trial.picture_like(work.image, same_size=self._around.same_size)
             outcome = self._twin._try(picture, way, free=work.free)
@@ -162,7 +168,7 @@ class Foreign(Step):
             if not self._still:
                 work.notices.append(
                     f"The loader cannot tell whether the transform step {self.name} moves the image. If it does, "
-                    "the boxes and masks stay behind: use v2 steps, or move them all in sample_transform."
+                    f"the {FOLLOWERS} stay behind: use v2 steps, or move them all in sample_transform."
                 )
 
     def _judge(self, image: Any) -> _Verdict:

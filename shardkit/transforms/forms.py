@@ -37,6 +37,10 @@ class Work:
     free: bool = True
     notices: list[str] = field(default_factory=list)  # warnings for the training process
 
+    def notice(self, text: str) -> None:
+        if text not in self.notices:
+            self.notices.append(text)
+
 
 def in_form(image: Any, form: Form) -> Any:
     """A free image, or each of several views, in this form."""

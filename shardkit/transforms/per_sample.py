@@ -14,6 +14,7 @@ from torchvision.transforms import v2
 from shardkit.device.generators import Snapshot, restored, seed_all
 from shardkit.errors import OptionError
 from shardkit.fields.kinds import Kind
+from shardkit.fields.legend import Flip
 from shardkit.fields.move import MovedRuns
 from shardkit.fields.objects import settle_objects
 from shardkit.images.source import Source
@@ -88,8 +89,10 @@ class UserSteps:
         *,
         may_defer: bool,
         gives: Collection[str] | None = None,
+        flip: Flip = None,
     ) -> None:
-        self._plan, self._sample_transform, self._annotations = plan, sample_transform, Annotations.of(fields)
+        self._plan, self._sample_transform = plan, sample_transform
+        self._annotations = Annotations.of(fields, flip)
         self._may_defer = may_defer and not (plan.tail or plan.erasing or sample_transform)
         first = plan.worker[0] if plan.worker and not plan.decoder and not self._annotations.moved else None
         # Whether the image should come as a `Source`, since a user's class may hold its crops.
@@ -140,6 +143,9 @@ class UserSteps:
         image = sample["image"]
         work = Work(image if isinstance(image, Source) else from_pixels(image), notices=self.notices)
         work.sample, work.free = {name: to_tensor(value) for name, value in sample.items()}, self._plan.free
+        for name in self._annotations.pairs:
+            if name in sample and sample[name].ndim == 3:
+                work.sample[name] = from_pixels(sample[name])
         for step in self._steps:
             start = clock()
             step(work)
@@ -190,6 +196,9 @@ class UserSteps:
         if not self._renames:
             draws = Snapshot() if ends else None
             result = self._call_sample_transform(dict(sample))
+            for name in self._annotations.pairs if ends else ():  # The device finds a pair by its name.
+                if name not in result and (pair := sample[name]).ndim == 3:
+                    result = {n: self._ended(v, defer=True) if v is pair else v for n, v in result.items()}
             if "image" in result or draws is None:
                 return result
             if any(value is image for value in result.values()):

@@ -9,6 +9,7 @@ from torchvision import transforms as classic
 from torchvision.transforms import v2
 
 from shardkit.errors import OptionError
+from shardkit.fields.kinds import FOLLOWERS
 from shardkit.transforms import crops
 from shardkit.transforms.classic import children, for_pillow, is_for_pillow, name_of, origin_of, to_v2
 from shardkit.transforms.ending import split_ending
@@ -148,18 +149,22 @@ def refuse_lone_movers(step: Any) -> None:
     if isinstance(step, _CLASSIC_MOVERS):
         base = next(kind.__name__ for kind in _CLASSIC_MOVERS if isinstance(step, kind))
         raise OptionError(
-            f"The classic {name} would move the image and leave its boxes and masks behind. "
+            f"The classic {name} would move the image and leave its {FOLLOWERS} behind. "
             f"Use torchvision.transforms.v2.{base}, {labels_only}."
         )
     if isinstance(step, _POLICIES):
         raise OptionError(
-            f"{name} moves the image and cannot move boxes or masks. Use v2 steps that can, such as "
+            f"{name} moves the image and cannot move {FOLLOWERS}. Use v2 steps that can, such as "
             f"RandomAffine and RandomPhotometricDistort, {labels_only}."
         )
     if isinstance(step, v2.ConvertBoundingBoxFormat) and getattr(step.format, "name", step.format) != "XYXY":
         raise OptionError(
             "A batch's boxes are always XYXY. Take ConvertBoundingBoxFormat out of transform, and convert "
             "them in your loop with torchvision.ops.box_convert."
+        )
+    if isinstance(step, v2.SanitizeKeyPoints):
+        raise OptionError(
+            "Take SanitizeKeyPoints out of transform: a point that leaves the image gets visibility 0."
         )
     for child in children(step):
         refuse_lone_movers(child)

@@ -15,11 +15,12 @@ from torchvision.transforms import v2
 
 from shardkit.errors import DamageError, OptionError
 from shardkit.fields.kinds import Kind
+from shardkit.fields.legend import Flip
 from shardkit.fields.objects import keep_objects
 from shardkit.images import adjust
 from shardkit.nested import map_leaves
-from shardkit.transforms import kernels
-from shardkit.transforms.classic import interpolation_of, is_for_pillow, name_of
+from shardkit.transforms import kernels, keypoints, larger
+from shardkit.transforms.classic import interpolation_of, is_for_pillow, is_torchvision_v2, name_of
 from shardkit.transforms.forms import (
     PLAIN_MODES,
     Form,
@@ -48,11 +49,14 @@ class Annotations:
 
     moved: tuple[str, ...] = ()
     per_object: tuple[str, ...] = ()
+    pairs: tuple[str, ...] = ()  # These are among `moved` too.
+    flip: Flip = None
 
     @classmethod
-    def of(cls, fields: Mapping[str, Kind]) -> "Annotations":
+    def of(cls, fields: Mapping[str, Kind], flip: Flip = None) -> "Annotations":
         moved = tuple(name for name, kind in fields.items() if kind.geometric)
-        return cls(moved, tuple(name for name, kind in fields.items() if kind.per_object))
+        pairs = tuple(name for name, kind in fields.items() if kind is Kind.PAIR)
+        return cls(moved, tuple(name for name, kind in fields.items() if kind.per_object), pairs, flip)
 
     def within(self, work: Work) -> list[str]:
         return [name for name in self.moved if name in work.sample]
@@ -141,7 +145,7 @@ class ColorJitter(V2Step):
     """torchvision draws the parameters, and one native call applies all four."""
 
     def _apply(self, work: Work) -> None:
-        if not (is_bytes(work.image) and kernels.native_steps_are_exact()):
+        if self._annotations.pairs or not (is_bytes(work.image) and kernels.native_steps_are_exact()):
             return super()._apply(work)
         drawn = self._step.make_params([work.image])
         steps = [(kind, drawn[_FACTORS[kind]]) for kind in drawn["fn_idx"].tolist()]
@@ -160,16 +164,56 @@ class Sanitize(Step):
 
 
 def call_v2(step: Any, work: Work, annotations: Annotations, mark: Callable[[torch.Tensor], Any]) -> Any:
-    """The image that a v2 step makes. It moves the sample's boxes and masks too."""
+    """The image that a v2 step makes. It moves the sample's annotations and pairs too."""
     # Of several bare tensors, v2 would take only the first for an image.
     image = map_leaves(lambda x: mark(x) if isinstance(x, torch.Tensor) and x.ndim >= 3 else x, work.image)
     if not (names := annotations.within(work)):
         return plain(step(image))
-    inputs = {name: _boxes(work) if name == "boxes" else tv_tensors.Mask(work.sample[name]) for name in names}
+    inputs = {name: _typed(name, work, annotations, mark) for name in names}
+    size, pairs = size_of(work.image), [name for name in annotations.pairs if name in inputs]
+    apart = {name: inputs.pop(name) for name in pairs if size_of(inputs[name]) != size}
+    draws = torch.get_rng_state() if apart else None
     outputs = plain(step({"image": image, **inputs}))
     image = outputs.pop("image")
+    if draws is not None:
+        with torch.random.fork_rng(()):
+            for name, pair in apart.items():
+                torch.set_rng_state(draws)
+                outputs[name] = plain(larger.follow(step, name, pair, size, size_of(image)))
+    for name in pairs:
+        outputs[name] = in_form(outputs[name], Form.TENSOR)
+    if "keypoints" in inputs:
+        points = outputs.pop("keypoints")
+        if not is_torchvision_v2(step) and torch.equal(points, inputs["keypoints"]):
+            _notice_if_left_behind(step, work, outputs["boxes"])
+        keypoints.take_back(work, points.numpy(), size_of(image), annotations.flip)
     work.sample.update(outputs)
     return image
+
+
+def _typed(name: str, work: Work, annotations: Annotations, mark: Callable[[torch.Tensor], Any]) -> Any:
+    """A field in the type by which v2 knows what to do with it."""
+    value = work.sample[name]
+    if name == "boxes":
+        return _boxes(work)
+    if name == "keypoints":
+        size = size_of(work.image)
+        return tv_tensors.KeyPoints(keypoints.with_probes(work, size), canvas_size=size)
+    if name not in annotations.pairs or value.ndim == 2:
+        return tv_tensors.Mask(value)
+    return (
+        in_form(value, Form.PILLOW)
+        if isinstance(work.image, Image.Image) and is_bytes(value)
+        else mark(value)
+    )
+
+
+def _notice_if_left_behind(step: Any, work: Work, boxes: torch.Tensor) -> None:
+    if not np.array_equal(boxes, work.sample["boxes"]):
+        work.notice(
+            f"The transform step {name_of(step)} moved the boxes and not the keypoints. If it moves the image, "
+            "have it transform tv_tensors.KeyPoints too."
+        )
 
 
 def blame(who: str, error: BaseException, given: str | None = None) -> StepError:

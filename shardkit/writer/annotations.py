@@ -1,4 +1,4 @@
-"""Boxes and masks, moved onto the stored image."""
+"""Boxes, masks and keypoints, moved onto the stored image."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -8,7 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardkit.errors import DamageError, ShardkitError, counted
+from shardkit.fields.keypoints import hide_outside, settled, turn_keypoints
 from shardkit.fields.kinds import NO_CLASS, Kind
+from shardkit.fields.legend import Flip
 from shardkit.fields.move import Frame, clip_boxes, fit_ids, turn_boxes
 from shardkit.fields.rle import from_runs, to_runs
 from shardkit.sources.sample import Sample
@@ -59,6 +61,7 @@ def fit_annotations(
     size: tuple[int, int],
     events: Counter[str],
     annotated_on: str | None,
+    flip: Flip = None,
 ) -> dict[str, Any]:
     """The sample's values for a record whose image is upright and has this size."""
     values, shown = draw_masks(sample, frame)
@@ -84,7 +87,14 @@ def fit_annotations(
             boxes *= drawn_on[::-1] * 2
         if sideways:
             boxes = turn_boxes(boxes, frame)
+        if has_points := fields.get("keypoints") is Kind.KEYPOINTS:
+            points = _fitted_points(sample, drawn_on, events)
+            points = turn_keypoints(points, orientation, frame.upright, flip)
+            points[..., :2] *= np.divide(size, frame.upright)[::-1]
+            values["keypoints"] = list(points)
         values.update(_clipped(boxes, values, fields, frame.upright, size, events))
+        if has_points:
+            values["keypoints"] = np.array(values["keypoints"], "<f4").reshape(-1, *points.shape[1:])
     if "masks" in fields and (sideways or size != drawn_on):
         values["masks"] = [
             to_runs(fit_ids(from_runs(runs, *drawn_on), orientation, size)) for runs in values["masks"]
@@ -100,6 +110,18 @@ def fit_annotations(
                 events["outside_masks"] += 1
             values["mask"] = fit_ids(values["mask"], orientation, size)
     return values
+
+
+def _fitted_points(sample: Sample, size: tuple[int, int], events: Counter[str]) -> NDArray[np.float64]:
+    """In pixels of an image of this size, with those outside it hidden. One on its far edge is inside."""
+    points, sides = np.array(sample.values["keypoints"], np.float64), np.array(size[::-1])
+    xy = points[..., :2]
+    xy *= sides if sample.relative_boxes else 1
+    xy[:] = np.where(np.abs(xy - sides) < _ROUNDING, sides - 1, xy)
+    seen = np.count_nonzero(points[..., 2])
+    hide_outside(points, *size)
+    events["hidden_keypoints"] += int(seen - np.count_nonzero(points[..., 2]))
+    return settled(points, None)
 
 
 def _has_geometry(sample: Sample) -> bool:

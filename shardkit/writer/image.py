@@ -46,9 +46,13 @@ def read_frame(data: bytes, options: ImageOptions) -> Frame:
     return _open(data, options)[0]
 
 
-def store_image(data: bytes, options: ImageOptions) -> StoredImage:
-    """Keep the bytes if the options allow, and otherwise encode again. Bad images raise `DamageError`."""
+def store_image(data: bytes, options: ImageOptions, turned: Frame | None = None) -> StoredImage:
+    """Keep the bytes if the options allow, and otherwise encode again. Bad images raise `DamageError`.
+
+    `turned` stands in for the frame that the file states.
+    """
     frame, found, image = _open(data, options)
+    frame = turned or frame
     size = options.size_for(*frame.upright)
     events = [] if image is None else _losses(image)
     if frame.orientation != 1:

@@ -18,6 +18,7 @@ from tqdm import tqdm
 from shardkit.draws import permutation
 from shardkit.executors import ordered_map
 from shardkit.fields.kinds import Kind
+from shardkit.shards.format.record import pair_members
 from shardkit.sources.sample import FileRange, Sample, Source
 from shardkit.writer.prepare import Item, read_image
 
@@ -52,15 +53,23 @@ class WriteJob:
 
         `ship` sends spooled images along, for workers that cannot see this machine's temporary files.
         """
+        pairs = list(pair_members(split.fields))
         for number in map(int, split.order[start:]):
             sample, length = split.samples[number], split.lengths[number]
             if ship and _spooled(sample.image, self.spool):
                 sample = dataclasses.replace(sample, image=read_image(sample.image))
+            if ship and pairs:
+                held = {
+                    n: read_image(sample.values[n]) for n in pairs if _spooled(sample.values[n], self.spool)
+                }
+                sample = dataclasses.replace(sample, values=sample.values | held)
             yield Item(sample, None if length == _MISSING else length)
 
 
 def plan_job(source: Source, options: dict[str, Any], seed: int, spool: Path) -> WriteJob:
     digest = xxhash.xxh3_128(repr(source.classes).encode())
+    if source.keypoint_names:
+        digest.update(repr((source.keypoint_names, source.flip)).encode())
     splits = []
     with ThreadPoolExecutor(_LISTING_THREADS, "shardkit-list") as threads:
         for name, samples in source.splits.items():
@@ -70,7 +79,7 @@ def plan_job(source: Source, options: dict[str, Any], seed: int, spool: Path) ->
                 range(len(samples))[start : start + _LISTING_CHUNK]
                 for start in range(0, len(samples), _LISTING_CHUNK)
             )
-            digest_chunk = functools.partial(_digest_chunk, samples, spool)
+            digest_chunk = functools.partial(_digest_chunk, samples, list(pair_members(fields)), spool)
             with tqdm(total=len(samples), desc="listing", leave=False, disable=None, delay=1) as bar:
                 for chunk_digest, chunk_lengths in ordered_map(
                     threads, digest_chunk, chunks, ahead=_LISTING_THREADS
@@ -84,24 +93,32 @@ def plan_job(source: Source, options: dict[str, Any], seed: int, spool: Path) ->
     return WriteJob(options, digest.hexdigest(), splits, spool)
 
 
-def _digest_chunk(samples: Sequence[Sample], spool: Path, chunk: range) -> tuple[bytes, list[int]]:
+def _digest_chunk(
+    samples: Sequence[Sample], pairs: list[str], spool: Path, chunk: range
+) -> tuple[bytes, list[int]]:
     """A digest of some samples, and their images' lengths. A file is known by its size and times."""
     digest, lengths = xxhash.xxh3_128(), []
     stamp = functools.cache(_stamp)  # Samples of one tar come together.
-    for sample in map(samples.__getitem__, chunk):
-        image = sample.image
-        content: Any
+
+    def identity(image: str | bytes | FileRange) -> tuple[int, Any]:
         if isinstance(image, bytes) or _spooled(image, spool):
             data = read_image(image)
-            length, content = len(data), xxhash.xxh3_128_digest(data)
-        elif isinstance(image, FileRange):
-            length, content = image.length, (image.offset, stamp(image.path))
-        else:
-            content = stamp(image)
-            length = content[0] if content else _MISSING
+            return len(data), xxhash.xxh3_128_digest(data)
+        if isinstance(image, FileRange):
+            return image.length, (image.offset, stamp(image.path))
+        status = stamp(image)
+        return status[0] if status else _MISSING, status
+
+    for sample in map(samples.__getitem__, chunk):
+        length, content = identity(sample.image)
+        values = (
+            sample.values | {name: identity(sample.values[name]) for name in pairs}
+            if pairs
+            else sample.values
+        )
         lengths.append(length)
         # A mask that is read later is covered too: its callable holds the file's size and time.
-        facts = (sample.filename, sample.values, sample.stated_size, sample.relative_boxes)
+        facts = (sample.filename, values, sample.stated_size, sample.relative_boxes)
         digest.update(_pickled((facts, length, content)))
     return digest.digest(), lengths
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from shardkit.errors import MissingFileError
 from shardkit.fields.kinds import Kind
+from shardkit.fields.legend import Legend
 from shardkit.shards.format.index import BLOCKS_NAME, SAMPLE_ROW, Rows, checksum, cut_blocks, index_name
 from shardkit.shards.format.manifest import ImageSummary, Manifest, Shard, fingerprint
 from shardkit.shards.format.names import receipt_name, shard_name
@@ -133,15 +134,14 @@ class Packer:
             finishing.result()
         self.tally.merge(tally)  # This holds skipped samples, if no shard was written at all.
 
-    def make_manifest(self, classes: list[str], fields: dict[str, Kind]) -> Manifest:
+    def make_manifest(self, classes: list[str], fields: dict[str, Kind], legend: Legend) -> Manifest:
         """Write the block index, and return the manifest for the caller to write."""
         self._check_still_ours()
         blocks = b"".join(rows.tobytes() for rows in self._blocks)
         write_file(self.folder, BLOCKS_NAME, blocks)
         counts = [self.tally.classes[number] for number in range(len(classes))]
-        return Manifest(
-            classes, counts, fields, self.shards, self.tally.images(), fingerprint(blocks, classes, fields)
-        )
+        digest = fingerprint(blocks, classes, fields, legend)
+        return Manifest(classes, counts, fields, self.shards, self.tally.images(), digest, legend)
 
     def _fill(
         self, file: BinaryIO, first: Prepared, results: Iterator[Prepared | Problem], tally: Tally

@@ -12,14 +12,16 @@ import shardkit
 from shardkit import native
 from shardkit.errors import DamageError, ShardkitError
 from shardkit.fields.kinds import Kind
+from shardkit.fields.legend import Flip
 from shardkit.fields.move import Frame
 from shardkit.images.jpeg import JPEG_LIBRARY, unrotated_size
 from shardkit.images.settings import PillowSettings
-from shardkit.shards.format.record import MAX_MEMBER, to_members
+from shardkit.shards.format.record import MAX_MEMBER, pair_members, to_members
 from shardkit.sources.sample import FileRange, Problem, Sample
 from shardkit.writer.annotations import draw_masks, fit_annotations
 from shardkit.writer.image import read_frame, store_image
 from shardkit.writer.options import ImageOptions
+from shardkit.writer.pairs import depth_event, pair_frame, store_pair
 
 Result = TypeVar("Result")
 _HEAD_BYTES = 32 << 10
@@ -51,6 +53,7 @@ class Preparer:
     fields: Mapping[str, Kind]
     encoders: str
     annotated_on: str | None = None  # the frame, for images whose sizes do not show it
+    flip: Flip = None
     pillow: PillowSettings = field(default_factory=PillowSettings)
 
     def prepare(self, items: list[Item]) -> list[Prepared | Problem]:
@@ -80,10 +83,17 @@ class Preparer:
         if sample.stated_size is not None or sample.relative_boxes:
             # Checking the stated size is enough: polygons fit any size, and run lengths fit the stated one.
             sample = replace(sample, values={**sample.values, "masks": None})
-        if sample.stated_size is None and sample.values.get("mask") is sample.values.get("masks") is None:
+        pairs = () if turned_only else pair_members(self.fields)
+        if (
+            sample.stated_size is None
+            and sample.values.get("mask") is sample.values.get("masks") is None
+            and not pairs
+        ):
             return None
 
         def fit(sample: Sample, frame: Frame) -> str | None:
+            for name in pairs:  # Which frame they lie in is settled later, and either will do here.
+                pair_frame(name, _read_pair(sample, name), frame, self.options, "upright")
             return None if turned_only and frame.orientation == 1 else draw_masks(sample, frame)[1]
 
         with contextlib.suppress(OSError, ShardkitError):  # The full read below says what is wrong.
@@ -99,9 +109,13 @@ class Preparer:
         values = sample.values
         if "boxes" in self.fields or "mask" in self.fields:
             values = fit_annotations(
-                sample, self.fields, stored.frame, stored.size, events, self.annotated_on
+                sample, self.fields, stored.frame, stored.size, events, self.annotated_on, self.flip
             )
-        if len(stored.data) > MAX_MEMBER:
+        pairs = {}
+        for name, start in pair_members(self.fields).items():
+            pairs[start] = store_pair(name, _read_pair(sample, name), stored, self.options, self.annotated_on)
+            events[depth_event(name, pairs[start])] += 1
+        if any(len(image.data) > MAX_MEMBER for image in (stored, *pairs.values())):
             raise DamageError(
                 f"it takes more than the {MAX_MEMBER:,} bytes that a tar member holds. Use --resize"
             )
@@ -112,6 +126,10 @@ class Preparer:
             raise DamageError(f"one of its values cannot be stored ({error}). Change the value") from None
         if self.options.holds_jpegs:
             members["seek"] = stored.seek
+        for start, pair in pairs.items():
+            members[f"{start}.{pair.extension}"] = pair.data
+            if self.options.holds_jpegs:
+                members[f"{start}.seek"] = pair.seek
         classes = [values["label"]] if "label" in self.fields else values.get("labels") or []
         return Prepared(members, stored.size, classes, events)
 
@@ -125,6 +143,13 @@ def read_image(image: str | bytes | FileRange, most: int | None = None) -> bytes
             return file.read(min(image.length, most or image.length))
     with open(image, "rb", buffering=0) as whole:
         return whole.read(most)
+
+
+def _read_pair(sample: Sample, name: str) -> bytes:
+    try:
+        return read_image(sample.values[name])
+    except OSError as error:
+        raise DamageError(f'its pair "{name}", {error.filename}, cannot be read ({error.strerror})') from None
 
 
 def _attempt(step: Callable[[Sample, bytes], Result], item: Item) -> Result | Problem:

@@ -24,6 +24,7 @@ COUNTS = {
     "outside_masks": ("mask", "left all 0, because its polygons cover no pixel of the image"),
     "clipped_boxes": ("box", "clipped to the image"),
     "dropped_boxes": ("box", "dropped for having no area in the image"),
+    "hidden_keypoints": ("keypoint", "given visibility 0 for lying outside the image"),
 }
 
 

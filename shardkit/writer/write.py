@@ -3,7 +3,8 @@
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -27,6 +28,7 @@ from shardkit.writer.destination import Destination
 from shardkit.writer.job import Split, WriteJob, plan_job
 from shardkit.writer.options import ImageOptions, check_image_options
 from shardkit.writer.packer import Packer
+from shardkit.writer.pairs import note_on_depths
 from shardkit.writer.prepare import Prepared, Preparer, Result, encoders
 from shardkit.writer.siblings import compare_classes
 from shardkit.writer.summary import COUNTS, BadSourceError, Summary, refusal
@@ -47,6 +49,8 @@ def write(
     multi_label: bool = False,
     field_types: Mapping[str, str] | None = None,
     masks: str | os.PathLike[str] | None = None,
+    keypoints: bool | Sequence[str] = False,
+    pairs: Mapping[str, str | os.PathLike[str]] | None = None,
     split: Mapping[str, float] | None = None,
     split_by: str | None = None,
     seed: int = 0,
@@ -82,6 +86,8 @@ def write(
         multi_label: Read several classes an image, as the float32 vector "multi_hot".
         field_types: Types by column or key, such as {"extent": "float"}.
         masks: A folder of mask PNGs.
+        keypoints: True, or the points' names, to make the field "keypoints" move with the image.
+        pairs: Further images of each sample by name, each from a folder, a column or a tar member.
         split: Shares to set aside, such as {"val": 0.1}. The rest is "train".
         split_by: A column whose values name the splits.
         seed: Decides the order of the samples, and `split`.
@@ -124,6 +130,8 @@ def write(
             multi_label=multi_label,
             field_types=field_types,
             masks=masks,
+            keypoints=keypoints,
+            pairs=pairs,
             split=split,
             split_by=split_by,
             seed=seed,
@@ -234,7 +242,7 @@ class _Write:
             )
 
     def _preparer(self, split: Split) -> Preparer:
-        return Preparer(self.image_options, split.fields, encoders(), self.annotated_on)
+        return Preparer(self.image_options, split.fields, encoders(), self.annotated_on, self.source.flip)
 
     def _pack(self, split: Split) -> tuple[Packer, int]:
         """Write a split's shards. Also returns how many an earlier run had finished."""
@@ -270,8 +278,11 @@ class _Write:
 
     def _commit(self, packers: dict[str, Packer]) -> None:
         """Write the manifests last, so that no split looks finished until all are."""
-        classes, fields_of = self.source.classes, self.source.fields_of
-        manifests = {name: packer.make_manifest(classes, fields_of(name)) for name, packer in packers.items()}
+        source = self.source
+        manifests = {
+            name: packer.make_manifest(source.classes, source.fields_of(name), source.legend_of(name))
+            for name, packer in packers.items()
+        }
         for path, data in side_files({name: packer.shards for name, packer in packers.items()}).items():
             write_file(self.destination.folder, path, data)
         for name, packer in packers.items():
@@ -303,6 +314,7 @@ class _Write:
             counts={key: sum(tally.events[key] for tally in tallies) for key in COUNTS},
             notes=self.source.notes
             + note_on_frames(sum(tally.events[ASSUMED_UPRIGHT] for tally in tallies))
+            + note_on_depths(sum((tally.events for tally in tallies), Counter()))
             + list(self._untrained_classes(packers))
             + [f"The split {name!r} has no samples, so it has no folder." for name in empty],
             skipped=self._skipped(packers.values()),

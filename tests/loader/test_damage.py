@@ -105,7 +105,7 @@ def test_skipping_a_missing_shard_keeps_ranks_in_step(data):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda m: m.update(format_version=2), "Upgrade shardkit"),
+        (lambda m: m.update(format_version=3), "Upgrade shardkit"),
         (lambda m: m["shardlist"][0].update(url="../other/shard-000000.tar"), "same folder"),
         (lambda m: m["shardlist"][0].update(url="/etc/shard.tar"), "same folder"),
         (lambda m: m["shardlist"][0].update(filesize=10), "does not match"),

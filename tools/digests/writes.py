@@ -31,8 +31,12 @@ def written(source: Any, options: dict[str, Any], dest: Path) -> tuple[Any, str]
     shutil.rmtree(dest, ignore_errors=True)
     summary = sk.write(source, dest, **{"workers": 0} | options)
     facts = dataclasses.asdict(summary)
-    # The text shows these two. Leaving them out keeps digests comparable with those of 0.1.0, which lacks them.
-    counts = {key: n for key, n in facts["counts"].items() if key not in ("transparent", "extra_bands")}
+    # The text shows these. Leaving them out keeps digests comparable with those of 0.1.0, which lacks them.
+    counts = {
+        key: n
+        for key, n in facts["counts"].items()
+        if key not in ("transparent", "extra_bands", "hidden_keypoints")
+    }
     return [contents(dest), counts, facts["classes"], facts["splits"]], str(summary)
 
 

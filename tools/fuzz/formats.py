@@ -128,7 +128,7 @@ def dataset(folder, files, samples, rng):
     forged = name == "blocks.index" and rng.random() < 0.8
     if forged:
         parsed = parse_manifest(files["shardkit.json"], "")
-        manifest["fingerprint"] = fingerprint(changed[name], parsed.classes, parsed.fields)
+        manifest["fingerprint"] = fingerprint(changed[name], parsed.classes, parsed.fields, parsed.legend)
         changed["shardkit.json"] = json.dumps(manifest).encode()
     elif name == "shardkit.json" and rng.random() < 0.7:
         changed[name] = json.dumps(_with_odd_value(rng, manifest)).encode()

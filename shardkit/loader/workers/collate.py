@@ -46,6 +46,8 @@ def allocate(
 
 def collate(name: str, kind: Kind | None, values: list[Any], slot: Slot, stack: bool) -> Any:
     """One field of a batch. `kind` is None for a field that sample_transform made; `stack` is for images and masks."""
+    if kind is Kind.PAIR:
+        kind = Kind.MASK if values and getattr(values[0], "ndim", 0) == 2 else Kind.IMAGE
     if kind in _AS_THEY_ARE and not (values and all(map(_is_array, values))):
         return values
     if any(type(value) is Unconverted for value in values):

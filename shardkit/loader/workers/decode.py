@@ -11,8 +11,9 @@ import numpy as np
 from shardkit.draws import hashes, uniforms
 from shardkit.errors import DamageError, OptionError
 from shardkit.fields.kinds import Kind
-from shardkit.fields.move import BY_KIND
+from shardkit.fields.move import by_kind
 from shardkit.fields.objects import settle_objects
+from shardkit.fields.pairs import Paired
 from shardkit.images.codecs import MODES, Pixels, decode
 from shardkit.images.jpeg import plain_header, plain_size
 from shardkit.images.render import Piece, Renderer
@@ -21,6 +22,7 @@ from shardkit.images.view import Encoded, Moves, View, narrowed
 from shardkit.loader.workers.collate import MixedSizesError, allocate, collate
 from shardkit.loader.workers.messages import BatchFailure, Result, Slot
 from shardkit.loader.workers.outputs import Compressed, Output
+from shardkit.loader.workers.pairs import PairDecoder
 from shardkit.loader.workers.spec import WorkerSpec
 from shardkit.shards.catalog import check_sample
 from shardkit.shards.format.record import Layout, Record, to_arrays
@@ -59,6 +61,7 @@ class BatchDecoder:
         self._channels, self._dtype = MODES[spec.mode]
         self._draws = sum(step.draws for step in spec.steps)
         self._moved = {name: kind for name, kind in spec.reads.items() if kind.geometric}
+        self._move, self._pairs = by_kind(spec.flip), PairDecoder(self._renderer, spec.mode, self._seconds)
         self._unmoved = {n: kind for n, kind in spec.reads.items() if n not in ("image", *self._moved)}
         self._per_object = [name for name, kind in spec.reads.items() if kind.per_object]
         self.has_user_steps = spec.user_steps is not None  # Their results may need cloudpickle.
@@ -169,7 +172,10 @@ class BatchDecoder:
         size = moves[-1].out_height, moves[-1].out_width
         if self._moved:
             for name, value in to_arrays(self._moved, item.record.values, *item.size, as_runs=True).items():
-                sample[name] = BY_KIND[self._moved[name]](value, moves)
+                if type(value) is Paired:
+                    sample[name] = self._pairs.decode(name, value, item.layout.upright, item.size, moves)
+                else:
+                    sample[name] = self._move[self._moved[name]](value, moves)
             sample = {name: sample[name] for name in spec.reads if name in sample}  # in the fields' order
         if self._gives_source:
             sample["image"] = self._source(item, item.size, cast("Pixels | None", source))
@@ -219,8 +225,8 @@ class BatchDecoder:
             if spec.gives is not None and name not in spec.gives:
                 continue
             kind, values = spec.reads.get(name), [sample[name] for sample in samples]
-            if not values and spec.stack and kind in (Kind.IMAGE, Kind.MASK):
-                channels = (self._channels,) if kind is Kind.IMAGE else ()
+            if not values and spec.stack and kind in (Kind.IMAGE, Kind.MASK, Kind.PAIR):
+                channels = () if kind is Kind.MASK else (self._channels,)
                 batch[name] = allocate(slot, (0, *spec.empty_size, *channels), self._dtype, bool(channels))[0]
             elif kind is Kind.IMAGE:
                 batch[name] = output.join(values)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from shardkit.fields.kinds import Kind
+from shardkit.fields.legend import Flip
 from shardkit.images.codecs import MODES
 from shardkit.images.settings import PillowSettings
 from shardkit.loader.workers.outputs import Output
@@ -16,7 +17,7 @@ from shardkit.transforms import crops
 if TYPE_CHECKING:
     from shardkit.transforms.per_sample import UserSteps
 
-_MASKS = {Kind.MASK: 1, Kind.OBJECT_MASKS: 12}  # how many a sample is likely to have
+_PLANES = {Kind.MASK: 1, Kind.OBJECT_MASKS: 12, Kind.PAIR: 4}  # how many a sample is likely to have
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class WorkerSpec:
     draft: bool
     native_resize: bool
     skip: bool  # whether damaged samples are left out
+    flip: Flip = None
     pillow: PillowSettings = field(default_factory=PillowSettings)
 
     def likely_bytes(self) -> int:
@@ -47,5 +49,5 @@ class WorkerSpec:
         channels, dtype = MODES[self.mode]
         pixel = channels * np.dtype(dtype).itemsize * self.output.holds_pixels
         for name, kind in self.reads.items():
-            pixel += _MASKS.get(kind, 0) * (self.gives is None or name in self.gives)
+            pixel += _PLANES.get(kind, 0) * (self.gives is None or name in self.gives)
         return min(height * width * pixel, 32 << 20)

@@ -9,9 +9,10 @@ import xxhash
 
 from shardkit.errors import DamageError, ShardkitError
 from shardkit.fields.kinds import RESERVED, Kind
+from shardkit.fields.legend import Legend, is_flip
 
 MANIFEST_NAME = "shardkit.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # the highest that is read. A dataset says the lowest that has its kinds.
 _PLAIN_NAME = re.compile(r"\w[\w.-]*\.tar")
 
 
@@ -44,6 +45,7 @@ class Manifest:
     shards: list[Shard]
     images: ImageSummary
     fingerprint: str
+    legend: Legend = Legend()  # noqa: RUF009
 
     @property
     def samples(self) -> int:
@@ -51,7 +53,7 @@ class Manifest:
 
     def to_json(self) -> bytes:
         document = {
-            "format_version": FORMAT_VERSION,
+            "format_version": max(kind.since for kind in self.fields.values()),
             "fingerprint": self.fingerprint,
             "samples": self.samples,
             "fields": self.fields,
@@ -61,12 +63,20 @@ class Manifest:
             "wids_version": 1,
             "shardlist": [asdict(shard) for shard in self.shards],
         }
+        if self.legend.keypoint_names:
+            document["keypoints"] = {"names": self.legend.keypoint_names, "flip": self.legend.flip}
+        if self.legend.category_ids:
+            document["category_ids"] = self.legend.category_ids
         return json.dumps(document, indent=1).encode() + b"\n"
 
 
-def fingerprint(blocks_index: bytes, classes: list[str], fields: dict[str, Kind]) -> str:
+def fingerprint(
+    blocks_index: bytes, classes: list[str], fields: dict[str, Kind], legend: Legend | None = None
+) -> str:
     digest = xxhash.xxh3_128(json.dumps([classes, sorted(fields.items())]).encode())
     digest.update(blocks_index)
+    if legend and legend.keypoint_names:
+        digest.update(json.dumps([legend.keypoint_names, legend.flip]).encode())
     return digest.hexdigest()
 
 
@@ -102,6 +112,7 @@ def _checked(document: dict[str, Any]) -> Manifest:
             indexed=_whole(images["indexed"]),
         ),
         fingerprint=str(document["fingerprint"]),
+        legend=_legend(document),
     )
     for shard in manifest.shards:
         if not _PLAIN_NAME.fullmatch(shard.url):
@@ -115,6 +126,20 @@ def _checked(document: dict[str, Any]) -> Manifest:
     if document["samples"] != manifest.samples:
         raise ValueError(f"it counts {document['samples']!r} samples and its shards hold {manifest.samples}")
     return manifest
+
+
+def _legend(document: dict[str, Any]) -> Legend:
+    ids = tuple(document.get("category_ids", ()))
+    if len(ids) not in (0, len(document["classes"])) or not all(isinstance(i, int | str | None) for i in ids):
+        raise ValueError("its category ids do not match its classes")
+    if Kind.KEYPOINTS not in document["fields"].values():
+        return Legend(category_ids=ids)
+    if document["fields"].get("keypoints") != Kind.KEYPOINTS or "boxes" not in document["fields"]:
+        raise ValueError("its keypoints have another name, or no boxes")
+    names, flip = tuple(map(str, document["keypoints"]["names"])), document["keypoints"]["flip"]
+    if flip is not None and not is_flip(flip, len(names)):
+        raise ValueError("its keypoints' flip does not match their names")
+    return Legend(names, flip and tuple(flip), ids)
 
 
 def _whole(value: Any) -> int:

@@ -69,7 +69,7 @@ class NativePart:
         self.manifest = manifest = parse_manifest(folder.read(MANIFEST_NAME), folder.describe(MANIFEST_NAME))
         self.blocks = _read_blocks(folder, manifest)
         self.fields: Mapping[str, Kind] = manifest.fields
-        self.layout: Layout = NativeLayout(manifest.fields)
+        self.layout: Layout = NativeLayout(manifest.fields, manifest.legend)
         self.classes = manifest.classes
         self.images = manifest.images
         self.fingerprint = manifest.fingerprint
@@ -138,7 +138,7 @@ def _fills(rows: Rows, start: int, size: int) -> bool:
 
 def _read_blocks(folder: Folder, manifest: Manifest) -> Rows:
     data = folder.read(BLOCKS_NAME)
-    if fingerprint(data, manifest.classes, manifest.fields) == manifest.fingerprint and not (
+    if fingerprint(data, manifest.classes, manifest.fields, manifest.legend) == manifest.fingerprint and not (
         len(data) % BLOCK_ROW.itemsize
     ):
         blocks = np.frombuffer(data, BLOCK_ROW)

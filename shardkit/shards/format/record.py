@@ -12,14 +12,17 @@ import numpy as np
 
 from shardkit.errors import DamageError
 from shardkit.fields.kinds import Kind
+from shardkit.fields.legend import Legend
 from shardkit.fields.move import MovedRuns
+from shardkit.fields.pairs import Paired
 from shardkit.fields.rle import checked_runs
 from shardkit.images.view import View
 
-_OWN_MEMBER = (Kind.IMAGE, Kind.CLASS, Kind.MASK)
+_OWN_MEMBER = (Kind.IMAGE, Kind.CLASS, Kind.MASK, Kind.PAIR)
 _OBJECT_TYPES = {Kind.OBJECT_CLASS: np.int64, Kind.OBJECT_INT: np.int64, Kind.OBJECT_FLOAT: np.float32}
 _PLAIN = frozenset(kind for kind in Kind if not kind.geometric and kind not in _OBJECT_TYPES)
-_ARRAYS = (Kind.ARRAY, Kind.TENSOR)
+_PAIR_ENDINGS = (b".jpg", b".png", b".webp", b".npy")
+_ARRAYS = (Kind.ARRAY, Kind.TENSOR, Kind.KEYPOINTS)
 _name_and_size = struct.Struct("32s92x11s").unpack_from  # of a tar header; our names fit in 32 bytes
 _TAR_BLOCK = 512
 TRAILER = bytes(2 * _TAR_BLOCK)
@@ -61,8 +64,14 @@ def text_field(fields: Mapping[str, Kind]) -> str | None:
     return next((name for name in ("text", "caption") if fields.get(name) is Kind.TEXT), None)
 
 
+def pair_members(fields: Mapping[str, Kind]) -> dict[str, str]:
+    """What the extensions of each pair's members start with. A field's own name might not fit in a tar header."""
+    names = sorted(name for name, kind in fields.items() if kind is Kind.PAIR)
+    return {name: f"pair{number}" for number, name in enumerate(names)}
+
+
 def to_members(fields: Mapping[str, Kind], values: Mapping[str, Any]) -> dict[str, bytes]:
-    """Every member but the image and its seek index, by extension. All samples get the same ones."""
+    """Every member but the images and their seek indexes, by extension. All samples get the same ones."""
     members = {}
     if "label" in fields:
         members["cls"] = b"%d" % values["label"]
@@ -126,6 +135,8 @@ def to_arrays(
                 runs = [checked_runs(counts, height, width) for counts in value or ()]
                 value = MovedRuns(runs, (height, width), [View.whole(height, width)])
                 value = value if as_runs else value.render()
+            elif kind is Kind.KEYPOINTS:
+                value = np.asarray(value, np.float32)
             elif kind is Kind.MASK:
                 value = np.asarray(value)
                 if value.shape != (height, width):
@@ -142,7 +153,12 @@ class NativeLayout:
     """The samples that `shardkit write` packs: plain USTAR members named KEY.EXTENSION, the image first."""
 
     fields: Mapping[str, Kind]
+    legend: Legend = Legend()  # noqa: RUF009
     upright = True
+
+    @functools.cached_property
+    def _pairs(self) -> dict[str, bytes]:
+        return {name: start.encode() for name, start in pair_members(self.fields).items()}
 
     @functools.cached_property
     def _packed(self) -> frozenset[str]:
@@ -160,6 +176,8 @@ class NativeLayout:
                 from PIL import Image
 
                 values["mask"] = np.array(Image.open(io.BytesIO(members[b"mask.png"]), formats=["PNG"]))
+            if self._pairs:
+                values |= {name: _pair(members, at) for name, at in self._pairs.items() if name in wanted}
             return Record(next(iter(members.values())), members.get(b"seek", b""), values)
         except (KeyError, StopIteration):
             raise DamageError("it lacks a field that the manifest lists") from None
@@ -177,7 +195,17 @@ class NativeLayout:
         for name in self._packed.intersection(wanted):
             if (array := values[name]) is not None and self.fields[name] in _ARRAYS:
                 values[name] = np.frombuffer(array["data"], array["dtype"]).reshape(array["shape"]).copy()
+                if self.fields[name] is Kind.KEYPOINTS and array["shape"][1:] != [
+                    len(self.legend.keypoint_names),
+                    3,
+                ]:
+                    raise ValueError(f"keypoints of shape {array['shape']}")
         return values
+
+
+def _pair(members: Mapping[bytes, memoryview], start: bytes) -> Paired:
+    image = next(members[start + ending] for ending in _PAIR_ENDINGS if start + ending in members)
+    return Paired(image, members.get(start + b".seek", b""))
 
 
 def _members(data: memoryview) -> dict[bytes, memoryview]:

@@ -40,6 +40,8 @@ class Assembly:
             self._add_label()
         if any(annotation.mask for annotation in self.annotations):
             self._add_mask()
+        for name in collected.options.paired:
+            self._add_pair(name)
         if any(map(_has_objects, self.annotations)):
             self._add_objects(keys)
         for key in keys:
@@ -57,6 +59,8 @@ class Assembly:
         roots = sorted({Path(matcher.path(f)) for f in folders}) if matcher.anywhere else [matcher.root]
         source = Source(collected.description, splits, self.fields, self.classes, roots, collected.notes)
         source.problems, source.absent = collected.problems, dict(self.absent)
+        source.keypoint_names, source.flip = collected.keypoint_names, collected.flip
+        source.category_ids = collected.category_ids
         return source
 
     def _is_annotated(self, split: str) -> bool:
@@ -86,6 +90,14 @@ class Assembly:
             values["mask"] = annotation.mask
         if bare := [annotation.image for annotation, _ in rows if not annotation.mask]:
             self.collected.note(f"No mask for {some(bare)}")
+
+    def _add_pair(self, name: str) -> None:
+        for annotation, values in self._declare(name, Kind.PAIR, lambda a: name in (a.pairs or ())):
+            if annotation.pairs and name in annotation.pairs:
+                values[name] = annotation.pairs[name]
+            else:
+                cause = f'{annotation.image} has no pair "{name}", and other images do. Give it one.'
+                self.collected.reject(annotation, cause)
 
     def _add_objects(self, image_keys: list[str]) -> None:
         rows = self._declare("boxes", Kind.BOXES, _has_objects)

@@ -49,7 +49,8 @@ def _unmoved_fields(source: Source) -> Iterator[str]:
     for name, kind in source.fields.items():
         named = kind in (*_FREE_FORM, Kind.TEXT) and _COORDINATES.search(name)
         if named or (kind in _FREE_FORM and any(map(_holds_coordinates, _some_values(source, name)))):
-            yield f'"{name}" is stored as it is: coordinates in it do not follow --resize, crops or flips'
+            fix = ". Pass --keypoints to move them" * (name == "keypoints")
+            yield f'"{name}" is stored as it is: coordinates in it do not follow --resize, crops or flips{fix}'
 
 
 def _some_values(source: Source, name: str) -> Iterator[Any]:

@@ -11,6 +11,7 @@ from shardkit.sources.files.text import Fault, fatal_in, parse_json, read_text, 
 from shardkit.sources.interpret.boxes import four_numbers, settle_unit, to_corners
 from shardkit.sources.interpret.keys import columns_of
 from shardkit.sources.interpret.masks import match_size, wrong_size
+from shardkit.sources.interpret.points import merge_skeletons
 from shardkit.sources.values.classes import class_name
 from shardkit.sources.values.dialect import LABELLING_TOOL
 from shardkit.sources.values.shapes import Rle, bounds, parse_shape
@@ -32,21 +33,26 @@ def _has_images(document: Any) -> bool:
 
 def read(collected: Collected, files: list[str]) -> None:
     collected.dialect = LABELLING_TOOL
-    chosen, captions = _choose(files)
+    chosen, captions = _choose(files, bool(collected.options.keypoints))
     used = [*chosen, *captions.values()]
     collected.description = f"COCO ({some(map(collected.matcher.relative, used), 4)})"
     if unread := [collected.matcher.relative(file) for file in files if file not in used]:
         collected.note(f"Not read: {some(unread)}. Pass one as --annotations to read it instead")
     categories: list[tuple[int | str, str]] = []
+    skeletons: dict[str, list[str]] = {}
     for file in chosen:
         reader = _CocoFile(collected, file)
         known = {name for _, name in categories}
         categories += [pair for pair in reader.names.items() if pair[1] not in known]
+        skeletons = reader.skeletons | skeletons
         if file in captions:
             reader.add_captions(captions[file])
         collected.annotations += filter(None, reader.images.values())
     settle_unit(collected)
+    if collected.options.keypoints:
+        merge_skeletons(collected, skeletons)
     if categories:
+        collected.category_ids = {name: key for key, name in reversed(categories)}
         collected.classes = [
             name for _, name in sorted(categories, key=lambda c: (isinstance(c[0], str), c[0]))
         ]
@@ -55,7 +61,7 @@ def read(collected: Collected, files: list[str]) -> None:
             annotation.extra["caption"] = next(iter(annotation.extra.setdefault("captions", [])), None)
 
 
-def _choose(files: list[str]) -> tuple[list[str], dict[str, str]]:
+def _choose(files: list[str], keypoints: bool) -> tuple[list[str], dict[str, str]]:
     """The files to read, and the file of captions that goes with each, if it has one."""
     chosen, captions = [], {}
     official: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
@@ -66,7 +72,11 @@ def _choose(files: list[str]) -> tuple[list[str], dict[str, str]]:
         else:
             chosen.append(file)
     for kinds in official.values():
-        best = min(kinds, key=_PREFERRED.index)
+        best = (
+            "person_keypoints"
+            if keypoints and "person_keypoints" in kinds
+            else min(kinds, key=_PREFERRED.index)
+        )
         if best != "image_info" or len(files) == 1:  # These only list images, some of them twice.
             chosen.append(kinds[best])
             if best != "captions" and "captions" in kinds:
@@ -109,6 +119,7 @@ class _CocoFile:
     def __init__(self, collected: Collected, file: str) -> None:
         self.collected, self.file, document = collected, file, _load(file)
         self.names: dict[int | str, str] = {}  # of the categories, by id
+        self.skeletons: dict[str, list[str]] = {}  # the names of each category's keypoints
         self.images: dict[int | str, Annotation | None] = {}  # by id; None for one that has a problem
         for category in document.get("categories") or ():
             self._add_category(category)
@@ -133,6 +144,8 @@ class _CocoFile:
         name = class_name(key if category.get("name") in (None, "") else category["name"])
         if (first := self.names.setdefault(key, name)) != name:
             raise ShardkitError(f"{self.file}: {first} and {name} share the category id {key}. Change one.")
+        if isinstance(points := category.get("keypoints"), list):
+            self.skeletons[name] = list(map(str, points))
 
     def _add_image(self, number: int, image: Any) -> None:
         try:

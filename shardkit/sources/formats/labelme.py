@@ -14,6 +14,7 @@ from shardkit.sources.collected import Annotation, Collected, stated_size
 from shardkit.sources.files.listing import opened
 from shardkit.sources.files.naming import folder_of, name_of, stem_of
 from shardkit.sources.files.text import Fault, parse_json, read_text, shown
+from shardkit.sources.interpret.points import Point, attach_points
 from shardkit.sources.values.classes import class_name
 from shardkit.sources.values.dialect import LABELLING_TOOL
 from shardkit.sources.values.shapes import Bitmap, Polygon, bounds, parse_polygon
@@ -36,6 +37,7 @@ def read(collected: Collected, files: list[str]) -> None:
     collected.dialect = LABELLING_TOOL
     flags: list[dict[str, Any]] = []
     kinds: set[str] = set()
+    drawn: list[tuple[Annotation, list[Point]]] = []
     for file in files:
         with collected.reading(file):
             if not _has_shapes(record := parse_json(read_text(file))):
@@ -43,9 +45,12 @@ def read(collected: Collected, files: list[str]) -> None:
                     'it has no list of "shapes", so it is not LabelMe. Move it away, or pass --format.'
                 )
             annotation = _annotation(collected, file, record)
-            kinds |= _add_shapes(collected, annotation, record["shapes"])
+            drawn.append((annotation, []))
+            kinds |= _add_shapes(collected, annotation, record["shapes"], drawn[-1][1])
             collected.annotations.append(annotation)
             flags.append(record["flags"] if isinstance(record.get("flags"), dict) else {})
+    if has_points := any(points for _, points in drawn):
+        attach_points(collected, drawn)
     _add_flags(collected, flags)
     annotations = collected.annotations
     if unmoved := sum(len(annotation.extra["other_shapes"]) for annotation in annotations):
@@ -57,7 +62,7 @@ def read(collected: Collected, files: list[str]) -> None:
             del annotation.extra["other_shapes"]
         if kinds <= {"rectangle"}:
             annotation.shapes = None
-        if not kinds:
+        if not kinds and not has_points:
             annotation.boxes = None
 
 
@@ -94,8 +99,13 @@ def _decoded(text: Any, key: str) -> bytes:
     raise Fault(f'"{key}" is not base64. Save the file again in LabelMe.')
 
 
-def _add_shapes(collected: Collected, annotation: Annotation, shapes: list[Any]) -> set[str]:
-    """Shapes that share a label and a group are one object. Returns the kinds that have an area."""
+def _add_shapes(
+    collected: Collected, annotation: Annotation, shapes: list[Any], keypoints: list[Point]
+) -> set[str]:
+    """Shapes that share a label and a group are one object. Returns the kinds that have an area.
+
+    With --keypoints, the points go into `keypoints`.
+    """
     kinds = set()
     others = annotation.extra["other_shapes"] = []
     objects: dict[Any, tuple[str, dict[str, Any], list[Polygon | Bitmap]]] = {}
@@ -105,6 +115,9 @@ def _add_shapes(collected: Collected, annotation: Annotation, shapes: list[Any])
                 raise Fault('it has no "label". Give it one.')
             label, points = class_name(shape["label"]), parse_polygon(shape.get("points"))
             kind = str(shape.get("shape_type") or "polygon").strip().lower()
+            if kind == "point" and len(points) == 2 and collected.options.keypoints:
+                keypoints.append(Point(label, shape.get("group_id"), *points))
+                continue
             if kind in _NO_AREA:
                 pairs = np.reshape(points, (-1, 2)).tolist()
                 others.append({"label": label, "shape_type": kind, "points": pairs})

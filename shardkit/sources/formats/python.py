@@ -106,14 +106,18 @@ class _Samples(Sequence[Sample]):
                     self._store(row)
 
     def _store(self, row: Row) -> None:
-        self.keys.update(["image"], row.geometry, (k for k, value in row.values.items() if value is not None))
+        self.keys.update(
+            ["image"], row.geometry, row.pairs, (k for k, value in row.values.items() if value is not None)
+        )
         if isinstance(row.image, str):
             folder = os.path.dirname(row.image)
             with contextlib.suppress(ValueError):  # Paths on two drives have no common folder.
                 self._root = os.path.commonpath([self._root or folder, folder])
         try:
-            image = row.image if isinstance(row.image, str) else self._spool.store(row.image)
-            self._spool.append(row._replace(image=image))
+            image, *pairs = (
+                x if isinstance(x, str) else self._spool.store(x) for x in (row.image, *row.pairs.values())
+            )
+            self._spool.append(row._replace(image=image, pairs=dict(zip(row.pairs, pairs))))
         except OSError as error:
             raise ShardkitError(
                 f"Cannot set the source aside for shuffling: {error.strerror}. Point TMPDIR at a disk "
@@ -142,7 +146,8 @@ class _Samples(Sequence[Sample]):
             return [self[at] for at in range(*index.indices(len(self)))]
         row = Row(*self._spool.row(self._good[index]))
         values, size = self._reader.values(row, self.absent), row.geometry.get("size")
-        image = row.image if isinstance(row.image, str) else FileRange(*row.image)
+        image, *pairs = (x if isinstance(x, str) else FileRange(*x) for x in (row.image, *row.pairs.values()))
+        values |= zip(row.pairs, pairs)
         filename = values.pop("filename", None)
         if filename is None and isinstance(image, str):
             filename = image.removeprefix(self._root).replace(os.sep, "/").lstrip("/")
@@ -166,6 +171,8 @@ def _as_dict(item: Any, reader: RowReader) -> dict[Any, Any]:
         return row
     if isinstance(target := item[1], Mapping):
         return {("image_" if key == image_key else key): value for key, value in target.items()} | row
+    if "target" in reader.options.paired.values():
+        return row | {"target": target}
     return row | {"mask" if _is_mask(target, item[0]) else reader.label_key: target}
 
 

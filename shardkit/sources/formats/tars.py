@@ -135,6 +135,13 @@ def read_tars(
             raise ShardkitError(
                 f"{catalog.name} differs from the other splits in classes or fields. Repack it alone."
             )
+        if names := catalog.legend.keypoint_names:
+            if result.keypoint_names and (result.keypoint_names, result.flip) != catalog.legend[:2]:
+                raise ShardkitError(
+                    f"{catalog.name} differs from the other splits in its keypoints. Repack it alone."
+                )
+            result.keypoint_names, result.flip = names, catalog.legend.flip
+        result.category_ids |= zip(catalog.classes, catalog.legend.category_ids)
     for name, catalog in catalogs.items():
         result.absent[name] = set(result.fields) - set(catalog.fields)
         result.splits[name] = samples = reader.samples(catalog, result.problems)
@@ -318,6 +325,7 @@ def _sample(part: Any, data: memoryview, place: Callable[[memoryview], FileRange
         if (mask := members.get(MASK)) is None:
             raise DamageError("it has no .mask.png member, as other samples do")
         values["mask"] = functools.partial(_mask, bytes(data[mask.offset : mask.offset + mask.size]))
+    values |= {name: place(values[name].image) for name, kind in fields.items() if kind is Kind.PAIR}
     return Sample(values.pop("filename"), place(record.image), values)
 
 

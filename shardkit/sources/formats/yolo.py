@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardkit.errors import ShardkitError, counted, some
+from shardkit.fields.legend import is_flip
 from shardkit.sources.collected import Annotation, Collected
 from shardkit.sources.files import naming
 from shardkit.sources.files.listing import ending, is_yaml
@@ -35,6 +36,8 @@ class Config(NamedTuple):
     splits: dict[str, list[str]]  # folders of images, or files that list them
     base: str  # the `path` key
     keypoints: int  # numbers for each object
+    points: int = 0  # that those numbers make
+    flip: Any = None  # `flip_idx`, as it is written
 
 
 def read_config(file: str) -> Config | None:
@@ -57,9 +60,8 @@ def read_config(file: str) -> Config | None:
             raise Fault("kpt_shape is not two whole numbers. Write it as [17, 3].")
         base = document.get("path")
         classes = numbered_names(listed) if listed else {}
-        return Config(
-            file, classes, splits, base if isinstance(base, str) else "", int(shape[0]) * int(shape[1])
-        )
+        base, (points, each) = base if isinstance(base, str) else "", map(int, shape)
+        return Config(file, classes, splits, base, points * each, points, document.get("flip_idx"))
 
 
 def is_label_file(path: str) -> bool:
@@ -97,6 +99,8 @@ def read(collected: Collected, files: list[str]) -> None:
     elif not are_numbers(wanted):
         collected.classes, classes, origin = wanted, dict(enumerate(wanted)), "--classes"
     keypoints = (config and config.keypoints) or _undeclared_keypoints(collected, files, bool(config or tag))
+    if config and config.points and collected.options.keypoints:
+        _describe_keypoints(collected, config)
     for file in files:
         with collected.reading(file):
             annotation = Annotation(matcher.find_beside(file), file, relative=True)
@@ -159,6 +163,17 @@ def _find_config(collected: Collected, tag: str, other_tags: set[str]) -> Config
         if configs:
             return configs[0]
     return None
+
+
+def _describe_keypoints(collected: Collected, config: Config) -> None:
+    collected.keypoint_names = tuple(map(str, range(config.points)))
+    if config.flip:
+        listed = config.flip if isinstance(config.flip, list) else ()
+        collected.flip = tuple(int(number) if str(number).isdecimal() else -1 for number in listed)
+        if not is_flip(collected.flip, config.points):
+            raise ShardkitError(
+                f"{config.file}: flip_idx must list each number from 0 to {config.points - 1} once. Fix it."
+            )
 
 
 def _undeclared_keypoints(collected: Collected, files: list[str], declared: bool) -> int:

@@ -37,6 +37,7 @@ class Row(NamedTuple):
     image: Any  # a path, the encoded bytes, or where those lie in the spool
     geometry: dict[str, Any]  # "boxes", "masks" and "mask" where the item has them, and the "size" they state
     values: dict[str, Any]  # every other key
+    pairs: dict[str, Any]  # further images by name, each held as `image` is
 
 
 class RowReader:
@@ -68,7 +69,11 @@ class RowReader:
                 f"it has no {stated or 'image'!r}, only {', '.join(map(repr, item)) or 'nothing'}. "
                 "Name the key that holds the image with image_column"
             )
-        row = Row(position, arrays.image_of(item.pop(key), self._changes), {}, {})
+        row = Row(position, arrays.image_of(item.pop(key), self._changes), {}, {}, {})
+        for name, where in self.options.paired.items():
+            if item.get(where) is None:
+                raise Fault(f'it has no {where!r} for its pair "{name}". Give it one')
+            row.pairs[name] = arrays.image_of(item.pop(where), self._changes)
         if self.options.multi_label:
             item[MULTI_HOT] = pop_labels(item, self.options.label_column)
         self._take_boxes(item, row.geometry)
@@ -169,9 +174,10 @@ class RowReader:
                 "Boxes are read as pixels, but look like fractions: multiply by the image's size"
             )
         self.kinds |= {name: RESERVED[name] for name in _GEOMETRY if name in self._geometry}
+        self.kinds |= dict.fromkeys(self.options.paired, Kind.PAIR)
         for key in columns:
             kind = self._kind_of(key)
-            others = {*columns, *self._fields} - {key}
+            others = {*columns, *self._fields} - {key} | self.options.paired.keys()
             name = "label" if kind is Kind.CLASS else field_name(key, key, others, self.notes, kind)
             self._fields[name], self.kinds[name] = Field(key, kind, PYTHON, types.get(key) == "float?"), kind
         if label_column and "label" not in self.kinds and not self.options.multi_label:

@@ -34,11 +34,11 @@ def refuse_twins(listing: Listing) -> None:
     tried = listing.images[:: len(listing.images) // _IMAGES_TO_TRY + 1]
     lowered, found = [name_of(path).lower() for path in listing.images], []
     for image, stranger in zip(tried, tried[1:] + tried[:1]):
-        core, split = _core(image), split_of_folder(folder_of(image))
+        core, split = core_name(image), split_of_folder(folder_of(image))
         whole = re.compile(rf"(?<!\d){re.escape(core)}(?!\d)")  # far faster than taking every name's core
         named = [path for path, low in zip(listing.images, lowered) if core in low and whole.search(low)]
         named = [
-            p for p in named if p != image and _core(p) == core and split_of_folder(folder_of(p)) == split
+            p for p in named if p != image and core_name(p) == core and split_of_folder(folder_of(p)) == split
         ]
         depths = {path: len(common_folder(map(folder_of, (image, path)))) for path in named}
         deepest = max(depths.values(), default=0)
@@ -47,12 +47,13 @@ def refuse_twins(listing: Listing) -> None:
     if 2 * len(found) > len(tried):
         raise ShardkitError(
             f"in {listing.root}, {' and '.join(found[0])} look like an image and its mask, or the halves of a "
-            "pair. For masks, pass --masks with their folder. To write one half, give its folder as the source. "
+            "pair. For masks, pass --masks with their folder, and for a pair, --pair NAME=FOLDER. To write "
+            "one half, give its folder as the source. "
             "If every image is a sample, pass --format folders or --format flat."
         )
 
 
-def _core(path: str) -> str:
+def core_name(path: str) -> str:
     """A name without the words that say which half it is."""
     return max(_ROLE.split(stem_of(path).lower()), key=lambda part: len(part.strip("_-. "))).strip("_-. ")
 
