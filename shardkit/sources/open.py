@@ -28,7 +28,7 @@ from shardkit.sources.formats.yolo import read_config
 from shardkit.sources.interpret.class_folders import add_class_folders
 from shardkit.sources.interpret.masks import attach_mask_files, check_mask_files, separate_masks
 from shardkit.sources.interpret.multi_label import with_vectors
-from shardkit.sources.interpret.pairs import attach_pairs, name_pairs, separate_pairs
+from shardkit.sources.interpret.pairs import attach_pairs, separate_pairs
 from shardkit.sources.options import BOX_FORMATS, FRAMES, SourceOptions
 from shardkit.sources.sample import Source
 from shardkit.sources.values.classes import given_classes
@@ -59,7 +59,7 @@ def open_source(source: Any, options: SourceOptions, scratch: Path, dest: str) -
             _refuse_options(options, _FOR_TARS, "tars")
         _refuse_overlap([source] if is_path else source, dest)
         found = read_tars(source, options, scratch, lambda top: _read_files(_locate(top, options, scratch)))
-        return _finish(name_pairs(found, options.paired), options)
+        return _finish(found, options)
     if not is_path and not is_data_frame(source):
         _refuse_options(options, _FOR_PYTHON, "a Python source")
         return _finish(read_python(source, options, scratch), options)

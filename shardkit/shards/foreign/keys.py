@@ -18,6 +18,7 @@ MOST_FIELDS = 256
 INPUTS = ("image", "img", "input", "in", "source", "src", "lr", "lq", "noisy", "rgb", "left", "before")
 _TARGETS = ("target", "output", "gt", "hr", "hq", "clean", "right", "after", "depth", "mask", "seg", "label")
 KNOWN_ROLES = frozenset(INPUTS + _TARGETS)
+_CLASS_MAP = re.compile("mask|seg|label|annot|semantic|instance")
 _WORD = re.compile(r"(?!v\d+$)[a-z_][\w.-]*")  # as opposed to a number, a version or a piece of a phrase
 
 
@@ -43,6 +44,16 @@ def is_word(text: str) -> bool:
     return bool(_WORD.fullmatch(text))
 
 
+def is_named(extension: str, stated: Container[str]) -> bool:
+    """Whether the user has named this member, by its extension or its role."""
+    return extension in stated or (role(extension) or extension) in stated
+
+
+def may_pair(extension: str) -> bool:
+    """Whether a further member is an image to resample. Class ids are not: blending them would make new ones."""
+    return ending(extension) in (*IMAGES, "npy") and not _CLASS_MAP.search(role(extension))
+
+
 def image_among(extensions: Collection[str], arrays: Container[str] = ()) -> str | None:
     """The extension of a sample's image. `arrays` are the .npy members that could serve, if no file does."""
     if plain := next((extension for extension in IMAGES if extension in extensions), None):
@@ -59,17 +70,22 @@ def _rank(extension: str) -> tuple[int, str]:
     return place if name else -1, extension
 
 
-def split_names(names: Sequence[str]) -> list[tuple[str, str]]:
-    """The key and extension of each of a tar's members. A key keeps its dots where the names show that."""
+def split_names(names: Sequence[str], stated: Collection[str] = ()) -> list[tuple[str, str]]:
+    """The key and extension of each of a tar's members. A key keeps its dots where the names show that.
+
+    `stated` are roles or extensions that the user has named.
+    """
     splits = [split_name(name) or (name, "") for name in names]
     if not any(map(role, {extension for _, extension in splits})):
         return splits
     groups: dict[str, list[int]] = defaultdict(list)
     for at, (key, _) in enumerate(splits):
         groups[key].append(at)
-    roles = _roles(splits, len(groups))
+    roles = _roles(splits, len(groups)).union(stated, map(role, stated))
     for key, places in groups.items():
         extensions = [splits[at][1] for at in places]
+        if any(role(extension) and is_named(extension, stated) for extension in extensions):
+            continue
         tails = _key_tails(key, extensions, roles, alone=len(groups) == 1)
         for at, extension, tail in zip(places, extensions, tails):
             if tail:  # Dots are counted, since the key keeps its case and the extension has lost it.

@@ -13,10 +13,21 @@ from typing import Any, NamedTuple
 import msgpack
 from numpy.typing import NDArray
 
-from shardkit.errors import DamageError
+from shardkit.errors import DamageError, OptionError, some
 from shardkit.fields.kinds import Kind, free_name
+from shardkit.fields.pairs import Paired
 from shardkit.nested import MAX_DEPTH, is_too_deep
-from shardkit.shards.foreign.keys import IMAGES, MASK, ending, image_among, split_name, split_sample
+from shardkit.shards.foreign.keys import (
+    IMAGES,
+    MASK,
+    ending,
+    image_among,
+    is_named,
+    may_pair,
+    role,
+    split_name,
+    split_sample,
+)
 from shardkit.shards.foreign.tar import Member, Read, members_in
 from shardkit.shards.format.record import Record
 
@@ -43,7 +54,7 @@ class ExtensionStats(NamedTuple):
     """What a scan saw of the members with one extension."""
 
     members: int = 0
-    regular: bool = True  # all are whole numbers, one-channel PNGs or arrays of pixels, by the extension
+    regular: bool = True  # all are what the extension suggests: whole numbers, class maps, or plain pixels
     low: int = 0  # the range of the whole numbers
     high: int = 0
 
@@ -91,6 +102,8 @@ def glance(member: Member, read: Read, label_key: str) -> tuple[ExtensionStats, 
     last = ending(name)
     if name.endswith(f".{MASK}"):
         return ExtensionStats(1, is_class_map(read(member.offset, min(member.size, 26)))), None
+    if last == "png":  # Byte 25 is the colour type, and a palette's indices may be class ids.
+        return ExtensionStats(1, read(member.offset, min(member.size, 26))[25:] != b"\3"), None
     if last == "npy":
         from shardkit.images.codecs import holds_pixels
 
@@ -163,7 +176,9 @@ class ForeignLayout:
             if name not in wanted:
                 continue
             kind, extension = self.fields[name], next((x for x in extensions if x in members), extensions[0])
-            if extension in members or kind in (Kind.CLASS, Kind.INT, Kind.MASK):
+            if kind is Kind.PAIR:
+                values[name] = Paired(_as_stored(extension, body(extension)))
+            elif extension in members or kind in (Kind.CLASS, Kind.INT, Kind.MASK):
                 values[name] = decoded(extension, kind, body(extension))
             else:
                 values[name] = None
@@ -186,11 +201,13 @@ class ForeignLayout:
 
 def infer_layout(contents: Contents, samples: int, choices: Choices) -> tuple[ForeignLayout, list[str]]:
     """The layout and classes of tars with these members. Where they name no classes, numbers stand in."""
-    extensions = contents.extensions
+    extensions, pairs = contents.extensions, _pairs(contents, samples, choices)
     names, fields, classes = {}, {"image": Kind.IMAGE, "filename": Kind.TEXT}, []
     for extension, stats in sorted(extensions.items()):
         name, kind = extension, kind_of(extension, stats, samples)
-        if extension == "cls" and stats.regular and stats.low >= -1 and stats.high < _MOST_CLASSES:
+        if extension in pairs:
+            name, kind = pairs[extension], Kind.PAIR
+        elif extension == "cls" and stats.regular and stats.low >= -1 and stats.high < _MOST_CLASSES:
             name, kind = "label", Kind.CLASS
             classes = [str(number) for number in range(stats.high + 1)]
         elif extension == MASK and stats.regular and stats.members == samples:
@@ -198,7 +215,7 @@ def infer_layout(contents: Contents, samples: int, choices: Choices) -> tuple[Fo
         elif extension == "txt" or (extension == "txt.gz" and "txt" not in extensions):
             name = "text"
         else:
-            name = free_name(name, fields)
+            name = free_name(name, {*fields, *pairs.values()})
             name += "_" * (name == "text" and ("txt" in extensions or "txt.gz" in extensions))
         names[extension], fields[name] = name, kind
     labels, label_key, numbers = list(contents.labels or ()), "", {}
@@ -207,6 +224,29 @@ def infer_layout(contents: Contents, samples: int, choices: Choices) -> tuple[Fo
         classes = sorted(labels) if types == {str} else [str(number) for number in range(max(labels) + 1)]
         numbers = {name: number for number, name in enumerate(classes)} if types == {str} else {}
     return ForeignLayout(names, fields, contents.images, label_key, numbers), classes
+
+
+def _pairs(contents: Contents, samples: int, choices: Choices) -> dict[str, str]:
+    """The field of each extension that holds a pair: those that the user names, and those in every sample."""
+    extensions, names = contents.extensions, dict[str, str]()
+    images = [extension for extension in extensions if ending(extension) in (*IMAGES, "npy")]
+    for name, member in choices.pairs:
+        if not (found := [x for x in images if is_named(x, (member,)) and x not in names]):
+            raise OptionError(
+                f"--pair {name}={member}: the samples' further images are {some(images) or 'none'}."
+            )
+        if name == "text" and not extensions.keys().isdisjoint(("txt", "txt.gz")):
+            raise OptionError("--pair: the .txt members are the field text. Choose another name.")
+        names |= dict.fromkeys(found, name)
+    by_role = defaultdict(list)
+    for extension in contents.pairs:
+        if extension in extensions and extension not in names:
+            by_role[role(extension) or extension].append(extension)
+    for own, found in by_role.items():
+        plain = all(may_pair(x) and extensions[x].regular for x in found)
+        if plain and sum(extensions[x].members for x in found) == samples:
+            names |= dict.fromkeys(found, free_name(own, {"text", "keypoints", *names.values()}))
+    return names
 
 
 def decode_mask(png: bytes) -> NDArray[Any]:

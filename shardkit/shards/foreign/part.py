@@ -29,7 +29,7 @@ class ForeignPart:
         self.counts = np.concatenate([index.blocks["count"] for index in indexes]).astype(np.int64)
         if not len(self.counts):
             raise ShardkitError(f"There are no samples in {self.name}. A sample is a member such as KEY.jpg.")
-        self.contents = Contents.joined([index.contents for index in indexes])
+        self.contents = Contents.joined([index.contents for index in indexes if index.samples])
         layout, self.classes = infer_layout(self.contents, int(self.counts.sum()), choices or Choices())
         self.layout: Layout = layout
         self.fields: Mapping[str, Kind] = layout.fields
@@ -61,6 +61,12 @@ class ForeignPart:
             yield (
                 f"Each key has several images. KEY.{image} is taken for `image`: to choose another, repack with "
                 "`shardkit write --image-column`, or with --format flat if each is a sample of its own"
+            )
+        if unmoved := [f".{x}" for x in contents.pairs if self.fields.get(x) is Kind.ARRAY]:
+            yield (
+                f"The members {some(unmoved)} may hold class ids or are not in every sample, so they are tensors "
+                "that do not move with the image. A member KEY.mask.png does, and so does one that "
+                "`shardkit write --pair` names"
             )
         endings = {*contents.extensions, *contents.images}
         if rare := [

@@ -13,6 +13,7 @@ from shardkit.shards.foreign.keys import (
     MOST_FIELDS,
     ending,
     image_among,
+    is_named,
     role,
     split_name,
     split_names,
@@ -64,6 +65,7 @@ class _Scanner:
     def __init__(self, folder: Folder, name: str, size: int, choices: Choices) -> None:
         self._folder, self._name, self._size, self._choices = folder, name, size, choices
         self._read_buffer, self._read_buffer_start = memoryview(b""), 0
+        self._paired = {member for _, member in choices.pairs}
         self._keep = 0  # where the sample being read starts
         self._checksums: dict[tuple[int, int], int] = {}  # by offset and length
 
@@ -105,8 +107,7 @@ class _Scanner:
 
     def _grouped(self, seen: list[_Seen]) -> list[_Sample]:
         names = [one.member.name for one in seen]
-        # A user who names the image's role has said that the dots are no part of the keys.
-        splits = [split_name(n) or (n, "") for n in names] if self._choices.image else split_names(names)
+        splits = split_names(names, {self._choices.image, *self._paired} - {""})
         samples: list[_Sample] = []
         shapes: dict[str, _Sample] = {}  # Joined tars may use a key again, for a sample of the same shape.
         for key, neighbours in itertools.groupby(zip(splits, seen), lambda pair: pair[0][0]):
@@ -123,8 +124,9 @@ class _Scanner:
 
     def _image(self, sample: _Sample) -> str | None:
         if wanted := self._choices.image:
-            return next((extension for extension in sample if wanted in (extension, role(extension))), None)
-        return image_among(sample, {x for x in sample if ending(x) == "npy" and sample[x].stats.regular})
+            return next((extension for extension in sample if is_named(extension, (wanted,))), None)
+        unpaired = [x for x in sample if not is_named(x, self._paired)] if self._paired else sample
+        return image_among(unpaired, {x for x in sample if ending(x) == "npy" and sample[x].stats.regular})
 
     def _no_images(self, first: _Sample) -> str:
         name = next(iter(first.values())).member.name

@@ -33,6 +33,7 @@ from shardkit.shards.locate import (
 )
 from shardkit.sources.files.archives import gathered, on_disk, uncompressed, unpack_into, unwrapped
 from shardkit.sources.files.naming import family, split_of_file
+from shardkit.sources.interpret.pairs import name_pairs
 from shardkit.sources.options import SourceOptions
 from shardkit.sources.sample import FileRange, Problem, Sample, Source
 from shardkit.storage.folder import Folder
@@ -89,9 +90,9 @@ def read_tars(
             f"{error.finding}. A source in an object store must be tars or a shardkit "
             "dataset: copy other files to a disk first."
         ) from None
-    choices = Choices(
-        (options.image_column or "").lower().lstrip("."), options.label_column or Choices().label
-    )
+    native = all(not tars for _, tars in locations.values())
+    pairs = tuple((name, _extension(member)) for name, member in options.paired.items() if not native)
+    choices = Choices(_extension(options.image_column or ""), options.label_column or Choices().label, pairs)
     reader = _Reader(scratch, choices)
     if options.format:
         return reader.as_folder(locations, read_folder)
@@ -111,7 +112,6 @@ def read_tars(
     opened = {name: reader.open(*found) for name, found in locations.items()}
     if not (catalogs := {name: catalog for name, catalog in opened.items() if catalog}):
         raise ShardkitError(": ".join(reader.problems[0]))
-    native = all(not tars for _, tars in locations.values())
     parts = [part for catalog in catalogs.values() for part in catalog.parts]
     if any(map(_has_class_folders, parts)) and all(isinstance(part, ForeignPart) for part in parts):
         return reader.as_folder(locations, read_folder)
@@ -150,7 +150,11 @@ def read_tars(
     if "label" in result.fields and all("label" in absent for absent in result.absent.values()):
         del result.fields["label"]
         result.classes = []
-    return result
+    return name_pairs(result, options.paired) if native else result
+
+
+def _extension(member: str) -> str:
+    return member.lower().lstrip(".")
 
 
 def _has_class_folders(part: Any) -> bool:

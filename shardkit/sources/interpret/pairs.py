@@ -58,7 +58,7 @@ def attach_pairs(collected: Collected, folders: dict[str, list[str]]) -> None:
 
 
 def name_pairs(source: Source, wanted: dict[str, str]) -> Source:
-    """Tars show their pairs by themselves, so there the option only gives each member its name."""
+    """A dataset that shardkit wrote has its pairs already, so there the option only renames them."""
     if not (wanted := {name: at for name, at in wanted.items() if source.fields.get(name) is not Kind.PAIR}):
         return source
     found, names = [name for name, kind in source.fields.items() if kind is Kind.PAIR], {}

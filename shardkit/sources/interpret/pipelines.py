@@ -18,7 +18,9 @@ from shardkit.shards.foreign.keys import (
     MASK,
     ending,
     image_among,
+    is_named,
     is_word,
+    may_pair,
     role,
     split_names,
 )
@@ -79,15 +81,26 @@ def _samples(item: Mapping[Any, Any]) -> Mapping[str, dict[str, Any]]:
 def _row(key: str, members: dict[str, Any], reader: RowReader) -> dict[str, Any]:
     options = reader.options
     if wanted := options.image_column:
-        image = next((name for name in members if wanted in (name, role(name))), None)
+        image = next((name for name in members if is_named(name, (wanted,))), None)
     else:
-        image = image_among(members, [name for name in members if ending(name) == "npy"])
+        unpaired = [name for name in members if not is_named(name, options.paired.values())]
+        image = image_among(unpaired, [name for name in members if ending(name) == "npy"])
     if image is None:
         raise Fault(f"there is no image, only {some(members, 8)}. Name its member with image_column")
-    pixels = members.pop(image)
-    if ending(image) == "npy" and isinstance(pixels, bytes):
-        pixels = decoded(image, Kind.ARRAY, pixels)
-    row = {wanted or "image": pixels, "filename": f"{key}.{image}"}
+    row = {wanted or "image": _image(image, members.pop(image)), "filename": f"{key}.{image}"}
+    if role(image) and not reader.rows:  # The first sample's further images are the pairs.
+        own = [role(x) for x in members if role(x) and _is_pair(x, members[x], image)]
+        unnamed = [
+            name
+            for name in own
+            if not any(is_named(x, options.paired.values()) for x in members if role(x) == name)
+        ]
+        reader.options = options._replace(
+            pairs={free_name(name, ("text",)): name for name in unnamed} | options.paired
+        )
+    for where in reader.options.paired.values():
+        for extension in [x for x in members if is_named(x, (where,)) and ending(x) in (*IMAGES, "npy")][:1]:
+            row[where] = _image(extension, members.pop(extension))
     members.pop("seek", None)
     if not isinstance(members.get(MASK, b""), bytes) and _DECODED_MASKS not in reader.notes:
         reader.notes.append(_DECODED_MASKS)
@@ -101,6 +114,21 @@ def _row(key: str, members: dict[str, Any], reader: RowReader) -> dict[str, Any]
     if type(label := row.get(reader.label_key)) is int and label == -1:
         del row[reader.label_key]
     return row
+
+
+def _image(extension: str, value: Any) -> Any:
+    return (
+        decoded(extension, Kind.ARRAY, value)
+        if ending(extension) == "npy" and isinstance(value, bytes)
+        else value
+    )
+
+
+def _is_pair(extension: str, value: Any, image: str) -> bool:
+    if ending(extension) == "npy":
+        return may_pair(extension) and ending(image) == "npy" and _image(extension, value).dtype == np.uint8
+    has_palette = isinstance(value, bytes) and value[:4] == b"\x89PNG" and value[25:26] == b"\3"
+    return may_pair(extension) and not has_palette
 
 
 def _field(extension: str, value: Any, members: Mapping[str, Any]) -> tuple[str, Kind | None, Any]:

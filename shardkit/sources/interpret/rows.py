@@ -58,7 +58,7 @@ class RowReader:
         self._object_keys: set[str] = set()  # the keys under which objects were found
         self._changes: Counter[str] = Counter()
         self._fractions = 0  # how many more boxes look like fractions than like pixels
-        self._rows = self._rows_with_boxes = 0
+        self.rows = self._rows_with_boxes = 0
 
     def read(self, position: int, item: dict[Any, Any]) -> Row:
         """Raises `Fault` for a bad item, which then has no say in the fields."""
@@ -82,7 +82,7 @@ class RowReader:
         if "boxes" not in row.geometry:
             self._take_objects(row.values, row.geometry)
         boxes = len(row.geometry.get("boxes", ()))
-        self._rows += 1
+        self.rows += 1
         self._rows_with_boxes += bool(boxes)
         self._geometry.update(row.geometry.keys() & _GEOMETRY)
         for name, value in row.values.items():
@@ -204,7 +204,7 @@ class RowReader:
             return Kind.CLASS
         if key == "labels" and "boxes" in self._geometry and seen.types <= {list, np.ndarray}:
             return Kind.OBJECT_CLASS
-        return seen.kind(self._rows, 0 if key in keys.WHOLE_IMAGE_KEYS_IN_PYTHON else self._rows_with_boxes)
+        return seen.kind(self.rows, 0 if key in keys.WHOLE_IMAGE_KEYS_IN_PYTHON else self._rows_with_boxes)
 
     def lacking(self, present: Container[str]) -> set[str]:
         """The fields that a split goes without, given the keys under which it has any value."""

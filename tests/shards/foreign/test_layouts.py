@@ -9,8 +9,10 @@ import struct
 import msgpack
 import numpy as np
 import pytest
+import torch
 import webdataset
 from PIL import Image
+from torchvision.transforms import v2
 
 import shardkit as sk
 from shardkit.errors import ShardkitWarning
@@ -180,3 +182,60 @@ def test_write_and_the_loader_have_one_limit_on_nesting(tmp_path, extension):
 def test_a_gzip_of_many_pieces_is_read_whole(tmp_path):
     tar = pack(tmp_path / "a.tar", [("0.jpg", picture(0)), ("0.txt.gz", gzip.compress(b"ab") * 5000)])
     assert sk.Dataset(tar)[0]["text"] == "ab" * 5000
+
+
+def with_roles(tmp_path, roles=("input", "target")):
+    """Each key's two images hold the same pixels, and the second is a PNG, a BMP or a WebP."""
+    members = []
+    for n, (key, form) in enumerate((("a", "PNG"), ("St. louis", "BMP"), ("c", "WEBP"))):
+        members += [(f"{key}.{roles[1]}.{form.lower()}", picture(n, form, lossless=True))]
+        members += [(f"{key}.{roles[0]}.png", picture(n, "PNG")), (f"{key}.cls", b"%d" % n)]
+    return pack(tmp_path / "a.tar", members)
+
+
+def test_a_keys_further_image_gets_the_crop_of_its_first(tmp_path):
+    tar = with_roles(tmp_path)
+    found = loaded(tar)
+    assert list(found) == ["a.input.png", "St. louis.input.png", "c.input.png"]
+    assert np.array_equal(
+        found["c.input.png"]["target_"].permute(1, 2, 0), Image.open(io.BytesIO(picture(2, "PNG")))
+    )
+    crop = v2.Compose([v2.RandomResizedCrop(16), v2.RandomHorizontalFlip()])
+    for data in (tar, tmp_path / "repacked"):
+        (batch,) = sk.WebLoader(data, 3, transform=crop, num_workers=0)
+        assert batch["image"].shape == (3, 3, 16, 16) and torch.equal(batch["image"], batch["target_"])
+
+
+def test_the_image_and_the_pairs_can_be_named(tmp_path):
+    tar = with_roles(tmp_path, ("small", "large"))
+    with pytest.warns(ShardkitWarning, match=r"KEY\.large\.\w+ is taken.*--image-column"):
+        sk.Dataset(tar)
+    sk.write(tar, tmp_path / "out", pairs={"sharp": "large"})
+    sample = by_name(tmp_path / "out")["a.small.png"]
+    assert torch.equal(sample["sharp"], sample["image"])
+    with pytest.raises(sk.ShardkitError, match="--pair x=other"):
+        sk.write(tar, tmp_path / "none", pairs={"x": "other"})
+
+
+def test_an_image_beside_the_plain_one_is_a_tensor_until_it_is_named(tmp_path):
+    depth = np.arange(24 * 32, dtype=np.uint16).reshape(24, 32) * 50
+    Image.fromarray(depth).save(png := io.BytesIO(), "PNG")
+    tar = pack(tmp_path / "a.tar", [("0.jpg", picture(0)), ("0.depth.png", png.getvalue())])
+    assert sk.Dataset(tar).fields["depth.png"] == "array"
+    assert sk.write(tar, tmp_path / "out", pairs={"depth": "depth.png"}).fields["depth"] == "pair"
+    assert np.array_equal(sk.Dataset(tmp_path / "out")[0]["depth"], depth)
+
+
+def test_class_ids_are_never_blended_as_a_pair(tmp_path):
+    ids = Image.fromarray(np.full((24, 32), 7, np.uint8))
+    ids.putpalette(bytes(reversed(range(256))) * 3)
+    ids.save(png := io.BytesIO(), "PNG")
+    tar = pack(tmp_path / "a.tar", [("0.input.jpg", picture(0)), ("0.target.png", png.getvalue())])
+    with pytest.warns(ShardkitWarning, match="do not move"):
+        assert sk.Dataset(tar)[0]["target.png"].unique().tolist() == [7]
+
+
+def test_a_pipeline_has_the_pairs_of_its_tar(tmp_path):
+    tar = with_roles(tmp_path)
+    sk.write(webdataset.WebDataset(str(tar), shardshuffle=False), tmp_path / "out")
+    assert_same(by_name(tmp_path / "out"), by_name(tar))
