@@ -26,7 +26,7 @@ _MARK = "shardkit show"
 Colour = tuple[int, int, int]
 
 
-def draw_tile(sample: Mapping[str, Any], classes: Sequence[str]) -> Image.Image:
+def draw_tile(sample: Mapping[str, Any], classes: Sequence[str], has_keypoints: bool = False) -> Image.Image:
     """One sample, as a row of a batch holds it, with a caption of two lines under it."""
     image = Image.fromarray(np.ascontiguousarray(np.asarray(sample["image"]).transpose(1, 2, 0)))
     scale = SIDE / max(image.size)
@@ -45,6 +45,9 @@ def draw_tile(sample: Mapping[str, Any], classes: Sequence[str]) -> Image.Image:
     picture = Image.fromarray(pixels)
     names = [_class_name(label, classes) for label in labels or ()]
     _draw_boxes(picture, boxes * ((width / image.width, height / image.height) * 2), colours, names)
+    if has_keypoints:
+        points = np.add(np.asarray(sample["keypoints"]), (0.5, 0.5, 0))  # the middle of each pixel
+        _draw_keypoints(picture, points * (width / image.width, height / image.height, 1))
     tile = Image.new("RGB", (SIDE, SIDE + _CAPTION), _PAPER)
     tile.paste(picture, ((SIDE - width) // 2, SIDE - height))
     draw = ImageDraw.Draw(tile)
@@ -54,8 +57,19 @@ def draw_tile(sample: Mapping[str, Any], classes: Sequence[str]) -> Image.Image:
     return tile
 
 
-def draw_sheet(tiles: Sequence[Image.Image]) -> Image.Image:
-    columns = max(1, math.ceil(math.sqrt(len(tiles))))
+def draw_pair(name: str, pair: Any) -> Image.Image:
+    """A tile of its own. 16-bit grey is stretched from its least value to its greatest."""
+    pixels, caption = np.asarray(pair), {"pair": name}
+    if pixels.ndim == 2:
+        low, high = int(pixels.min()), int(pixels.max())
+        pixels = np.stack([(pixels - low) * 255 // max(high - low, 1)] * 3).astype(np.uint8)
+        caption["values"] = f"{low} to {high}"
+    return draw_tile({"image": pixels, **caption}, ())
+
+
+def draw_sheet(tiles: Sequence[Image.Image], together: int = 1) -> Image.Image:
+    """Each `together` tiles stay in one row."""
+    columns = together * max(1, math.ceil(math.sqrt(len(tiles)) / together))
     across, down = SIDE + _GAP, SIDE + _CAPTION + _GAP
     sheet = Image.new("RGB", (columns * across + _GAP, math.ceil(len(tiles) / columns) * down + _GAP), _PAPER)
     for number, tile in enumerate(tiles):
@@ -103,6 +117,15 @@ def _draw_boxes(
         left, top = max(0, min(left, picture.width - length)), max(0, top - 13)
         draw.rectangle((left, top, left + length, top + 13), fill=colour)
         draw.text((left + 2, top), text, (0, 0, 0), _font(11))
+
+
+def _draw_keypoints(picture: Image.Image, objects: NDArray[np.float64]) -> None:
+    """Each place in the list has its colour, so that a swap of left and right shows."""
+    draw = ImageDraw.Draw(picture)
+    for points in objects.tolist():
+        for number, (x, y, visibility) in enumerate(points):
+            if visibility:
+                draw.ellipse((x - 3, y - 3, x + 3, y + 3), fill=_colour(number), outline=_PAPER)
 
 
 def _caption(sample: Mapping[str, Any], classes: Sequence[str]) -> str:

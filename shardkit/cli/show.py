@@ -1,4 +1,4 @@
-"""Draw a contact sheet of samples with their labels, boxes and masks."""
+"""Draw a contact sheet of samples with their labels, annotations and pairs."""
 
 import argparse
 import itertools
@@ -28,14 +28,20 @@ def run(args: argparse.Namespace) -> None:
     if args.count > _MOST:
         raise OptionError(f"A sheet holds at most {_MOST} samples, not {args.count}. Lower --count.")
 
-    from shardkit.cli.contact_sheet import draw_sheet, draw_tile, refuse_to_replace, save_sheet
+    from shardkit.cli.contact_sheet import draw_pair, draw_sheet, draw_tile, refuse_to_replace, save_sheet
     from shardkit.shards.dataset import Dataset
 
     refuse_to_replace(output)
     dataset = Dataset(args.data, storage_options=storage_options(args))
     count = min(args.count, len(dataset))
     samples = _cropped(args, count) if args.crop else (dataset[number] for number in range(count))
-    save_sheet(draw_sheet([draw_tile(sample, dataset.classes) for sample in samples]), output)
+    pairs = [name for name, kind in dataset.fields.items() if kind == "pair"]
+    has_keypoints = bool(dataset.keypoint_names)
+    tiles = [
+        [draw_tile(s, dataset.classes, has_keypoints), *(draw_pair(name, s[name]) for name in pairs)]
+        for s in samples
+    ]
+    save_sheet(draw_sheet([tile for own in tiles for tile in own], 1 + len(pairs)), output)
     if args.json:
         print_json({"output": str(output), "samples": count})
     else:

@@ -25,6 +25,8 @@ from shardkit.transforms.crops import FLIPS, RandomResizedCrop, Resize
 from shardkit.transforms.per_sample import UserSteps
 from shardkit.transforms.split import split
 
+TARGET_INDEX = "target.index"  # the samples' indexes, in a batch that is yet to be given its targets
+
 
 @dataclass(frozen=True)
 class LoaderConfig:
@@ -62,6 +64,7 @@ class Setup:
         per_sample = config.sample_transform is not None
         self.fields = None if config.fields is None else _checked_fields(config.fields, catalog, per_sample)
         self._target = [name for name, kind in catalog.fields.items() if kind.per_object]
+        self.gives_targets = "target" in (self.fields or ())
         gives = self._with_needs(self.fields) if self.fields else None
         reads = {n: kind for n, kind in catalog.fields.items() if gives is None or per_sample or n in gives}
         annotated = any(kind.geometric for kind in reads.values())
@@ -149,9 +152,20 @@ class Setup:
         if "target" in self.fields and "target" not in batch:
             names = [name for name in self._target if name in batch]
             batch["target"] = [_target(dict(zip(names, row))) for row in zip(*(batch[n] for n in names))]
+            for target, image_id in zip(batch["target"], self._image_ids(batch)):
+                target.setdefault("image_id", image_id)
         if missing := [name for name in self.fields if name not in batch]:
             raise OptionError(f'fields asks for "{missing[0]}", which sample_transform did not return.')
         return tuple(batch[name] for name in self.fields)
+
+    def _image_ids(self, batch: dict[str, Any]) -> Sequence[torch.Tensor]:
+        """The source's if each is one whole number, and otherwise the samples' indexes."""
+        own, indexes = batch.get("image_id"), batch[TARGET_INDEX]
+        if isinstance(own, torch.Tensor) and own.numel() == len(indexes) and not own.is_floating_point():
+            return own.flatten().long().unbind()
+        if own is None and self.catalog.fields.get("image_id") is Kind.INT:
+            return ()  # sample_transform dropped them, and indexes would pass for the source's ids.
+        return indexes.unbind()
 
     def pickled_spec(self) -> bytes:
         try:
@@ -187,7 +201,7 @@ class Setup:
 
     def _with_needs(self, fields: tuple[str, ...]) -> frozenset[str]:
         """These fields, and the others that are needed to get them right."""
-        names = set(fields) | set(self._target if "target" in fields else ())
+        names = set(fields) | set([*self._target, "image_id"] if "target" in fields else ())
         kinds = [self.catalog.fields[name] for name in names if name in self.catalog.fields]
         if any(kind.per_object for kind in kinds):
             names.add("boxes")  # They decide which objects are left.

@@ -16,7 +16,7 @@ from shardkit.device.stage import Pending
 from shardkit.draws import hashes
 from shardkit.errors import DamageError, OptionError, ShardkitError
 from shardkit.images.unconverted import Unconverted
-from shardkit.loader.config import Setup
+from shardkit.loader.config import TARGET_INDEX, Setup
 from shardkit.loader.reader import BatchRequest, Reader
 from shardkit.loader.report import Meter
 from shardkit.loader.workers.collate import to_tensors
@@ -117,6 +117,8 @@ class Stages:
                 self._empty = {name: _emptied(value) for name, value in batch.items()}
             else:
                 batch = self._empty or batch
+        if self.setup.gives_targets:
+            batch = {**batch, TARGET_INDEX: torch.tensor(samples, dtype=torch.int64)}
         stage = self.setup.stage
         seeds = hashes(self.setup.spec.seed, request.epoch, "augment", samples) if stage.augments else None
         pending = stage.send(batch, seeds)

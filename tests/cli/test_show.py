@@ -26,6 +26,19 @@ def tile(data, output, *flags):
     return np.asarray(Image.open(output)).astype(int)[8 : 8 + SIDE, 8 : 8 + SIDE]
 
 
+def test_keypoints_are_drawn_and_a_pair_has_a_tile_beside_its_image(tmp_path):
+    depth = np.zeros((100, 100), np.uint16)
+    depth[:, 50:] = 900
+    row = {"image": np.full((100, 100), GREY, np.uint8), "depth": depth, "boxes": [[0, 0, 100, 100]]}
+    row["keypoints"] = [[[25, 50, 2], [70, 70, 0]]]
+    sk.write([row], tmp_path / "data", keypoints=True, pairs={"depth": "depth"})
+    inner = tile(str(tmp_path / "data"), tmp_path / "sheet.png")[10:-10, 10:-10]
+    middle = bounds(np.ptp(inner, axis=2) > 30).reshape(2, 2).mean(0) + 10
+    assert np.abs(middle - np.array([25.5, 50.5]) * SIDE / 100).max() < 2
+    beside = np.asarray(Image.open(tmp_path / "sheet.png"))[100, SIDE + 16 :, 0]
+    assert (beside[10], beside[SIDE - 10]) == (0, 255)
+
+
 def bounds(where):
     return np.array(Image.fromarray(where).getbbox())
 
