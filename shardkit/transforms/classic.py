@@ -41,6 +41,13 @@ _OTHERS: dict[type, Callable[[Any], Any]] = {
 }
 _TIMM_TO_TENSOR = "timm.data.transforms.MaybeToTensor"  # It would leave a uint8 tensor unscaled.
 _TIMM_TO_IMAGE = "timm.data.transforms.MaybePILToTensor"
+_TO_TENSORS = (
+    classic.ToTensor,
+    classic.PILToTensor,
+    getattr(v2, "ToTensor", None),
+    v2.PILToTensor,
+    v2.ToImage,
+)
 _WEIGHTS_PRESET = "torchvision.transforms._presets.ImageClassification"  # what `weights.transforms()` gives
 _CONTAINERS = (v2.Compose, v2.RandomApply, v2.RandomChoice, v2.RandomOrder)
 
@@ -75,6 +82,13 @@ def for_pillow(step: Any) -> Any:
 def is_for_pillow(step: Any) -> bool:
     """Whether this is a marked resize, or the `ToDtype` that stands for a `ToTensor`."""
     return isinstance(step, v2.Transform) and "_for_pillow" in vars(step)
+
+
+def makes_tensors(step: Any) -> bool:
+    """Whether this is `ToTensor` or its like, which shows that the steps before it were written for Pillow."""
+    if type(step) is v2.ToDtype:
+        return is_for_pillow(step)
+    return type(step) in _TO_TENSORS or origin_of(step) in (_TIMM_TO_TENSOR, _TIMM_TO_IMAGE)
 
 
 def _marked(step: Any) -> Any:

@@ -22,7 +22,7 @@ from shardkit.images.unconverted import Unconverted
 from shardkit.nested import leaves, map_leaves
 from shardkit.transforms import held, trial
 from shardkit.transforms.albumentations import is_albumentations, reseed
-from shardkit.transforms.classic import origin_of
+from shardkit.transforms.classic import makes_tensors, origin_of
 from shardkit.transforms.forms import (
     Form,
     Work,
@@ -46,6 +46,7 @@ class Surroundings:
     later: list[Any]  # the steps after it
     same_size: bool  # whether every image comes to it at one size
     may_defer: bool  # whether its result goes straight into a batch
+    converts: bool  # whether a `ToTensor` or its like comes after it
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,7 @@ class Foreign(Step):
         if not work.free:
             self._run_as(work, _Way(None))
             return
-        verdict = self._verdict = self._verdict or self._judge(work.image)
+        verdict = self._verdict = self._verdict or self._judge(work)
         way = verdict.way
         if verdict.takes_pillow and not way.undecoded and is_plain_pillow(work.image):
             way = _Way(Form.PILLOW)  # Neighbours that share a form convert once.
@@ -171,19 +172,30 @@ class Foreign(Step):
                     f"the {FOLLOWERS} stay behind: use v2 steps, or move them all in sample_transform."
                 )
 
-    def _judge(self, image: Any) -> _Verdict:
+    def _judge(self, work: Work) -> _Verdict:
         if origin_of(self._step).startswith(_PILLOW_ONLY):
             return _Verdict(_Way(Form.PILLOW))
-        twin, plain_ways = self._twin, {form: _Way(form) for form in Form}
+        image, twin, plain_ways = work.image, self._twin, {form: _Way(form) for form in Form}
         shown = (
             torch.empty(image.channels, *image.size, dtype=torch.uint8)
             if isinstance(image, Source)
             else image
         )
-        picture = trial.picture_like(in_form(shown, Form.TENSOR), same_size=self._around.same_size)
-        outcomes = {form: twin._try(picture, way) for form, way in plain_ways.items()}
+        for same_size in sorted({self._around.same_size, True}):  # A step may need images of their real size.
+            picture = trial.picture_like(in_form(shown, Form.TENSOR), same_size=same_size)
+            outcomes = {form: twin._try(picture, way) for form, way in plain_ways.items()}
+            if any(outcomes.values()):
+                break
         pillow = outcomes[Form.PILLOW]
-        form = trial.choose(outcomes[Form.TENSOR], pillow, self._run_later_steps)
+        converts = self._around.converts or bool(held.reachable(self._step, makes_tensors))
+        form = trial.choose(picture, outcomes[Form.TENSOR], pillow, self._run_later_steps, converts)
+        if form is None:
+            form = Form.TENSOR
+            work.notices.append(
+                f"The transform step {self.name} gets a (C, H, W) tensor, and gives other pixels or axes than on "
+                "the Pillow image that ImageFolder would give it. If it was written for Pillow, put "
+                "v2.ToPILImage() before it. If not, put v2.ToImage() there."
+            )
         chosen, way = outcomes[form], plain_ways[form]
         may_need_pillow = form is Form.TENSOR and (pillow is not None or chosen is None)
         fallback = plain_ways[Form.PILLOW] if may_need_pillow else None
@@ -199,7 +211,8 @@ class Foreign(Step):
                     break
         alike = pillow is not None and chosen is not None and pillow.signature == chosen.signature
         stays_free = alike and pillow is not None and is_plain_pillow(pillow.results)
-        return _Verdict(way, fallback, alike, stays_free, bool(chosen and chosen.sound), twin._call.pipelines)
+        takes_pillow, sound = trial.agree(chosen, pillow), bool(chosen and chosen.sound)
+        return _Verdict(way, fallback, takes_pillow, stays_free, sound, twin._call.pipelines)
 
     def _try(self, picture: Any, way: _Way, *, free: bool = True) -> trial.Outcome | None:
         def run() -> Any:
@@ -244,4 +257,4 @@ def _is_scrambled(result: Any) -> bool:
 def _could_be_pillow(image: Any, way: _Way) -> bool:
     if way.form is Form.PILLOW:
         return is_plain_pillow(image)
-    return all(isinstance(view, torch.Tensor | Image.Image) for view in leaves(image))
+    return any(isinstance(view, torch.Tensor | Image.Image) for view in leaves(image))

@@ -61,10 +61,13 @@ def is_bytes(image: Any) -> bool:
 
 
 def is_plain_pillow(image: Any) -> bool:
-    """Whether this is a Pillow image that loses nothing as a tensor, or several such views."""
+    """Whether this is a Pillow image that loses nothing as a tensor, or holds some and no other images."""
     if isinstance(image, Image.Image):
         return image.mode in PLAIN_MODES
-    return type(image) in (list, tuple) and bool(image) and all(map(is_plain_pillow, image))
+    if not isinstance(image, CONTAINERS):
+        return False
+    views = [leaf for leaf in leaves(image) if isinstance(leaf, Image.Image | torch.Tensor)]
+    return bool(views) and all(map(is_plain_pillow, views))
 
 
 def is_sound(value: Any, *, arrays_first: bool) -> bool:

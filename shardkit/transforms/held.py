@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import gc
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -15,6 +16,7 @@ from shardkit.nested import items_of, rebuilt
 _DEEPEST = 5
 _MOST_ITEMS = 256  # A longer list or dict is data, and not a list of steps.
 _LIBRARIES = ("torchvision", "albumentations", "albucore", "numpy", "PIL", "builtins", "transformers")
+_OPAQUE = {*_LIBRARIES, "torch"} - {"torchvision"}  # Its containers and Lambda hold the user's steps.
 _MODULE_LISTS = (torch.nn.ModuleList, torch.nn.ModuleDict)
 
 
@@ -60,7 +62,7 @@ def reachable(value: Any, wanted: Callable[[Any], bool]) -> list[Any]:
 
 
 def _references(value: Any) -> Iterator[Any]:
-    if type(value) in (list, tuple, dict):
+    if isinstance(value, list | tuple | dict):
         yield from items_of(value) if len(value) <= _MOST_ITEMS else ()
     elif isinstance(value, types.MethodType):
         yield from (value.__self__, value.__func__)
@@ -70,13 +72,19 @@ def _references(value: Any) -> Iterator[Any]:
         yield from (value.__defaults__, value.__kwdefaults__)
         for cell in value.__closure__ or ():
             yield from _contents(cell)
-        for name in _names(value.__code__):
-            yield value.__globals__.get(name)
-    elif _is_users(value) or type(value) in (classic.Lambda, v2.Lambda, classic.Compose, v2.Compose):
-        yield from vars(value).values()
+        names = list(_names(value.__code__))
+        for used in map(value.__globals__.get, names):
+            yield from map(vars(used).get, names) if isinstance(used, types.ModuleType) else (used,)
+    elif isinstance(value, torch.nn.Module) or _library_of(type(value)) not in _OPAQUE:
+        slots = gc.get_referents(value) if hasattr(value, "__slots__") else ()
+        yield from (*getattr(value, "__dict__", {}).values(), *slots)
         for kind in type(value).__mro__:
-            if kind.__module__.partition(".")[0] not in (*_LIBRARIES, "torch"):
+            if _library_of(kind) not in (*_LIBRARIES, "torch"):
                 yield from vars(kind).values()
+
+
+def _library_of(kind: type) -> str:
+    return kind.__module__.partition(".")[0]
 
 
 def _contents(cell: types.CellType) -> list[Any]:
@@ -95,7 +103,7 @@ def _names(code: types.CodeType) -> Iterator[str]:
 
 def _is_users(value: Any) -> bool:
     """Whether an object's attributes are worth a look."""
-    library = type(value).__module__.partition(".")[0]
+    library = _library_of(type(value))
     if library == "torch":
         return isinstance(value, _MODULE_LISTS)
     return library not in _LIBRARIES and isinstance(getattr(value, "__dict__", None), dict)

@@ -18,9 +18,17 @@ from shardkit.fields.legend import Flip
 from shardkit.fields.move import MovedRuns
 from shardkit.fields.objects import settle_objects
 from shardkit.images.source import Source
+from shardkit.nested import leaves, map_leaves
 from shardkit.transforms import held, trial
 from shardkit.transforms.albumentations import Albumentations, is_albumentations
-from shardkit.transforms.classic import children, interpolation_of, is_torchvision_v2, name_of, with_children
+from shardkit.transforms.classic import (
+    children,
+    interpolation_of,
+    is_torchvision_v2,
+    makes_tensors,
+    name_of,
+    with_children,
+)
 from shardkit.transforms.ending import Ending
 from shardkit.transforms.foreign import Foreign, Surroundings
 from shardkit.transforms.forms import Form, Work, as_tensors, from_pixels, in_form, size_of, to_tensor
@@ -38,14 +46,23 @@ _WARPS_ON_TENSORS = (None, "nearest", "nearest-exact", "bilinear")
 
 
 def compile_steps(
-    steps: Sequence[Any], annotations: Annotations, *, same_size: bool = False, may_defer: bool = False
+    steps: Sequence[Any],
+    annotations: Annotations,
+    *,
+    same_size: bool = False,
+    may_defer: bool = False,
+    converts: bool = False,
 ) -> list[Step]:
-    """`same_size` says that all images start at one size, and `may_defer` that the result goes into a batch."""
+    """`same_size` says that all images start at one size, and `may_defer` that the result goes into a batch.
+
+    `converts` says that a `ToTensor` or its like comes after these steps.
+    """
+    converts = converts or any(map(makes_tensors, steps))
     inner = functools.partial(compile_steps, annotations=annotations)
 
     def compiled(step: Any, around: Surroundings) -> Step:
         if children(step):
-            nested = Surroundings([], around.same_size and fixes_size([step], True), False)
+            nested = Surroundings([], around.same_size and fixes_size([step], True), False, around.converts)
             return _Container(step, annotations, lambda child: compiled(child, nested))
         if is_albumentations(step):
             return Albumentations(step, annotations)
@@ -58,7 +75,10 @@ def compile_steps(
 
     return [
         compiled(
-            step, Surroundings(list(steps[i + 1 :]), fixes_size(steps[:i], same_size), last and may_defer)
+            step,
+            Surroundings(
+                list(steps[i + 1 :]), fixes_size(steps[:i], same_size), last and may_defer, converts
+            ),
         )
         for i, step in enumerate(steps)
         for last in [i + 1 == len(steps)]
@@ -98,7 +118,7 @@ class UserSteps:
         # Whether the image should come as a `Source`, since a user's class may hold its crops.
         self.takes_source = first is not None and held.swapped(first, _mark_pipelines) is not first
         self.notices: list[str] = []
-        self._renames = False
+        self._renames = self._keeps_image = False
         # The fields that no batch holds. Instance masks among them wait until sample_transform reads them.
         self._unwanted = set(fields).difference(gives) if gives and sample_transform else set()
 
@@ -173,7 +193,11 @@ class UserSteps:
     def _steps(self) -> list[Step]:
         same_size = self._plan.decoded_size is not None
         return compile_steps(
-            self._plan.worker, self._annotations, same_size=same_size, may_defer=self._may_defer
+            self._plan.worker,
+            self._annotations,
+            same_size=same_size,
+            may_defer=self._may_defer,
+            converts=self._plan.converts,
         )
 
     @functools.cached_property
@@ -194,19 +218,24 @@ class UserSteps:
         """The device converts the field "image". If `sample_transform` returns none, it is converted here."""
         image, ends = sample["image"], bool(self._plan.tail)
         if not self._renames:
-            draws = Snapshot() if ends else None
+            if self._keeps_image or not ends:
+                return self._call_sample_transform(sample)
+            # A second call must not see what the first one changed in place.
+            draws, fresh = Snapshot(), map_leaves(_cloned, sample)
             result = self._call_sample_transform(dict(sample))
-            for name in self._annotations.pairs if ends else ():  # The device finds a pair by its name.
+            for name in self._annotations.pairs:  # The device finds a pair by its name.
                 if name not in result and (pair := sample[name]).ndim == 3:
                     result = {n: self._ended(v, defer=True) if v is pair else v for n, v in result.items()}
-            if "image" in result or draws is None:
+            self._keeps_image = result.keys() >= {"image", *self._annotations.pairs}
+            if "image" in result:
                 return result
-            if any(value is image for value in result.values()):
+            if _only_renames(sample, result):
                 return {
                     name: self._ended(image, defer=True) if v is image else v for name, v in result.items()
                 }
             self._renames = True
             draws.restore()
+            sample, image = fresh, fresh["image"]
         return self._call_sample_transform({**sample, "image": self._ended(image, defer=False)})
 
     def _call_sample_transform(self, sample: Sample) -> Sample:
@@ -219,6 +248,18 @@ class UserSteps:
         if not isinstance(result, Mapping):
             raise OptionError(f"sample_transform must return the sample's dict, not {type(result).__name__}.")
         return {name: as_tensors(value) if name == "image" else value for name, value in as_it_stands(result)}
+
+
+def _cloned(value: Any) -> Any:
+    return value.clone() if isinstance(value, torch.Tensor) else value
+
+
+def _only_renames(sample: Sample, result: Sample) -> bool:
+    """Whether the result has the image under a new name, and nothing that may have been made from it."""
+    others = [value for value in result.values() if value is not sample["image"]]
+    kept = {id(value) for name, value in sample.items() if name != "image"}
+    made = [leaf for leaf in leaves(others) if getattr(leaf, "ndim", 0) >= 3 and id(leaf) not in kept]
+    return len(others) < len(result) and not made
 
 
 def _repeatable(steps: Sequence[Any]) -> bool:

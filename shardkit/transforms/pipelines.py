@@ -96,6 +96,12 @@ class StandIn:
     def __iter__(self) -> Iterator[Any]:
         return iter(self._original)
 
+    def __len__(self) -> int:
+        return len(self._original)
+
+    def __bool__(self) -> bool:
+        return bool(self._original)
+
     def __getitem__(self, index: Any) -> Any:
         return self._original[index]
 
@@ -129,7 +135,9 @@ class TorchvisionStandIn(StandIn):
         elif isinstance(given, Image.Image):
             work, form = Work(given, free=is_plain_pillow(given)), Form.PILLOW
         else:
-            work, form = Work(given, free=call.work.free and is_bytes(given)), Form.TENSOR
+            # In a class that takes Pillow images, a tensor is one that the class made on purpose.
+            free = call.work.free and call.form is Form.TENSOR and is_bytes(given)
+            work, form = Work(given, free=free), Form.TENSOR
         return self._run(given, work, lambda work: self._fast(work, form, call))
 
 

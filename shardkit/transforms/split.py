@@ -11,7 +11,7 @@ from torchvision.transforms import v2
 from shardkit.errors import OptionError
 from shardkit.fields.kinds import FOLLOWERS
 from shardkit.transforms import crops
-from shardkit.transforms.classic import children, for_pillow, is_for_pillow, name_of, origin_of, to_v2
+from shardkit.transforms.classic import children, for_pillow, makes_tensors, name_of, origin_of, to_v2
 from shardkit.transforms.ending import split_ending
 from shardkit.transforms.to_decoder import SIZED, TIMM_CROP, to_decoder
 
@@ -40,6 +40,7 @@ class Plan:
     fixes_size: bool  # whether all images come out at one size
     decoded_size: Size | None  # of the images that leave the decoder, where it is certain
     free: bool  # whether `ImageFolder` would still hold a Pillow image after the decoder's steps
+    converts: bool  # whether `ToTensor` or its like comes after the worker's steps
 
     @property
     def size(self) -> Size | None:
@@ -93,17 +94,15 @@ def split(transform: Any, *, annotated: bool, wide: bool, defers: bool = False) 
         worker, tail, erasing = steps, [], []
     sized = [step for step in decoder if not isinstance(step, crops.FLIPS)]
     size: Any = getattr(sized[-1], "size", ()) if sized else ()
-    return Plan(
-        decoder, worker, tail, erasing, names, fixed, (size[0], size[1]) if len(size) == 2 else None, free
-    )
+    decoded_size = (size[0], size[1]) if len(size) == 2 else None
+    converts = any(map(makes_tensors, steps[len(worker) :]))
+    return Plan(decoder, worker, tail, erasing, names, fixed, decoded_size, free, converts)
 
 
 def flatten(transform: Any) -> list[Any]:
     """A transform's steps in one list, as v2 steps where they have a twin."""
     steps = _flatten(transform)
-    # A step that makes a tensor shows that those before it were written for Pillow.
-    converts = (type(s) is v2.ToImage or (type(s) is v2.ToDtype and is_for_pillow(s)) for s in steps)
-    first = next((i for i, found in enumerate(converts) if found), 0)
+    first = next((i for i, step in enumerate(steps) if makes_tensors(step)), 0)
     return [*map(for_pillow, steps[:first]), *steps[first:]]
 
 

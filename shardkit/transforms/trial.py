@@ -20,12 +20,14 @@ from shardkit.transforms.forms import (
     as_tensors,
     from_pixels,
     in_form,
+    is_plain_pillow,
     is_sound,
     size_of,
 )
 
 SIZE = (240, 320)  # of the picture, where the images' own size varies
 _SEEDS = 8  # A branch that these miss is caught when it fails, and run again in the other form.
+_SAME_PIXELS = 0.02  # the mean difference, as a share of the range, that rounding can explain
 _SAME_GRAIN = 0.3  # the correlation of fine detail above which a picture has not moved
 
 
@@ -75,21 +77,63 @@ def attempt(call: Callable[[], Any], form: Form | None) -> Outcome | None:
     return None
 
 
-def choose(tensor: Outcome | None, pillow: Outcome | None, rest: Callable[[Any], Any]) -> Form:
-    """A step keeps the tensor, unless only Pillow gives what `ImageFolder` would. `rest` runs the later steps."""
+def choose(
+    picture: Any, tensor: Outcome | None, pillow: Outcome | None, rest: Callable[[Any], Any], converts: bool
+) -> Form | None:
+    """A step keeps the tensor, unless only Pillow gives what `ImageFolder` would. None if nothing tells.
+
+    `rest` runs the later steps, and `converts` says that a `ToTensor` or its like is still to come.
+    """
     if pillow is None or tensor is None:
         return Form.TENSOR if pillow is None else Form.PILLOW
     if tensor.signature == pillow.signature:
-        return Form.TENSOR
+        if agree(tensor, pillow):
+            return Form.TENSOR
+        # A step that looks at its input's type may do nothing to the form that it was not written for.
+        idle = _untouched(picture, pillow)
+        if is_plain_pillow(pillow.results) and idle == len(_pictures(pillow.results)):
+            return Form.TENSOR
+        return Form.PILLOW if converts or _untouched(picture, tensor) > idle else None
     if not tensor.sound:
         return Form.PILLOW
     if not pillow.sound:  # It may be (H, W, C) on purpose, for a later step to put right.
         ends = [attempt(lambda o=o: rest(o.results[0]), Form.PILLOW) for o in (tensor, pillow)]  # type: ignore[misc]
-        sound = [end is not None and end.sound for end in ends]
-        return Form.PILLOW if sound == [False, True] else Form.TENSOR
+        if ends[1] is None:
+            return Form.TENSOR
+        if ends[0] is None or not ends[0].sound:
+            return Form.PILLOW
+        channels_last = any(
+            made.shape[-1] <= MOST_CHANNELS for made in _pictures(ends[1].results) if made.ndim
+        )
+        return None if channels_last and not ends[1].sound else Form.TENSOR
     # v2's steps for tensors pass a Pillow image by, so one that comes out as it went in proves nothing.
     passed_by = all(isinstance(leaf, Image.Image) for leaf in leaves(pillow.results))
     return Form.TENSOR if passed_by else Form.PILLOW
+
+
+def agree(one: Outcome | None, other: Outcome | None) -> bool:
+    """Whether both made the same pictures, but for rounding."""
+    if one is None or other is None or one.signature != other.signature:
+        return False
+    return all(map(_close, _pictures(one.results), _pictures(other.results)))
+
+
+def _close(one: torch.Tensor, other: torch.Tensor) -> bool:
+    if one.shape != other.shape:
+        return False
+    one, other = (picture.float().nan_to_num() for picture in (one, other))
+    return bool((one - other).abs().mean() <= _SAME_PIXELS * (other.max() - other.min()))
+
+
+def _untouched(picture: Any, outcome: Outcome) -> int:
+    given = _pictures(picture)
+    return sum(any(torch.equal(made, view) for view in given) for made in _pictures(outcome.results))
+
+
+def _pictures(value: Any) -> list[torch.Tensor]:
+    kinds = torch.Tensor | np.ndarray | Image.Image
+    found = (as_tensors(leaf) for leaf in leaves(value) if isinstance(leaf, kinds))
+    return [leaf.detach() for leaf in found if isinstance(leaf, torch.Tensor) and leaf.numel()]
 
 
 def holds_still(picture: Any, outcome: Outcome | None) -> bool:
