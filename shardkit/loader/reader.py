@@ -10,6 +10,8 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from shardkit.errors import DamageError, MissingFileError
 from shardkit.loader.order.schedule import Ints, Schedule
 from shardkit.loader.report import Meter
@@ -117,8 +119,11 @@ class Reader:
         found = self.catalog.parts[part].fetch(block, members, allocate)
         start, slot = slots[-1]
         fetched.slots.append(slot)
-        for sample, (offset, length, checksum) in zip(samples.tolist(), found.tolist()):
-            fetched.rows[sample] = TASK_ROW.pack(start + offset, length, checksum, sample, part)
+        rows = np.empty((len(samples), TASK_ROW.size // 8), "<u8")
+        columns = found["offset"] + np.uint64(start), found["length"], found["checksum"], samples, part
+        for number, column in enumerate(columns):
+            rows[:, number] = column
+        fetched.rows.update(zip(samples.tolist(), rows.view(f"V{TASK_ROW.size}").ravel().tolist()))
 
 
 class _Epoch:

@@ -102,7 +102,7 @@ class Stages:
         if skipped and not self.setup.spec.skip:
             raise skipped[0]
         lost = {row for row, _ in result.damage}
-        samples = [sample for row, sample in enumerate(request.samples) if row not in lost]
+        samples = [s for row, s in enumerate(request.samples) if row not in lost] if lost else request.samples
         if result.slot_size > len(decoding.slot):
             self._sample_bytes = max(
                 self._sample_bytes, result.slot_size * 5 // 4 // max(len(request.rows), 1)

@@ -68,6 +68,12 @@ def render_runs(
 ) -> None:
     """Draw the int64 run lengths of one mask of `size` through the lookups, as uint8."""
 
+def scan_raw(data: _Buffer, ranges: _Buffer, header: _Buffer, image_size: int, out: _Buffer, /) -> None:
+    """For the sample at each int64 (offset, length), write where its pixels start, and its label or -1.
+
+    Every sample's first member must be a .npy file of `image_size` bytes that starts with `header`.
+    """
+
 def box_mean(
     pixels: _Buffer,
     out: _Buffer,

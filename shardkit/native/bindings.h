@@ -29,4 +29,7 @@ Binding py_jitter, py_grayscale, py_permute, py_interleave, py_autocontrast, py_
 /* In pixels/gather_bindings.c. */
 Binding py_gather, py_render_runs;
 
+/* In records/scan.c. */
+Binding py_scan_raw;
+
 #endif

@@ -141,6 +141,7 @@ static PyMethodDef methods[] = {
     {"augment", py_augment, METH_VARARGS, NULL},
     {"gather", py_gather, METH_VARARGS, NULL},
     {"render_runs", py_render_runs, METH_VARARGS, NULL},
+    {"scan_raw", py_scan_raw, METH_VARARGS, NULL},
     {"box_mean", py_box_mean, METH_VARARGS, NULL},
     {"jitter", py_jitter, METH_VARARGS, NULL},
     {"grayscale", py_grayscale, METH_VARARGS, NULL},

@@ -1,15 +1,20 @@
-"""Fuzz targets for the copies through lookups. Each returns whether its input was accepted."""
+"""Fuzz targets for the copies through lookups, and the scan of raw samples that feeds them.
+
+Each returns whether its input was accepted, and raises on a finding.
+"""
 
 import numpy as np
 
 from shardkit import native
+from shardkit.fields.kinds import Kind
+from shardkit.shards.format.record import NativeLayout, pack
 from tools.fuzz.mutate import integer
 
 _REFUSALS = (ValueError, TypeError, OverflowError, MemoryError)
 
 
 def targets():
-    return {"gather": _gather, "runs": _runs} if native.BUILT else {}
+    return {"gather": _gather, "runs": _runs, "scan": _scan} if native.BUILT else {}
 
 
 def _gather(rng):
@@ -42,6 +47,28 @@ def _runs(rng):
         return False
     mask = np.repeat(np.arange(len(runs)) % 2, runs).reshape(arguments[1][::-1]).T
     assert np.array_equal(out, _expected(mask, rows, columns, fill)), "wrong pixels"
+    return True
+
+
+def _scan(rng):
+    """Whatever the scan accepts, the parser of single samples must read the same."""
+    header, size = rng.randbytes(rng.randint(1, 20)), rng.choice((0, 1, 492, 600))
+    label = rng.choice((b"7", b"0", b"", b"-3", b"1_0", b"9" * 18, b"9" * 19, b"%d" % rng.randrange(1000)))
+    members = {"npy": header + rng.randbytes(size), "cls": label, rng.choice(("mp", "txt", "cls1")): b"12"}
+    data = bytearray(pack("0" * rng.choice((0, 9, 9, 9, 28, 31, 40)), members))
+    for _ in range(rng.choice((0, 1, 1, 3))):
+        at = rng.randrange(0, len(data), 512) + rng.choice((rng.randrange(34), rng.randrange(122, 137)))
+        data[at] = rng.choice(b"\0 .0178_x\xff")
+    data = np.frombuffer(data[: rng.choice((None, None, None, rng.randrange(len(data))))], np.uint8).copy()
+    ranges, out = np.array([_odd(rng, 0), _odd(rng, len(data))], np.int64), np.empty(2, np.int64)
+    arguments = [data, ranges, np.frombuffer(header, np.uint8), _odd(rng, len(header) + size), out]
+    if not _accepts(rng, native.scan_raw, arguments):
+        return False
+    (offset, length), (start, label) = ranges.tolist(), out.tolist()
+    layout = NativeLayout({"image": Kind.IMAGE, "label": Kind.CLASS})
+    record = layout.parse(data.data[offset : offset + length], ["label"] * (label >= 0))
+    assert record.image == header + data[start : start + arguments[3] - len(header)].tobytes(), "wrong pixels"
+    assert record.values.get("label", -1) == label, "wrong label"
     return True
 
 

@@ -7,6 +7,7 @@ from time import perf_counter
 from typing import Any, cast
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shardkit.draws import hashes, uniforms
 from shardkit.errors import DamageError, OptionError
@@ -20,9 +21,10 @@ from shardkit.images.render import Piece, Renderer
 from shardkit.images.source import Source
 from shardkit.images.view import Encoded, Moves, View, narrowed
 from shardkit.loader.workers.collate import MixedSizesError, allocate, collate
-from shardkit.loader.workers.messages import BatchFailure, Result, Slot
+from shardkit.loader.workers.messages import BatchFailure, Result, Slot, TaskRows
 from shardkit.loader.workers.outputs import Compressed, Output
 from shardkit.loader.workers.pairs import PairDecoder
+from shardkit.loader.workers.raw import RawBatches
 from shardkit.loader.workers.spec import WorkerSpec
 from shardkit.shards.catalog import check_sample
 from shardkit.shards.format.record import Layout, Record, to_arrays
@@ -70,14 +72,21 @@ class BatchDecoder:
         self._step_seconds: dict[str, float] = {}
         self._compressed = spec.output is Compressed
         self._needs_size = self._decodes or bool(self._moved)
+        self._raw = RawBatches(spec, self._seconds) if RawBatches.may_serve(spec) else None
 
-    def make(self, rows: list[tuple[int, ...]], epoch: int, read_buffer: memoryview, slot: Slot) -> Result:
+    def make(self, rows: TaskRows, epoch: int, read_buffer: memoryview, slot: Slot) -> Result:
         start, result, spec = perf_counter(), Result(), self._spec
         self._seconds.update(dict.fromkeys(_PHASES, 0.0))
+        seeds = hashes(spec.seed, epoch, "sample", rows[:, 3])
+        draws = uniforms(seeds, self._draws)
+        if self._raw and (batch := self._raw.make(rows, draws, read_buffer, slot)) is not None:
+            return Result(
+                batch, slot_size=slot.used, seconds={**self._seconds, "total": perf_counter() - start}
+            )
         output = spec.output(slot, len(rows), spec.mode, spec.stack)
         samples: list[dict[str, Any]] = []
         kept = []
-        for row, item in enumerate(self._in_flight(rows, epoch, read_buffer)):
+        for row, item in enumerate(self._in_flight(rows, seeds, draws, read_buffer)):
             try:
                 samples.append(self._finish(item, output, len(samples)))
                 kept.append(row)
@@ -103,13 +112,13 @@ class BatchDecoder:
         return result
 
     def _in_flight(
-        self, rows: list[tuple[int, ...]], epoch: int, read_buffer: memoryview
+        self, rows: TaskRows, seeds: NDArray[np.uint64], draws: NDArray[np.float64], read_buffer: memoryview
     ) -> Iterator[_InFlight]:
         """Prepares a group of samples at a time, since a decode evicts the interpreter from the CPU cache."""
         group, held = [], 0
-        seeds = hashes(self._spec.seed, epoch, "sample", [row[3] for row in rows])
-        draws = uniforms(seeds, self._draws).tolist()
-        for (offset, length, checksum, _, part), own, seed in zip(rows, draws, seeds.tolist()):
+        for (offset, length, checksum, _, part), own, seed in zip(
+            rows.tolist(), draws.tolist(), seeds.tolist()
+        ):
             layout, checksummed = self._spec.layouts[part]
             group.append(
                 _InFlight(

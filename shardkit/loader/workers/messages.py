@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 TASK_ROW = struct.Struct(
     "<5Q"
 )  # the offset and length in the read buffer, the checksum, the sample, the part
+TaskRows = NDArray[np.uint64]  # the same, with a line for each sample
 
 
 class Task(NamedTuple):

@@ -93,7 +93,7 @@ def serve(handles: list[int], spec: tuple[int, int]) -> None:
 
 def run_task(decoder: BatchDecoder, read_buffer: Mapping, slot: Bytes, task: Task) -> Result:
     head = task.samples * TASK_ROW.size
-    rows = list(TASK_ROW.iter_unpack(slot.data[:head]))
-    reach = max((offset + length for offset, length, *_ in rows), default=0)
+    rows = slot[:head].view("<u8").reshape(task.samples, TASK_ROW.size // 8)
+    reach = int((rows[:, 0] + rows[:, 1]).max(initial=0))
     memory = memoryview(read_buffer.covering(reach) if reach else b"")
     return decoder.make(rows, task.epoch, memory, Slot(slot, head))

@@ -111,29 +111,25 @@ class NativePart:
 
 def read_rows(folder: Folder, name: str, rows: Rows, allocate: Allocate) -> Rows:
     """Read ascending ranges of a file, joining near ones. Returns the rows, with offsets in the buffer."""
-    reads: list[list[int]] = []  # each with its start and end in the file, and its start in the buffer
-    offsets, size = [], 0
-    for offset, length, _ in rows.tolist():
-        if not reads or offset - reads[-1][1] > folder.gap:
-            reads.append([offset, offset, size])
-        size += offset + length - reads[-1][1]
-        reads[-1][1] = offset + length
-        offsets.append(size - length)
-    buffer, moved = allocate(size), rows.copy()
-    for start, end, at in reads:
-        folder.read_into(name, start, buffer[at : at + end - start])
-    moved["offset"] = offsets
+    starts, moved = rows["offset"].astype(np.int64), rows.copy()
+    ends = starts + rows["length"].astype(np.int64)
+    skips = starts - np.concatenate([[0], ends[:-1]])  # the bytes before each row that are not read
+    apart = skips > folder.gap
+    apart[:1] = True
+    moved["offset"] = places = starts - np.cumsum(skips * apart)
+    firsts = np.flatnonzero(apart)
+    bounds = [*places[firsts].tolist(), int(places[-1] + ends[-1] - starts[-1]) if len(rows) else 0]
+    buffer = allocate(bounds[-1])
+    for start, at, stop in zip(starts[firsts].tolist(), bounds, bounds[1:]):
+        folder.read_into(name, start, buffer[at:stop])
     return moved
 
 
 def _fills(rows: Rows, start: int, size: int) -> bool:
     """Whether the rows lie end to end and cover just this range."""
-    end = start
-    for offset, length, _ in rows.tolist():
-        if offset != end:
-            return False
-        end += length
-    return end == start + size
+    offsets, lengths = rows["offset"], rows["length"]
+    # Python's own sum cannot overflow.
+    return sum(lengths.tolist()) == size and bool((offsets + lengths - np.cumsum(lengths) == start).all())
 
 
 def _read_blocks(folder: Folder, manifest: Manifest) -> Rows:
