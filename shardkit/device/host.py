@@ -1,26 +1,48 @@
 """Gives the C routines their output memory and their threads."""
 
+import contextlib
 import math
+import weakref
+from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 _VALUES_A_THREAD = 1 << 20  # less work than this does not pay for starting one
+# malloc gives such sizes back to the system, and they are too small for huge pages, so each would fault again.
+_REUSED = range(1 << 20, 4 << 20)
+_spare: deque[NDArray[np.uint8]] = deque(maxlen=4)
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype, *, channels_last: bool) -> torch.Tensor:
     """An (N, C, H, W) tensor in NumPy's memory, which asks for huge pages and so has few to fault in."""
     _, channels, height, width = shape
-    flat = torch.from_numpy(np.empty(math.prod(shape), f"i{dtype.itemsize}")).view(dtype)
+    flat = torch.from_numpy(_memory(math.prod(shape) * dtype.itemsize)).view(dtype)
     steps = (1, width * channels, channels) if channels_last else (height * width, width, 1)
     return flat.set_(flat.untyped_storage(), 0, tuple(shape), (channels * height * width, *steps))
+
+
+def _memory(size: int) -> NDArray[np.uint8]:
+    if size not in _REUSED:
+        return np.empty(size, np.uint8)
+    whole = None
+    with contextlib.suppress(IndexError):
+        whole = _spare.pop()
+    if whole is None or len(whole) != size:
+        whole = np.empty(size, np.uint8)
+    lent = whole[:]
+    weakref.finalize(lent, _spare.append, whole).atexit = False
+    return lent
 
 
 def share_out(work: Callable[[range], None], items: int, values: int) -> None:
     """Split range(items) over as many threads as torch may use. `values` is the size of the whole job."""
     threads = max(1, min(torch.get_num_threads(), items, values // _VALUES_A_THREAD))
+    if threads == 1:
+        return work(range(items))
     shares = [range(items * i // threads, items * (i + 1) // threads) for i in range(threads)]
     # A pool kept between calls would be dead in a forked child.
     with ThreadPoolExecutor(threads) as pool:

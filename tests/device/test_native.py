@@ -2,9 +2,10 @@
 
 import numpy as np
 import pytest
+import torch
 
 from shardkit import native
-from shardkit.device import ops
+from shardkit.device import host, ops
 
 pytestmark = pytest.mark.skipif(not native.BUILT, reason="the C extension is not built")
 
@@ -45,3 +46,14 @@ def test_box_mean(fault):
     assert (box_mean() == 1).all()
     with pytest.raises(ValueError):
         box_mean(**fault)
+
+
+def test_memory_is_reused_only_once_no_view_of_it_is_left():
+    def batch():
+        return host.empty((256, 3, 32, 32), torch.float32, channels_last=True)
+
+    row = batch().fill_(1)[5].numpy()
+    others = [batch().fill_(2) for _ in range(6)]
+    assert (row == 1).all() and len({other.data_ptr() for other in others}) == 6
+    address = others.pop().data_ptr()
+    assert batch().data_ptr() == address

@@ -59,9 +59,9 @@ def _padded(lookup: Lookup, before: int, length: int, mode: Any) -> Lookup:
 
 
 def _anywhere(lookup: Lookup, size: int, uniform: NDArray[np.float64]) -> Lookup:
-    places = lookup.shape[1] - size + 1
-    windows = np.lib.stride_tricks.sliding_window_view(lookup, size, axis=1)
-    return windows[np.arange(len(lookup)), (uniform * places).astype(np.intp)]
+    firsts = (uniform * (lookup.shape[1] - size + 1)).astype(np.intp)
+    firsts += np.arange(0, lookup.size, lookup.shape[1])
+    return lookup.take(firsts[:, None] + np.arange(size))
 
 
 def _for_each(lookup: Lookup, count: int) -> Lookup:

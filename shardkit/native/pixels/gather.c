@@ -19,20 +19,31 @@ static void gather_any(const uint8_t *row, const int32_t *from, int count, Span 
     else gather_columns(row, from, count, fill.data, fill.size, out);
 }
 
-/* The longest stretch of columns that are neighbours in the source too, so that one memcpy takes them. */
-static int longest_stretch(Lookup columns, int *first) {
-    int longest = 0;
+/* Columns of the result that are neighbours in the source too, in its order (`step` 1) or mirrored (-1). */
+typedef struct { int first, count, step; } Stretch;
+
+static Stretch longest_stretch(Lookup columns, int step) {
+    Stretch longest = {0, 0, step};
     for (int x = 0, start = 0; x < columns.count; x++) {
         if (columns.from[x] == BORDER) start = x + 1;
-        else if (x > start && columns.from[x] - 1 != columns.from[x - 1]) start = x;
-        if (x + 1 - start > longest) longest = x + 1 - start, *first = start;
+        else if (x > start && columns.from[x] - step != columns.from[x - 1]) start = x;
+        if (x + 1 - start > longest.count) longest = (Stretch){start, x + 1 - start, step};
     }
     return longest;
 }
 
+/* `in` is the rightmost of the RGB pixels. Between the ends, a move takes a spare byte that the next overwrites. */
+static void mirror_rgb(const uint8_t *in, size_t count, uint8_t *out) {
+    memcpy(out, in, 3);
+    for (size_t x = 1; x + 1 < count; x++) memcpy(out + 3 * x, in - 3 * x, 4);
+    memcpy(out + 3 * (count - 1), in - 3 * (count - 1), 3);
+}
+
 void gather(const uint8_t *source, Lookup rows, Lookup columns, Span fill, uint8_t *out) {
     size_t pixel = fill.size, size = (size_t)columns.count * pixel;
-    int first = 0, stretch = longest_stretch(columns, &first), rest = first + stretch;
+    Stretch stretch = longest_stretch(columns, 1);
+    if (pixel == 3 && stretch.count <= columns.count / 2) stretch = longest_stretch(columns, -1);
+    int rest = stretch.first + stretch.count;
     for (int y = 0; y < rows.count; y++, out += size) {
         if (y && rows.from[y] == rows.from[y - 1]) {
             memcpy(out, out - size, size);
@@ -41,10 +52,13 @@ void gather(const uint8_t *source, Lookup rows, Lookup columns, Span fill, uint8
             for (size_t done = pixel; done < size; done *= 2) memcpy(out + done, out, MIN(done, size - done));
         } else {
             const uint8_t *row = source + (size_t)rows.from[y] * (size_t)columns.length * pixel;
-            gather_any(row, columns.from, first, fill, out);
-            if (stretch)
-                memcpy(out + (size_t)first * pixel, row + (size_t)columns.from[first] * pixel, (size_t)stretch * pixel);
+            gather_any(row, columns.from, stretch.first, fill, out);
             gather_any(row, columns.from + rest, columns.count - rest, fill, out + (size_t)rest * pixel);
+            if (!stretch.count) continue;
+            const uint8_t *in = row + (size_t)columns.from[stretch.first] * pixel;
+            uint8_t *to = out + (size_t)stretch.first * pixel;
+            if (stretch.step > 0) memcpy(to, in, (size_t)stretch.count * pixel);
+            else mirror_rgb(in, (size_t)stretch.count, to);
         }
     }
 }
