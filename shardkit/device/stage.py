@@ -76,7 +76,9 @@ class DeviceStage:
         self._pairs = [name for name, kind in fields.items() if kind is Kind.PAIR]
         if self._augment and self._augment._flip and flip is None and Kind.KEYPOINTS in fields.values():
             warn(NO_SIDES)
-        if self._hook is not None and (left := [name for name, kind in fields.items() if kind.since > 1]):
+        if self._hook is not None and (
+            left := [name for name, kind in fields.items() if kind in (Kind.KEYPOINTS, Kind.PAIR)]
+        ):
             warn(
                 f'augment gets only the images, so "{left[0]}" misses what it does. To move both, use sk.Augment, '
                 "or v2 steps in transform."

@@ -104,10 +104,12 @@ class Albumentations(Step):
     def _with_keypoints(self, apply: Any, params: Any, **data: Any) -> Any:
         """Step by step, since a pipeline would neither swap sides nor hide a point that a border brings back."""
         xy = keypoints.with_probes(self._work, size_of(data["image"]))
-        data = apply(
-            params, **data, keypoints=np.pad(xy, ((0, 0), (0, 3)))
-        )  # Its depth, angle and scale follow.
-        moved = np.asarray(data.pop("keypoints"))[:, :2]
+        # Its own columns for depth, angle and scale come first. The number shows which points a distortion lost.
+        data = apply(params, **data, keypoints=np.column_stack((xy, np.zeros((len(xy), 3)), range(len(xy)))))
+        found, moved = np.asarray(data.pop("keypoints")).reshape(-1, 6), np.full_like(xy, np.nan)
+        if len(set(found[:, 5])) < len(found):
+            raise OptionError("it repeats keypoints, as padding by reflection does. Pad with a constant")
+        moved[found[:, 5].astype(int)] = found[:, :2]
         keypoints.take_back(self._work, moved, size_of(data["image"]), self._annotations.flip)
         return data
 

@@ -28,10 +28,7 @@ def take_back(work: Work, moved: NDArray[Any], size: tuple[int, int], flip: Flip
     """Give the sample its keypoints from what a step made of `with_probes`, on an image of this size."""
     points = work.sample["keypoints"].numpy().copy()
     if moved.shape != (points.size // 3 + len(_RING), 2):
-        raise OptionError(
-            "it added or removed keypoints, and each object must keep its own. If it pads by reflection, pad "
-            "with a constant"
-        )
+        raise OptionError("it added or removed keypoints, and each object must keep its own")
     xy = points[..., :2]
     xy[:] = moved[: -len(_RING)].reshape(xy.shape)
     if reflects := _runs_backwards(moved[-len(_RING) :]):

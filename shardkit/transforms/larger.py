@@ -13,7 +13,7 @@ from shardkit.transforms.forms import size_of
 
 _RESIZES = (v2.Resize, v2.RandomResize, v2.RandomShortestSize, v2.ScaleJitter)
 _IN_PIXELS = (v2.Pad.__module__, v2.RandomErasing.__module__)  # Their steps draw sizes and places.
-_FLIPS = (v2.RandomHorizontalFlip, v2.RandomVerticalFlip)
+_AT_ANY_SIZE = (v2.RandomHorizontalFlip, v2.RandomVerticalFlip, v2.JPEG)  # the exceptions among them
 
 
 def follow(step: Any, name: str, pair: Any, before: tuple[int, int], after: tuple[int, int]) -> Any:
@@ -24,7 +24,7 @@ def follow(step: Any, name: str, pair: Any, before: tuple[int, int], after: tupl
     if not (times := multiple_of(size_of(pair), before)):
         raise OptionError(size_fault(name, size_of(pair), before))
     kind, size = type(step), [times * side for side in after]
-    if kind in _FLIPS or (is_torchvision_v2(step) and kind.__module__ not in _IN_PIXELS):
+    if kind in _AT_ANY_SIZE or (is_torchvision_v2(step) and kind.__module__ not in _IN_PIXELS):
         return step(pair)
     if kind is v2.RandomRotation and step.center is None and not step.expand:
         return step(pair)

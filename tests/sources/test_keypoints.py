@@ -52,6 +52,8 @@ def test_without_the_option_they_stay_lists_in_version_1(shared, dest):
     assert summary.fields["keypoints"] == "object_value"
     assert "--keypoints" in str(summary)
     assert manifest(dest)["format_version"] == 1
+    with pytest.raises(sk.ShardkitError, match="from its source again"):
+        sk.write(dest, dest.with_name("again"), keypoints=True)
 
 
 def test_coco_categories_with_different_keypoints_share_one_list(tmp_path, dest):

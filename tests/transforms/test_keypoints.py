@@ -138,6 +138,7 @@ PATHS = {
             ]
         )
     },
+    "a distortion": {"transform": A.Compose([A.GridDistortion(p=1), A.HorizontalFlip()])},
     "albumentations in a class": {"transform": AlbumentationsHolder(A.VerticalFlip(), A.RandomRotate90())},
     "augment": {"augment": sk.Augment(crop=60, flip=0.5)},
     "all": {"transform": [FLIPS[0], v2.RandomRotation(9), FLIPS[0]], "augment": sk.Augment(flip=0.5)},
@@ -199,6 +200,7 @@ class BoxesOnly(v2.Transform):
         ({"transform": v2.SanitizeKeyPoints()}, "Take SanitizeKeyPoints out"),
         ({"transform": lambda image: image[:, :20]}, "left its .*keypoints"),
         ({"transform": v2.Pad(4, padding_mode="reflect")}, "Pad failed .*not supported"),
+        ({"transform": A.PadIfNeeded(200, 200, border_mode=4)}, "PadIfNeeded failed .*repeats keypoints"),
     ],
 )
 def test_a_step_that_cannot_move_them_is_refused(faces, options, message):

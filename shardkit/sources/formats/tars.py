@@ -150,6 +150,11 @@ def read_tars(
     if "label" in result.fields and all("label" in absent for absent in result.absent.values()):
         del result.fields["label"]
         result.classes = []
+    if native and options.keypoints and result.fields.get("keypoints", Kind.KEYPOINTS) is not Kind.KEYPOINTS:
+        raise ShardkitError(
+            "--keypoints: this dataset was written without it, so a resize or an EXIF turn may have left its "
+            "keypoints behind. Write it from its source again."
+        )
     return name_pairs(result, options.paired) if native else result
 
 
