@@ -7,7 +7,7 @@ PYTEST_FLAGS = -n auto --maxprocesses 8 --dist worksteal
 unexport PYTHONDONTWRITEBYTECODE
 INSTALL = $(PYTHON) -m pip install --no-compile
 
-.PHONY: demo test test-gpu lint extension
+.PHONY: demo test test-gpu test-oldest lint extension
 
 demo:
 	$(PYTHON) examples/demo.py $(if $(IMAGES),"$(IMAGES)") --output demo-output
@@ -19,6 +19,10 @@ test-gpu:
 	$(PYTHON) -c "import torch; torch.cuda.is_available() or exit('make test-gpu needs a CUDA device')"
 	$(PYTHON) -m pytest -m gpu tests
 	$(PYTHON) -m tools.bench.device --gpu
+
+# The same tests, in .venv-oldest, on the oldest versions that pyproject.toml allows.
+test-oldest: .venv-oldest/has-test
+	$(MAKE) test PYTHON=.venv-oldest/bin/python
 
 lint:
 	$(PYTHON) -m ruff check .
@@ -45,4 +49,11 @@ endif
 
 .venv/has-%: .venv/has-package
 	$(INSTALL) --editable ".[$*]"
+	touch $@
+
+.venv-oldest/has-test: pyproject.toml
+	python3 -m venv --clear .venv-oldest
+	python3 tools/oldest.py > .venv-oldest/constraints.txt
+	.venv-oldest/bin/python -m pip install --no-compile --only-binary :all: \
+		--constraint .venv-oldest/constraints.txt "setuptools>=77" --editable ".[test]"
 	touch $@
