@@ -117,8 +117,6 @@ def decode_checked(jpeg: bytes, draft_size: tuple[int, int] = (0, 0)) -> NDArray
         space = simplejpeg.decode_jpeg_header(jpeg)[2]
         pixels = decode_jpeg(jpeg, space == "Gray", draft_size)
     except (ValueError, KeyError) as error:
-        if (ended := with_end_marker(jpeg)) is not None:
-            return decode_checked(ended, draft_size)
         # Pillow reads odd headers that simplejpeg will not, but it would also paint lost data grey.
         if _LOST_DATA.search(str(error)):
             raise DamageError(f"it is truncated or corrupt ({error})") from None
@@ -129,7 +127,8 @@ def decode_checked(jpeg: bytes, draft_size: tuple[int, int] = (0, 0)) -> NDArray
 
 def with_end_marker(jpeg: Buffer) -> bytes | None:
     """The mended file, if this is a whole JPEG that lacks only its end marker."""
-    if jpeg[:2] != _MAGIC or jpeg[-2:] == _END:
+    # A download that stopped leaves zeros in its place, and a few of those would decode as data.
+    if jpeg[:2] != _MAGIC or bytes(jpeg[-2:]) in (_END, b"\0\0"):
         return None
     if (header := read_header(jpeg)) is None or not _has_every_scan_and_no_end(jpeg):
         return None

@@ -11,7 +11,14 @@ from shardkit import native
 from shardkit.errors import DamageError
 from shardkit.fields.move import Frame
 from shardkit.images.codecs import NPY_MAGIC, Pixels, decode, encode_npy, encode_png
-from shardkit.images.jpeg import build_index, check_length, decode_checked, encode_jpeg, unrotated_size
+from shardkit.images.jpeg import (
+    build_index,
+    check_length,
+    decode_checked,
+    encode_jpeg,
+    unrotated_size,
+    with_end_marker,
+)
 from shardkit.images.pillow import (
     check_pixels,
     is_transparent,
@@ -51,6 +58,7 @@ def store_image(data: bytes, options: ImageOptions, turned: Frame | None = None)
 
     `turned` stands in for the frame that the file states.
     """
+    data = with_end_marker(data) or data  # Other readers of the shards need it.
     frame, found, image = _open(data, options)
     frame = turned or frame
     size = options.size_for(*frame.upright)

@@ -1,5 +1,6 @@
 """Views against torchvision, and drafts against exact pixels."""
 
+import io
 import random
 from collections import defaultdict
 
@@ -107,7 +108,9 @@ def test_awkward_files_decode_as_pillow_shows_them(shared):
     for path in sorted(shared.glob("awkward/*/*")):
         if path.parent.name == "truncated":
             with pytest.raises(DamageError, match="truncated"):
-                decode(path.read_bytes(), upright=False)
+                decode(path.read_bytes()[:-100], upright=False)
+            mended = Image.open(io.BytesIO(path.read_bytes() + b"\xff\xd9"))  # Only its end marker is cut.
+            assert np.array_equal(decode(path.read_bytes(), upright=False), mended)
             continue
         image = ImageOps.exif_transpose(Image.open(path))
         if image.mode.startswith("I"):

@@ -10,6 +10,7 @@ from PIL import Image, ImageFile, PngImagePlugin
 
 import shardkit as sk
 from tests.shards.tars import pack, picture
+from tests.writer.samples import by_name
 
 PLUGIN = """
 from PIL import ImageFile
@@ -78,6 +79,9 @@ def test_a_jpeg_that_lacks_only_its_end_marker_is_whole(tmp_path, either_build, 
     sk.write(tar, tmp_path / "out")
     for data in (tar, tmp_path / "out"):
         assert np.array_equal(first_image(data, 0), Image.open(io.BytesIO(jpeg)))
+    assert by_name(tmp_path / "out")["0.jpg"]["jpg"] == jpeg
+    with pytest.raises(sk.ShardkitError, match="truncated"):
+        sk.write([jpeg[:-10] + bytes(10)], tmp_path / "zeros")
     cut = pack(tmp_path / "cut.tar", [("0.jpg", jpeg[: jpeg.rindex(b"\xff\xc4") if progressive else -40])])
     for attempt in (lambda: first_image(cut, 0), lambda: sk.write(cut, tmp_path / "none")):
         with pytest.raises(sk.ShardkitError, match="truncated"):

@@ -35,11 +35,14 @@ def upright(path):
 @pytest.mark.parametrize("encoding", ["keep", "png", "raw"])
 def test_awkward_real_images_keep_pillows_upright_pixels(shared, dest, encoding):
     paths = sorted(path for path in (shared / "awkward").rglob("*") if path.is_file())
+    unended = shared / "awkward/truncated/truncated_jpeg.jpg"  # Only its end marker is cut.
+    (mended := dest.parent / "mended.jpg").write_bytes(unended.read_bytes() + b"\xff\xd9")
+    rows = [*({"image": path} for path in paths), {"image": unended.read_bytes()[:-100], "filename": "cut"}]
     with pytest.warns(ShardkitWarning):
-        summary = sk.write([{"image": path} for path in paths], dest, encoding=encoding, on_error="skip")
-    assert [problem.where for problem in summary.skipped] == [str(p) for p in paths if "truncated" in p.name]
+        summary = sk.write(rows, dest, encoding=encoding, on_error="skip")
+    assert [problem.where for problem in summary.skipped] == ["cut"]
     for name, sample in by_name(dest).items():
-        path = shared / "awkward" / name
+        path = mended if name.endswith(unended.name) else shared / "awkward" / name
         if encoding == "raw":
             assert np.array_equal(pixels(sample), upright(path)), name
             continue
