@@ -161,7 +161,7 @@ def refuse_lone_movers(step: Any) -> None:
             "A batch's boxes are always XYXY. Take ConvertBoundingBoxFormat out of transform, and convert "
             "them in your loop with torchvision.ops.box_convert."
         )
-    if isinstance(step, v2.SanitizeKeyPoints):
+    if name == "SanitizeKeyPoints":
         raise OptionError(
             "Take SanitizeKeyPoints out of transform: a point that leaves the image gets visibility 0."
         )

@@ -197,6 +197,11 @@ def _typed(name: str, work: Work, annotations: Annotations, mark: Callable[[torc
     if name == "boxes":
         return _boxes(work)
     if name == "keypoints":
+        if not hasattr(v2, "SanitizeKeyPoints"):  # Older ones lack KeyPoints, or may clamp them to the image.
+            raise StepError(
+                "This torchvision is too old to move keypoints in a worker's steps. Upgrade it, or keep to crops, "
+                "flips, resizes and Pad, which the decoder does."
+            )
         size = size_of(work.image)
         return tv_tensors.KeyPoints(keypoints.with_probes(work, size), canvas_size=size)
     if name not in annotations.pairs or value.ndim == 2:

@@ -28,7 +28,7 @@ def test_every_keyword_has_a_flag(capsys):
     with pytest.raises(SystemExit):
         main(["write", "--help"])
     usage = capsys.readouterr().out
-    renamed = {"field_types": "field", "executor": "dask", "storage_options": "anonymous"}
+    renamed = {"field_types": "field", "executor": "dask", "storage_options": "anonymous", "pairs": "pair"}
     for name in list(inspect.signature(sk.write).parameters)[2:]:
         assert f"--{renamed.get(name, name).replace('_', '-')} " in usage
 

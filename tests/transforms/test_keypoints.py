@@ -13,7 +13,11 @@ from torchvision.transforms import v2
 
 import shardkit as sk
 from tests.transforms.test_annotations import rows
+from tests.transforms.test_pairs import AlbumentationsHolder, Holder
 from tests.transforms.test_pixels import random_steps, replay
+
+if not hasattr(v2, "SanitizeKeyPoints"):
+    pytest.skip("this torchvision cannot move keypoints", allow_module_level=True)
 
 NAMES, SWAPPED = ["nose", "left_eye", "right_eye"], [0, 2, 1]
 
@@ -91,22 +95,6 @@ def check_dots(data, **options):
                 assert is_clockwise(points) and channels in ([0, 1, 2], SWAPPED)
                 whole, mirrored = whole + 1, mirrored + (channels == SWAPPED)
     return whole, mirrored
-
-
-class Holder:
-    def __init__(self, *steps):
-        self.pipeline = v2.Compose(steps)
-
-    def __call__(self, image):
-        return self.pipeline(image)
-
-
-class AlbumentationsHolder:
-    def __init__(self, *steps):
-        self.pipeline = A.Compose(list(steps))
-
-    def __call__(self, image):
-        return self.pipeline(image=np.array(image))["image"]
 
 
 class OwnMirror(v2.Transform):

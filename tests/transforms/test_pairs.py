@@ -12,7 +12,6 @@ from torchvision.transforms import v2
 
 import shardkit as sk
 from tests.transforms.test_annotations import rows
-from tests.transforms.test_keypoints import AlbumentationsHolder, Holder
 from tests.transforms.test_pixels import random_steps, replay
 
 SAME = ("image", "copy", "depth")
@@ -57,6 +56,22 @@ def test_the_decoder_treats_a_pair_as_v2_treats_an_image_or_a_mask(scenes, seed)
         assert torch.equal(copy, replay(steps, tv_tensors.Image(stored[at]["copy"]), at))
         assert torch.equal(depth, replay(steps, tv_tensors.Mask(stored[at]["depth"]), at))
         assert_twice(image, double)
+
+
+class Holder:
+    def __init__(self, *steps):
+        self.pipeline = v2.Compose(steps)
+
+    def __call__(self, image):
+        return self.pipeline(image)
+
+
+class AlbumentationsHolder:
+    def __init__(self, *steps):
+        self.pipeline = A.Compose(list(steps))
+
+    def __call__(self, image):
+        return self.pipeline(image=np.array(image))["image"]
 
 
 FLIPS, FLOAT = [v2.RandomHorizontalFlip(), v2.RandomVerticalFlip()], v2.ToDtype(torch.float32, scale=True)
