@@ -41,7 +41,10 @@ class EpochPass:
             raise ShardkitError(CLOSED)
         flowing = self._prefetcher.stands_at((self.position, self._rank, self._batching))
         while self.position.epoch == self._epoch:
-            batch, images = self._step()
+            try:
+                batch, images = self._step()
+            except StopIteration as error:  # The loop would take it for the end of the epoch.
+                raise RuntimeError("augment, or a step of transform, raised StopIteration.") from error
             if images or self._keeps_empty:
                 self._account(called_at, images, flowing)
                 return self._setup.shape(batch)

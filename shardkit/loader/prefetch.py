@@ -1,6 +1,7 @@
 """Makes batches in order, ahead of the loop that takes them."""
 
 import contextlib
+import math
 import os
 import threading
 import time
@@ -17,11 +18,16 @@ from shardkit.loader.order.schedule import Schedule
 from shardkit.loader.reader import ReadAhead
 from shardkit.loader.report import Meter
 from shardkit.loader.stages import Decoded, Decoding, Stages
+from shardkit.loader.workers.finalisers import when_dropped
+from shardkit.loader.workers.limits import explained
 
 STALL_SECONDS = 60.0
 CLOSED = "The loader was closed during this pass. A new pass starts it again."
 _ON_DEVICE = 2  # batches that have been sent to the device, and wait for the loop
 _WARNED_SINGLY = 20  # After this many skipped samples, a warning comes each time that the count doubles.
+_CLOSE_SECONDS = 10
+# A user's steps seed the global generators, so one thread of a process may run them at a time.
+_inline_steps_locks: dict[int, Any] = {}
 
 
 class Prefetcher:
@@ -39,6 +45,7 @@ class Prefetcher:
         self._at: Hashable = None
         self._noticed: set[str] = set()
         self._lock = threading.RLock()  # Another thread may close it.
+        self._pid = os.getpid()
 
     @property
     def workers(self) -> int:
@@ -52,14 +59,15 @@ class Prefetcher:
         If it stood elsewhere, `schedules` is called for the batches from `at` on.
         """
         self._forget_if_forked()
-        with self._lock:
-            if self._stages is None:
-                self._stages = Stages(self.setup, self.workers, self.meter)
-            if self._stream is None or self._at != at:
-                self._stop_stream()
-                self.setup.stage.start()
-                self._stream = _Stream(self._stages, schedules(), self._timeout)
+        with _holding(self._lock, self._timeout, "another thread, which takes a batch from it"):
             try:
+                if self._stages is None:
+                    self._stages = Stages(self.setup, self.workers, self.meter)
+                if self._stream is None or self._at != at:
+                    self._stop_stream()
+                    self.setup.stage.start()
+                    self._stream = _Stream(self._stages, schedules(), self._timeout)
+                    self._stream.start()
                 decoded = self._stream.take()
             except BaseException:
                 self.close()  # A worker may be stuck, and the program may be about to end.
@@ -88,11 +96,25 @@ class Prefetcher:
         self._forget_if_forked()
         if (stream := self._stream) is not None:
             stream.interrupt()  # A thread that waits in `take` holds the lock.
-        with self._lock:
-            self._stop_stream()
-            stages, self._stages = self._stages, None
-            if stages is not None:
-                stages.close()
+        # A thread that is stuck in a user's step holds it for good. If that returns, it closes the rest itself.
+        if self._lock.acquire(timeout=_CLOSE_SECONDS):
+            with contextlib.ExitStack() as steps:  # Each is taken, even if Ctrl-C ends another.
+                steps.callback(self._lock.release)
+                stages, self._stages = self._stages, None
+                if stages is not None:
+                    steps.callback(stages.close)
+                self._stop_stream()
+
+    def close_with(self, owner: object) -> None:
+        """Close when `owner` is dropped, or the program ends."""
+        when_dropped(owner, self._close_dropped, at_exit=True)
+
+    def _close_dropped(self) -> None:
+        # The garbage collector may run this in one of the loader's own threads, which may hold any lock.
+        if threading.current_thread().name.startswith("shardkit"):
+            threading.Thread(target=self.close, name="shardkit-close", daemon=True).start()
+        else:
+            self.close()
 
     def _stop_stream(self) -> None:
         stream, self._stream = self._stream, None
@@ -100,7 +122,9 @@ class Prefetcher:
             stream.close()
 
     def _forget_if_forked(self) -> None:
-        if self._stages is not None and self._stages.pid != os.getpid():
+        """A forked child has none of the threads, and must leave the workers alone."""
+        if self._pid != os.getpid():
+            self._pid = os.getpid()
             self._stages = self._stream = None
             self.meter, self._lock = Meter(), threading.RLock()
 
@@ -130,15 +154,22 @@ class _Stream:
             for step, out in ((self._feed, self._decoding), (self._send, self._decoded))
             if stages.workers
         ]
-        for thread in self._threads:
-            thread.start()
+
+    def start(self) -> None:
+        with explained("start the loader"):
+            for thread in self._threads:
+                thread.start()
 
     def take(self) -> Decoded:
         stages = self._stages
         if stages.pool is None:
             if (request := next(self._requests, None)) is None:
                 raise ShardkitError(CLOSED)
-            return stages.finish(stages.begin(request, self._stop))
+            with self._inline_turn():
+                decoding = stages.begin(request, self._stop)
+            if self._stop.is_set():
+                raise ShardkitError(CLOSED)
+            return stages.finish(decoding)
         with self._consumer:
             self._await_as_consumer(lambda: bool(self._decoded))
             decoded = self._decoded.popleft()
@@ -155,13 +186,19 @@ class _Stream:
     def close(self) -> None:
         self.interrupt()
         for thread in self._threads:
-            if thread is not threading.current_thread():
-                thread.join(10)
-        with contextlib.suppress(ValueError):  # It is running, if a finaliser calls this from the feeder.
+            if thread.is_alive():
+                thread.join(_CLOSE_SECONDS)
+        with contextlib.suppress(ValueError):  # It is running, if the feeder is stuck.
             self._requests.close()
         with self._consumer:
             self._decoding.clear()
             self._decoded.clear()
+
+    def _inline_turn(self) -> contextlib.AbstractContextManager[None]:
+        if self._stages.setup.spec.user_steps is None:
+            return contextlib.nullcontext()
+        lock = _inline_steps_locks.setdefault(os.getpid(), threading.RLock())
+        return _holding(lock, self._timeout, "another thread, which runs a transform with num_workers=0")
 
     def _relay(self, step: Callable[[], None], out: deque[Any]) -> None:
         try:
@@ -210,22 +247,13 @@ class _Stream:
             raise _Stopped
 
     def _await_as_consumer(self, ready: Callable[[], bool]) -> None:
-        start, patience = time.monotonic(), STALL_SECONDS
-        while True:
-            limit = min(patience, self._timeout or patience)
+        def wait(seconds: float) -> bool:
             with self._consumer:
-                self._consumer.wait_for(
-                    lambda: self._stop.is_set() or ready(), start + limit - time.monotonic()
-                )
-            if self._stop.is_set():
-                raise ShardkitError(CLOSED)
-            if ready():
-                return
-            stall = f"No batch came for {limit:g} s. The loader is waiting for {self._holdup()}."
-            if limit == self._timeout:
-                raise ShardkitError(f"{stall} If that is only slow, raise timeout=.")
-            warn(f"{stall} timeout= turns this into an error.")
-            patience *= 2
+                return self._consumer.wait_for(lambda: self._stop.is_set() or ready(), seconds)
+
+        _wait_patiently(wait, self._timeout, self._holdup)
+        if self._stop.is_set():
+            raise ShardkitError(CLOSED)
 
     def _holdup(self) -> str:
         head = next(iter(self._decoding.copy()), None)
@@ -234,6 +262,27 @@ class _Stream:
         if head.future.done():
             return "the transfer to the device"
         return f"{self._stages.pool.whereabouts(head.future)}, to decode and transform a batch"
+
+
+def _wait_patiently(wait: Callable[[float], bool], timeout: float | None, holdup: Callable[[], str]) -> None:
+    """Every wait of the training loop: it warns at longer and longer intervals, and gives up at `timeout`."""
+    start, patience = time.monotonic(), STALL_SECONDS
+    while not wait(max(start + (limit := min(patience, timeout or math.inf)) - time.monotonic(), 0)):
+        stall = f"No batch came for {limit:g} s. The loader is waiting for {holdup()}."
+        if limit == timeout:
+            raise ShardkitError(f"{stall} If that is only slow, raise timeout=.")
+        warn(f"{stall} timeout= turns this into an error.")
+        patience *= 2
+
+
+@contextlib.contextmanager
+def _holding(lock: Any, timeout: float | None, holder: str) -> Iterator[None]:
+    try:
+        _wait_patiently(lambda seconds: lock.acquire(timeout=seconds), timeout, lambda: holder)
+        yield
+    finally:  # The wait is inside the `try`, since Ctrl-C may come just as it succeeds.
+        with contextlib.suppress(RuntimeError):
+            lock.release()
 
 
 def _wake(*conditions: threading.Condition) -> None:

@@ -52,11 +52,16 @@ class Reader:
         count = min(sum(part.concurrency for part in catalog.parts), _MOST_THREADS)
         self.ahead = max(count + 4, 8)
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._threads = [
-            threading.Thread(target=self._serve, name="shardkit-read", daemon=True) for _ in range(count)
-        ]
-        for thread in self._threads:
-            thread.start()
+        self._threads: list[threading.Thread] = []
+        try:
+            for _ in range(count):
+                thread = threading.Thread(target=self._serve, name="shardkit-read", daemon=True)
+                thread.start()
+                self._threads.append(thread)
+        except BaseException:
+            self._jobs.put(None)  # for a thread whose start was interrupted
+            self.close()
+            raise
 
     def read(self, block: int, samples: Ints, stop: threading.Event) -> Future[Fetched]:
         future: Future[Fetched] = Future()

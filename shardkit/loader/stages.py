@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import os
 import threading
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -21,15 +20,12 @@ from shardkit.loader.reader import BatchRequest, Reader
 from shardkit.loader.report import Meter
 from shardkit.loader.workers.collate import to_tensors
 from shardkit.loader.workers.decode import BatchDecoder
+from shardkit.loader.workers.limits import explained, largest_mapping
 from shardkit.loader.workers.messages import TASK_ROW, Result, Task
 from shardkit.loader.workers.pool import Pool
 from shardkit.loader.workers.process import run_task
 from shardkit.loader.workers.shared_memory import Arena, Bytes, Mapping
 from shardkit.nested import items_of, rebuilt
-
-_inline_user_steps = (
-    threading.RLock()
-)  # They seed the global generators, so one thread may run them at a time.
 
 
 @dataclass
@@ -37,6 +33,7 @@ class Decoding:
     """A batch that a worker has, or is about to get."""
 
     request: BatchRequest
+    offset: int
     slot: Bytes
     future: Future[Result]
 
@@ -54,17 +51,23 @@ class Decoded:
 class Stages:
     def __init__(self, setup: Setup, workers: int, meter: Meter) -> None:
         pickled = setup.pickled_spec() if workers else b""
-        self.pid = os.getpid()  # A forked child has none of the threads, and must leave the workers alone.
         self.setup, self.workers, self.meter = setup, workers, meter
         meter.workers = max(workers, 1)
-        self._read_buffer, self._batches = Arena(), Arena()
-        self._mapping = Mapping(self._read_buffer.descriptor)
-        self.reader = Reader(setup.catalog, self._read_buffer, meter)
-        self.pool = Pool(workers, pickled, self._read_buffer, self._batches) if workers else None
+        with contextlib.ExitStack() as started, explained("start the loader"):
+            self._read_buffer = started.enter_context(contextlib.closing(Arena()))
+            self._batches = started.enter_context(contextlib.closing(Arena()))
+            self._mapping = Mapping(self._read_buffer.descriptor)
+            self.reader = Reader(setup.catalog, self._read_buffer, meter)
+            started.callback(self.reader.close)
+            self.pool = Pool(workers, pickled, self._read_buffer, self._batches) if workers else None
+            if self.pool is not None:
+                started.callback(self.pool.close)
+            self._started = started.pop_all()
         self._empty: dict[str, Any] = {}
         # The slot's bytes for each sample start as a guess, and grow to fit.
         # A batch that outgrows its slot comes through the connection instead.
-        self._sample_bytes = setup.spec.likely_bytes() + 256
+        # Under a limit on file size or address space, a generous guess would not be free.
+        self._sample_bytes = 256 + (setup.spec.likely_bytes() if largest_mapping() is None else 0)
 
     @functools.cached_property
     def _decoder(self) -> BatchDecoder:
@@ -76,14 +79,11 @@ class Stages:
         slot.data[: count * TASK_ROW.size] = b"".join(request.rows)
         task = Task(offset, len(slot), count, request.epoch)
         if self.pool is not None:
-            return Decoding(request, slot, self.pool.submit(task, (request, slot), stop))
+            return Decoding(request, offset, slot, self.pool.submit(task, (request, slot), stop))
         future: Future[Result] = Future()
-        with contextlib.ExitStack() as stack:
-            if self.setup.spec.user_steps:
-                stack.enter_context(_inline_user_steps)
-                stack.enter_context(restored())
+        with restored() if self.setup.spec.user_steps else contextlib.nullcontext():
             future.set_result(run_task(self._decoder, self._mapping, slot, task))
-        return Decoding(request, slot, future)
+        return Decoding(request, offset, slot, future)
 
     def finish(self, decoding: Decoding) -> Decoded:
         request, catalog = decoding.request, self.setup.catalog
@@ -107,6 +107,7 @@ class Stages:
             self._sample_bytes = max(
                 self._sample_bytes, result.slot_size * 5 // 4 // max(len(request.rows), 1)
             )
+        self._batches.settle(decoding.offset, result.slot_size)
         self.meter.add(result.seconds, len(samples))
         self.meter.add_steps(result.step_seconds)
         start = perf_counter()
@@ -126,12 +127,8 @@ class Stages:
         return Decoded(pending, len(samples), skipped, result.notices)
 
     def close(self) -> None:
-        if self.pool is not None:
-            self.pool.close()
-        self.reader.close()
         self._mapping.map = None
-        self._read_buffer.close()
-        self._batches.close()
+        self._started.close()
 
     def _describe(self, request: BatchRequest, row: int) -> str:
         return self.setup.catalog.describe(request.samples[row], self._bytes(request, row))

@@ -3,7 +3,6 @@
 import dataclasses
 import os
 import pickle
-import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -105,7 +104,7 @@ class WebLoader:
         self._catalog = catalog
         self._setup = Setup(catalog, LoaderConfig(**given))
         self._prefetcher = Prefetcher(self._setup, workers, timeout or None)
-        weakref.finalize(self, self._prefetcher.close)
+        self._prefetcher.close_with(self)
         self._cursor = Cursor()
         if rank is not None and world_size is not None:
             self._rank_and_batching()

@@ -13,12 +13,13 @@ from typing import Any
 
 import numpy as np
 
-from shardkit.errors import ShardkitError, warn
+from shardkit.errors import ShardkitError, counted, warn
 from shardkit.loader.workers.messages import Result, Task
 from shardkit.loader.workers.process import start_worker
 from shardkit.loader.workers.shared_memory import Arena
 
 _EACH = 2  # tasks that a worker holds, so that it never waits for the next
+_END_SECONDS = 5  # A process that is stuck in the kernel outlasts even a kill.
 
 
 @dataclass
@@ -51,7 +52,12 @@ class Pool:
         self._closing = self._woken = False
         self._wakeup, self._waker = multiprocessing.connection.Pipe(duplex=False)
         self._thread = threading.Thread(target=self._run, name="shardkit-workers", daemon=True)
-        self._thread.start()
+        try:
+            self._thread.start()
+        except RuntimeError:
+            self._wakeup.close()
+            self._waker.close()
+            raise
 
     def submit(self, task: Task, held: object, stop: threading.Event) -> Future[Result]:
         """The task is dropped if `stop` is set before a worker takes it."""
@@ -80,7 +86,7 @@ class Pool:
         for worker in list(self._workers):  # This also frees the thread from a half-sent reply.
             worker.process.kill()
         if self._thread is not threading.current_thread():
-            self._thread.join()
+            self._thread.join(_END_SECONDS)
 
     def _wake(self) -> None:
         if not self._woken:
@@ -122,13 +128,23 @@ class Pool:
                 continue
             worker = min(self._workers, key=lambda worker: len(worker.assignments), default=None)
             if worker is None or (worker.assignments and len(self._workers) < self._size):
-                worker = _Worker(*start_worker(*self._start_with))
-                self._workers.append(worker)
+                worker = self._start_another()
             if len(worker.assignments) >= _EACH:
                 return
             worker.assignments.append(assignment := self._queue.popleft())
             with contextlib.suppress(OSError):  # It has died, which the next wait shows.
                 worker.connection.send_bytes(pickle.dumps(tuple(assignment.task)))
+
+    def _start_another(self) -> _Worker:
+        """A new worker. If the system allows no more, the least busy of those that there are."""
+        try:
+            self._workers.append(_Worker(*start_worker(*self._start_with)))
+        except ShardkitError as error:
+            if not self._workers:
+                raise
+            self._size = len(self._workers)
+            self._notices.append(f"{error} The loader goes on with {counted(self._size, 'worker')}.")
+        return min(self._workers, key=lambda worker: len(worker.assignments))
 
     def _collect(self, worker: _Worker) -> None:
         try:
@@ -179,4 +195,6 @@ class Pool:
         self._workers.remove(worker)
         worker.process.kill()
         worker.connection.close()
-        return worker.process.wait()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            return worker.process.wait(_END_SECONDS)
+        return 1

@@ -6,6 +6,7 @@ guard is needed, CUDA is never forked, and with no steps of the user's it starts
 
 import contextlib
 import ctypes
+import functools
 import json
 import multiprocessing.connection
 import os
@@ -13,6 +14,7 @@ import pickle
 import signal
 import subprocess
 import sys
+import threading
 import traceback
 from typing import Any
 
@@ -20,6 +22,7 @@ import cloudpickle
 
 from shardkit.images.settings import load_plugins
 from shardkit.loader.workers.decode import BatchDecoder
+from shardkit.loader.workers.limits import explained
 from shardkit.loader.workers.messages import TASK_ROW, BatchFailure, Result, Slot, Task
 from shardkit.loader.workers.shared_memory import Bytes, Mapping
 from shardkit.storage.urls import environment_without_secrets
@@ -36,14 +39,36 @@ _ENVIRONMENT = {
     "MALLOC_TRIM_THRESHOLD_": str(128 << 20),
 }
 _PR_SET_PDEATHSIG = 1
+_FORK_WAIT_SECONDS = 30
+
+# Popen waits until its child's end of a pipe is closed. A fork in another thread, such as a DataLoader's, would
+# inherit that end and keep it open, so forks wait while a worker starts.
+_starting = threading.RLock()
+if sys.platform != "win32":
+    os.register_at_fork(
+        before=functools.partial(_starting.acquire, timeout=_FORK_WAIT_SECONDS),
+        after_in_parent=_starting.release,
+        after_in_child=_starting.release,
+    )
 
 
 def start_worker(
     read_buffer: int, batches: int, spec: tuple[int, int]
 ) -> tuple[subprocess.Popen[bytes], Any]:
     """Takes the arenas' descriptors and the pickled spec's offset and size. Call it from a thread that outlives it."""
-    ours, theirs = multiprocessing.connection.Pipe()
-    handles = [theirs.fileno(), read_buffer, batches]
+    with contextlib.ExitStack() as stack, explained("start a worker process"):
+        if _starting.acquire(timeout=_FORK_WAIT_SECONDS):
+            stack.callback(_starting.release)
+        ours, theirs = multiprocessing.connection.Pipe()
+        stack.enter_context(theirs)
+        try:
+            return _spawn([theirs.fileno(), read_buffer, batches], spec), ours
+        except BaseException:
+            ours.close()
+            raise
+
+
+def _spawn(handles: list[int], spec: tuple[int, int]) -> subprocess.Popen[bytes]:
     # In a process group of its own, a worker leaves Ctrl-C to the training process.
     options: dict[str, Any] = {"pass_fds": handles, "process_group": 0}
     if sys.platform == "win32":
@@ -56,9 +81,8 @@ def start_worker(
         options = {"startupinfo": inherited, "creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
     arguments = json.dumps([[str(entry) for entry in sys.path], handles, spec])
     environment = environment_without_secrets() | _ENVIRONMENT
-    with theirs:
-        command = [sys.executable, "-u", "-c", _BOOT, arguments]
-        return subprocess.Popen(command, stdin=subprocess.DEVNULL, env=environment, **options), ours
+    command = [sys.executable, "-u", "-c", _BOOT, arguments]
+    return subprocess.Popen(command, stdin=subprocess.DEVNULL, env=environment, **options)
 
 
 def serve(handles: list[int], spec: tuple[int, int]) -> None:
