@@ -15,15 +15,17 @@ from shardkit.errors import ShardkitError, warn
 from shardkit.loader.config import Setup
 from shardkit.loader.order.ranks import ranks_on_node
 from shardkit.loader.order.schedule import Schedule
-from shardkit.loader.reader import ReadAhead
+from shardkit.loader.reader import BatchRequest, ReadAhead
 from shardkit.loader.report import Meter
-from shardkit.loader.stages import Decoded, Decoding, Stages
+from shardkit.loader.stages import Decoded, Stages
+from shardkit.loader.tasks import Decoding
 from shardkit.loader.workers.finalisers import when_dropped
 from shardkit.loader.workers.limits import explained
 
 STALL_SECONDS = 60.0
 CLOSED = "The loader was closed during this pass. A new pass starts it again."
 _ON_DEVICE = 2  # batches that have been sent to the device, and wait for the loop
+_FEWEST_BATCHES = 3  # under way, so that workers have portions while one batch is joined
 _WARNED_SINGLY = 20  # After this many skipped samples, a warning comes each time that the count doubles.
 _CLOSE_SECONDS = 10
 # A user's steps seed the global generators, so one thread of a process may run them at a time.
@@ -145,10 +147,16 @@ class _Stream:
         # Each thread has its own condition, since a needless wake-up costs more than a batch's bookkeeping.
         lock = threading.RLock()
         self._feeder, self._sender, self._consumer = (threading.Condition(lock) for _ in range(3))
-        self._requests = ReadAhead(stages.reader, schedules, self._stop).requests(self._await_read)
+        self._requests = ReadAhead(stages.reader, schedules, self._stop).requests(
+            self._await_read, stages.tasks.most_whole
+        )
         self._decoding: deque[Decoding | BaseException] = deque()
         self._decoded: deque[Decoded | BaseException] = deque()
         self._reading = ""
+        # Each worker has one task in hand and one queued. Two more keep them busy while the oldest is slow.
+        self._most_tasks = 2 * stages.workers + 2
+        self._portions_out = 0
+        self._cutting: Decoding | None = None  # the batch whose portions are being handed out
         self._threads = [
             threading.Thread(target=self._relay, args=(step, out), name="shardkit-stream", daemon=True)
             for step, out in ((self._feed, self._decoding), (self._send, self._decoded))
@@ -163,10 +171,10 @@ class _Stream:
     def take(self) -> Decoded:
         stages = self._stages
         if stages.pool is None:
-            if (request := next(self._requests, None)) is None:
-                raise ShardkitError(CLOSED)
-            with self._inline_turn():
-                decoding = stages.begin(request, self._stop)
+            try:
+                decoding = self._begin()
+            except _Stopped:
+                raise ShardkitError(CLOSED) from None
             if self._stop.is_set():
                 raise ShardkitError(CLOSED)
             return stages.finish(decoding)
@@ -193,9 +201,10 @@ class _Stream:
         with self._consumer:
             self._decoding.clear()
             self._decoded.clear()
+            self._cutting = None
 
     def _inline_turn(self) -> contextlib.AbstractContextManager[None]:
-        if self._stages.setup.spec.user_steps is None:
+        if self._stages.workers or self._stages.setup.spec.user_steps is None:
             return contextlib.nullcontext()
         lock = _inline_steps_locks.setdefault(os.getpid(), threading.RLock())
         return _holding(lock, self._timeout, "another thread, which runs a transform with num_workers=0")
@@ -211,13 +220,47 @@ class _Stream:
             _wake(self._sender, self._consumer)
 
     def _feed(self) -> None:
-        # Each worker has one batch in hand and one queued. Two more keep them busy while the oldest is slow.
-        self._await(self._feeder, lambda: len(self._decoding) < 2 * self._stages.workers + 2)
+        self._await(self._feeder, self._has_room_for_a_batch)
+        self._decoding.append(decoding := self._begin())
+        decoding.future.add_done_callback(lambda _: _wake(self._sender))
+
+    def _begin(self) -> Decoding:
+        """Hand out the next batch, whole or in portions."""
+        if not (request := self._next_request()).portion:
+            with self._inline_turn():
+                return self._stages.begin(request, self._stop)
+        portions = self._stages.begin_portions(request.epoch, self._stop)
+        self._cutting = portions.decoding
+        while True:
+            self._await(self._feeder, self._has_room_for_a_portion)
+            self._count_portion(1)
+            with self._inline_turn():
+                portions.add(request).add_done_callback(lambda _: self._count_portion(-1))
+            if request.last:
+                self._cutting = None
+                return portions.decoding
+            request = self._next_request()
+
+    def _next_request(self) -> BatchRequest:
         if (request := next(self._requests, None)) is None:
             raise _Stopped
-        decoding = self._stages.begin(request, self._stop)
-        self._decoding.append(decoding)
-        decoding.future.add_done_callback(lambda _: _wake(self._sender))
+        return request
+
+    def _count_portion(self, change: int) -> None:
+        with self._feeder:
+            self._portions_out += change
+            self._feeder.notify()
+
+    def _has_room_for_a_batch(self) -> bool:
+        """A batch in portions keeps many workers busy, so fewer such batches are under way."""
+        portions = self._portions_of_each()
+        return len(portions) < _FEWEST_BATCHES or sum(n // 2 or 1 for n in portions) < self._most_tasks
+
+    def _has_room_for_a_portion(self) -> bool:
+        return self._portions_out + self._portions_of_each().count(0) < self._most_tasks
+
+    def _portions_of_each(self) -> list[int]:
+        return [batch.portions for batch in self._decoding.copy() if isinstance(batch, Decoding)]
 
     def _send(self) -> None:
         self._await(
@@ -256,7 +299,7 @@ class _Stream:
             raise ShardkitError(CLOSED)
 
     def _holdup(self) -> str:
-        head = next(iter(self._decoding.copy()), None)
+        head = next(iter(self._decoding.copy()), None if self._has_room_for_a_portion() else self._cutting)
         if not isinstance(head, Decoding) or self._stages.pool is None:
             return f"storage, to read {self._reading or 'the first block'}"
         if head.future.done():

@@ -1,6 +1,5 @@
 """Fills the read buffer: blocks are read in order, a little ahead of need, and dropped when they are used up."""
 
-import contextlib
 import queue
 import threading
 import time
@@ -22,6 +21,8 @@ from shardkit.storage import cancel
 
 Wait = Callable[[Future[Any], str], None]  # returns when a read is done; it is told what the read is
 _MOST_THREADS = 64
+PORTION_BYTES = 16 << 20  # of stored samples
+_RUNS_AT_ONCE = 12  # the most that a batch asks for before it reaches them
 
 
 @dataclass
@@ -31,17 +32,33 @@ class Fetched:
     # By sample, until a batch takes it: a TASK_ROW that points into the read buffer, or why it could not be read.
     rows: dict[int, bytes | DamageError] = field(default_factory=dict)
     slots: list[Bytes] = field(default_factory=list)
+    sample_bytes: int = 0  # on average
 
 
 @dataclass
 class BatchRequest:
-    """One batch's samples in memory, which stays theirs for as long as the request lives."""
+    """The samples of a batch, or of a portion of one, in memory that is theirs while the request lives."""
 
     epoch: int
     samples: list[int]
     rows: list[bytes]  # a TASK_ROW for each
     sources: list[Fetched]
     damage: list[tuple[int, DamageError]]  # samples that could not be read; they are not in `samples`
+    portion: bool = False
+    last: bool = True  # whether its batch ends with it
+
+    def lengths(self) -> Ints:
+        return np.frombuffer(b"".join(self.rows), "<i8")[1 :: TASK_ROW.size // 8]
+
+    def give_up_portions(self) -> Iterator["BatchRequest"]:
+        """Cut portions from its start, until at most one is left."""
+        self.portion = True
+        while len(self.rows) > 1 and (ends := self.lengths().cumsum())[-1] > PORTION_BYTES:
+            count = max(int(ends.searchsorted(PORTION_BYTES, "right")), 1)
+            yield BatchRequest(
+                self.epoch, self.samples[:count], self.rows[:count], self.sources[:count], [], True, False
+            )
+            del self.samples[:count], self.rows[:count], self.sources[:count]
 
 
 class Reader:
@@ -124,6 +141,7 @@ class Reader:
         found = self.catalog.parts[part].fetch(block, members, allocate)
         start, slot = slots[-1]
         fetched.slots.append(slot)
+        fetched.sample_bytes = max(fetched.sample_bytes, len(slot) // len(samples))
         rows = np.empty((len(samples), TASK_ROW.size // 8), "<u8")
         columns = found["offset"] + np.uint64(start), found["length"], found["checksum"], samples, part
         for number, column in enumerate(columns):
@@ -138,6 +156,7 @@ class _Epoch:
         self.fetched: dict[int, Fetched] = {}  # the runs that batches have begun on, and not used up
         self.issued = 0
         self.needed = 0  # the runs before this one have been asked for by a batch
+        self.sample_bytes = 0  # the most that any run so far had on average
 
 
 class ReadAhead:
@@ -150,21 +169,36 @@ class ReadAhead:
         self._reader, self._schedules, self._stop = reader, schedules, stop
         self._epochs: deque[_Epoch] = deque()  # this one, and the next once reading has reached it
 
-    def requests(self, wait: Wait) -> Generator[BatchRequest, None, None]:
+    def requests(self, wait: Wait, most_whole: Callable[[int], int]) -> Generator[BatchRequest, None, None]:
+        """A batch whose stored bytes pass `most_whole(samples)` comes in portions, each read when it is due."""
         while self._epochs or self._open_epoch():
             epoch = self._epochs[0]
             for samples, owners in epoch.schedule.batches:
-                yield self._request(epoch, samples.tolist(), owners.tolist(), wait)
+                yield from self._batch(
+                    epoch, samples.tolist(), owners.tolist(), wait, most_whole(len(samples))
+                )
             self._epochs.popleft()
 
-    def _request(self, epoch: _Epoch, samples: list[int], owners: list[int], wait: Wait) -> BatchRequest:
-        self._read_ahead(max(owners, default=-1) + 1)
+    def _batch(
+        self, epoch: _Epoch, samples: list[int], owners: list[int], wait: Wait, most: int
+    ) -> Iterator[BatchRequest]:
+        def portions() -> Iterator[BatchRequest]:
+            limit = PORTION_BYTES if request.portion else most
+            # The estimate spares ordinary batches the sum.
+            if len(request.rows) * epoch.sample_bytes > limit and request.lengths().sum() > limit:
+                yield from request.give_up_portions()
+
+        self._read_ahead(min(max(owners, default=-1) + 1, epoch.needed + _RUNS_AT_ONCE))
         request = BatchRequest(epoch.schedule.epoch, [], [], [], [])
         for sample, run in zip(samples, owners):
             if (source := epoch.fetched.get(run)) is None:
+                yield from portions()
+                if run >= epoch.needed:
+                    self._read_ahead(run + 1)
                 if not (read := epoch.reads.pop(run)).done():
                     wait(read, self._reader.catalog.describe(sample))
                 source = epoch.fetched[run] = read.result()
+                epoch.sample_bytes = max(epoch.sample_bytes, source.sample_bytes)
             if isinstance(row := source.rows.pop(sample), bytes):
                 request.samples.append(sample)
                 request.rows.append(row)
@@ -173,7 +207,8 @@ class ReadAhead:
                 request.damage.append((sample, row))
             if not source.rows:
                 del epoch.fetched[run]
-        return request
+        yield from portions()
+        yield request
 
     def _read_ahead(self, needed: int) -> None:
         current = self._epochs[0]
@@ -193,7 +228,6 @@ class ReadAhead:
         return stop - len(runs)
 
     def _open_epoch(self) -> bool:
-        with contextlib.suppress(StopIteration):
-            self._epochs.append(_Epoch(next(self._schedules)))
-            return True
-        return False
+        if (schedule := next(self._schedules, None)) is not None:
+            self._epochs.append(_Epoch(schedule))
+        return schedule is not None

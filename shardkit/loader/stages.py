@@ -1,16 +1,14 @@
 """Owns a running loader's memory, reader and workers: it submits a batch to them, and collects it."""
 
 import contextlib
-import functools
 import threading
-from concurrent.futures import Future
 from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
 
+import numpy as np
 import torch
 
-from shardkit.device.generators import restored
 from shardkit.device.stage import Pending
 from shardkit.draws import hashes
 from shardkit.errors import DamageError, OptionError, ShardkitError
@@ -18,24 +16,14 @@ from shardkit.images.unconverted import Unconverted
 from shardkit.loader.config import TARGET_INDEX, Setup
 from shardkit.loader.reader import BatchRequest, Reader
 from shardkit.loader.report import Meter
+from shardkit.loader.tasks import Decoding, Portions, Tasks
 from shardkit.loader.workers.collate import to_tensors
-from shardkit.loader.workers.decode import BatchDecoder
-from shardkit.loader.workers.limits import explained, largest_mapping
-from shardkit.loader.workers.messages import TASK_ROW, Result, Task
+from shardkit.loader.workers.limits import explained
+from shardkit.loader.workers.messages import TASK_ROW, Job
 from shardkit.loader.workers.pool import Pool
-from shardkit.loader.workers.process import run_task
-from shardkit.loader.workers.shared_memory import Arena, Bytes, Mapping
+from shardkit.loader.workers.shared_memory import Arena, Mapping
 from shardkit.nested import items_of, rebuilt
-
-
-@dataclass
-class Decoding:
-    """A batch that a worker has, or is about to get."""
-
-    request: BatchRequest
-    offset: int
-    slot: Bytes
-    future: Future[Result]
+from shardkit.shards.catalog import read_block
 
 
 @dataclass
@@ -64,33 +52,20 @@ class Stages:
                 started.callback(self.pool.close)
             self._started = started.pop_all()
         self._empty: dict[str, Any] = {}
-        # The slot's bytes for each sample start as a guess, and grow to fit.
-        # A batch that outgrows its slot comes through the connection instead.
-        # Under a limit on file size or address space, a generous guess would not be free.
-        self._sample_bytes = 256 + (setup.spec.likely_bytes() if largest_mapping() is None else 0)
-
-    @functools.cached_property
-    def _decoder(self) -> BatchDecoder:
-        return BatchDecoder(self.setup.spec)
+        self.tasks = Tasks(setup, self.pool, self._read_buffer, self._mapping, self._batches)
 
     def begin(self, request: BatchRequest, stop: threading.Event) -> Decoding:
-        count = len(request.rows)
-        offset, slot = self._batches.allocate(count * self._sample_bytes + 64)
-        slot.data[: count * TASK_ROW.size] = b"".join(request.rows)
-        task = Task(offset, len(slot), count, request.epoch)
-        if self.pool is not None:
-            return Decoding(request, offset, slot, self.pool.submit(task, (request, slot), stop))
-        future: Future[Result] = Future()
-        with restored() if self.setup.spec.user_steps else contextlib.nullcontext():
-            future.set_result(run_task(self._decoder, self._mapping, slot, task))
-        return Decoding(request, offset, slot, future)
+        return Decoding(request, *self.tasks.submit(Job.BATCH, request, len(request.rows), stop))
+
+    def begin_portions(self, epoch: int, stop: threading.Event) -> Portions:
+        return Portions(self.tasks, epoch, stop, skip=self.setup.spec.skip)
 
     def finish(self, decoding: Decoding) -> Decoded:
         request, catalog = decoding.request, self.setup.catalog
         try:
             result = decoding.future.result()
         except ShardkitError as error:
-            first = f" The batch starts with {self._describe(request, 0)}." if len(request.rows) else ""
+            first = f" The batch starts with {self._describe(request, 0)}." if request.samples else ""
             raise ShardkitError(f"{error}{first}") from None
         if result.failure is not None:
             row, message = result.failure
@@ -103,10 +78,7 @@ class Stages:
             raise skipped[0]
         lost = {row for row, _ in result.damage}
         samples = [s for row, s in enumerate(request.samples) if row not in lost] if lost else request.samples
-        if result.slot_size > len(decoding.slot):
-            self._sample_bytes = max(
-                self._sample_bytes, result.slot_size * 5 // 4 // max(len(request.rows), 1)
-            )
+        self.tasks.learn(Job.BATCH, len(request.samples), result.slot_size, len(decoding.slot))
         self._batches.settle(decoding.offset, result.slot_size)
         self.meter.add(result.seconds, len(samples))
         self.meter.add_steps(result.step_seconds)
@@ -133,7 +105,12 @@ class Stages:
     def _describe(self, request: BatchRequest, row: int) -> str:
         return self.setup.catalog.describe(request.samples[row], self._bytes(request, row))
 
-    def _bytes(self, request: BatchRequest, row: int) -> memoryview:
+    def _bytes(self, request: BatchRequest, row: int) -> memoryview | None:
+        if request.portion:  # Its bytes are gone, and only a message needs them.
+            part, block, member = self.setup.catalog.locate(request.samples[row])
+            with contextlib.suppress(ShardkitError):
+                return read_block(part, block, np.array([member]))[0][0]
+            return None
         return self._mapping.array(*TASK_ROW.unpack(request.rows[row])[:2]).data
 
 

@@ -2,7 +2,7 @@
 
 from types import SimpleNamespace
 
-from shardkit.loader import advice
+from shardkit.loader import advice, tasks
 
 
 def stream_of(loader):
@@ -22,6 +22,15 @@ def shorten_timeouts(loader, monkeypatch, *, warning, error):
 def arenas_of(loader):
     stages = loader._prefetcher._stages
     return stages._read_buffer, stages._batches
+
+
+def cut_into_portions(monkeypatch, size):
+    """Cut every batch into portions of this many stored bytes. The list grows with each that is joined."""
+    joins, join = [], tasks.Portions._join
+    monkeypatch.setattr("shardkit.loader.reader.PORTION_BYTES", size)
+    monkeypatch.setattr(tasks.Tasks, "most_whole", lambda *_: 0)
+    monkeypatch.setattr(tasks.Portions, "_join", lambda *given: joins.append(1) or join(*given))
+    return joins
 
 
 def remedies_of(loader):

@@ -124,16 +124,16 @@ def _to_tensor(value: Any, slot: NDArray[np.uint8], views: bool = False) -> Any:
         images, values = (_to_tensor(part, slot) for part in (value.images, value.values))
         return dataclasses.replace(value, images=images, values=values)
     if isinstance(value, Encoded):
-        return Encoded(_array(value.data, np.dtype(np.uint8), slot), value.view)  # type: ignore[arg-type]
+        return Encoded(placed_array(value.data, np.dtype(np.uint8), slot), value.view)  # type: ignore[arg-type]
     if not isinstance(value, Placed):
         return value
     half = value.dtype == "bfloat16"
-    array = _array(value, np.dtype(np.int16 if half else value.dtype), slot)
+    array = placed_array(value, np.dtype(np.int16 if half else value.dtype), slot)
     tensor = torch.from_numpy(array.swapaxes(-1, -3).swapaxes(-1, -2) if value.channels_last else array)
     return tensor.view(torch.bfloat16) if half else tensor
 
 
-def _array(placed: Placed, dtype: np.dtype[Any], slot: NDArray[np.uint8]) -> NDArray[Any]:
+def placed_array(placed: Placed, dtype: np.dtype[Any], slot: NDArray[np.uint8]) -> NDArray[Any]:
     memory = slot[placed.where :] if isinstance(placed.where, int) else placed.where
     return memory[: math.prod(placed.shape) * dtype.itemsize].view(dtype).reshape(placed.shape)
 

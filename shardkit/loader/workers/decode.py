@@ -20,9 +20,10 @@ from shardkit.images.jpeg import plain_header, plain_size
 from shardkit.images.render import Piece, Renderer
 from shardkit.images.source import Source
 from shardkit.images.view import Encoded, Moves, View, narrowed
-from shardkit.loader.workers.collate import MixedSizesError, allocate, collate
+from shardkit.loader.workers.collate import MixedSizesError, allocate, collate, placed_array
+from shardkit.loader.workers.handover import hand_over, take_over
 from shardkit.loader.workers.messages import BatchFailure, Result, Slot, TaskRows
-from shardkit.loader.workers.outputs import Compressed, Output
+from shardkit.loader.workers.outputs import Compressed, Output, Rendered
 from shardkit.loader.workers.pairs import PairDecoder
 from shardkit.loader.workers.raw import RawBatches
 from shardkit.loader.workers.spec import WorkerSpec
@@ -74,16 +75,20 @@ class BatchDecoder:
         self._needs_size = self._decodes or bool(self._moved)
         self._raw = RawBatches(spec, self._seconds) if RawBatches.may_serve(spec) else None
 
-    def make(self, rows: TaskRows, epoch: int, read_buffer: memoryview, slot: Slot) -> Result:
+    def make(self, rows: TaskRows, epoch: int, read_buffer: memoryview, slot: Slot, portion: bool) -> Result:
         start, result, spec = perf_counter(), Result(), self._spec
         self._seconds.update(dict.fromkeys(_PHASES, 0.0))
         seeds = hashes(spec.seed, epoch, "sample", rows[:, 3])
         draws = uniforms(seeds, self._draws)
-        if self._raw and (batch := self._raw.make(rows, draws, read_buffer, slot)) is not None:
+        if (
+            self._raw
+            and not portion
+            and (batch := self._raw.make(rows, draws, read_buffer, slot)) is not None
+        ):
             return Result(
                 batch, slot_size=slot.used, seconds={**self._seconds, "total": perf_counter() - start}
             )
-        output = spec.output(slot, len(rows), spec.mode, spec.stack)
+        output = spec.output(slot, len(rows), spec.mode, spec.stack and not portion)
         samples: list[dict[str, Any]] = []
         kept = []
         for row, item in enumerate(self._in_flight(rows, seeds, draws, read_buffer)):
@@ -97,7 +102,7 @@ class BatchDecoder:
             except OptionError as error:
                 return Result(failure=BatchFailure(row, str(error)))
         try:
-            result.batch = self._collate(samples, output, slot)
+            result.batch = (self._hand_over if portion else self._collate)(samples, output, slot)
         except OptionError as error:
             return Result(
                 failure=BatchFailure(
@@ -110,6 +115,29 @@ class BatchDecoder:
             result.step_seconds, self._step_seconds = self._step_seconds, {}
             result.notices = list(spec.user_steps.notices)
         return result
+
+    def join(self, rows: TaskRows, read_buffer: memoryview, slot: Slot) -> Result:
+        """The batch that `make` gives for the samples of these portions. A failure's row counts those alone."""
+        start, spec = perf_counter(), self._spec
+        spans = [read_buffer[offset : offset + length] for offset, length in rows[:, :2].tolist()]
+        owned = [(s, memory) for memory, pickled in zip(spans[::2], spans[1::2]) for s in take_over(pickled)]
+        output = spec.output(slot, len(owned), spec.mode, spec.stack)
+        try:
+            for position, (sample, memory) in enumerate(owned):
+                if spec.output is Rendered and (placed := sample.get("image")) is not None:
+                    pixels = placed_array(placed, np.dtype(self._dtype), np.frombuffer(memory, np.uint8))
+                    output.room(position, placed.shape[:2])[...] = pixels
+            batch = self._collate([sample for sample, _ in owned], output, slot)
+        except OptionError as error:
+            return Result(failure=BatchFailure(getattr(error, "row", None), str(error)))
+        return Result(batch, slot_size=slot.used, seconds={"total": perf_counter() - start})
+
+    def _hand_over(self, samples: list[dict[str, Any]], output: Output, slot: Slot) -> dict[str, Any]:
+        if self._spec.output is Rendered and self._decodes:  # Those pixels are in the slot already.
+            samples = [{**sample, "image": placed} for sample, placed in zip(samples, output.join(samples))]
+        if (gives := self._spec.gives) is not None:
+            samples = [{name: value if name in gives else None for name, value in s.items()} for s in samples]
+        return {"samples": hand_over(samples, slot, users_values=self.has_user_steps)}
 
     def _in_flight(
         self, rows: TaskRows, seeds: NDArray[np.uint64], draws: NDArray[np.float64], read_buffer: memoryview

@@ -1,5 +1,6 @@
 """The messages that pass between the training process and a worker."""
 
+import enum
 import struct
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -15,11 +16,18 @@ TASK_ROW = struct.Struct(
 TaskRows = NDArray[np.uint64]  # the same, with a line for each sample
 
 
+class Job(enum.IntEnum):
+    BATCH = 0
+    PORTION = 1  # some of a batch's samples, left unjoined in a slot of the read buffer
+    JOIN = 2  # a batch from its portions. Each has two rows: its slot, and its pickled samples.
+
+
 class Task(NamedTuple):
     offset: int  # of the batch's slot
     size: int
     samples: int
     epoch: int
+    job: int
 
 
 class Placed(NamedTuple):

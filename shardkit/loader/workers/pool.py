@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from shardkit.errors import ShardkitError, counted, warn
-from shardkit.loader.workers.messages import Result, Task
+from shardkit.loader.workers.messages import Job, Result, Task
 from shardkit.loader.workers.process import start_worker
 from shardkit.loader.workers.shared_memory import Arena
 
@@ -22,11 +22,12 @@ _EACH = 2  # tasks that a worker holds, so that it never waits for the next
 _END_SECONDS = 5  # A process that is stuck in the kernel outlasts even a kill.
 
 
-@dataclass
+@dataclass(eq=False)
 class _Assignment:
     task: Task
     held: object  # the memory that a worker may touch until it answers
     stop: threading.Event
+    batch: object  # what `whereabouts` knows a portion or a join by
     future: Future[Result] = field(default_factory=Future)
     deaths: int = 0
 
@@ -59,10 +60,11 @@ class Pool:
             self._waker.close()
             raise
 
-    def submit(self, task: Task, held: object, stop: threading.Event) -> Future[Result]:
+    def submit(self, task: Task, held: object, stop: threading.Event, batch: object = None) -> Future[Result]:
         """The task is dropped if `stop` is set before a worker takes it."""
-        assignment = _Assignment(task, held, stop)
-        self._queue.append(assignment)
+        assignment = _Assignment(task, held, stop, batch)
+        # A join goes first, since the portions in the queue belong to later batches.
+        (self._queue.appendleft if task.job == Job.JOIN else self._queue.append)(assignment)
         # With every worker full, the next result wakes the thread, and it looks at the queue after that.
         workers = list(self._workers)
         if len(workers) < self._size or any(len(worker.assignments) < _EACH for worker in workers):
@@ -71,7 +73,7 @@ class Pool:
 
     def whereabouts(self, future: Future[Result]) -> str:
         for worker in list(self._workers):
-            if any(assignment.future is future for assignment in list(worker.assignments)):
+            if any(future in (held.future, held.batch) for held in list(worker.assignments)):
                 return f"worker process {worker.process.pid}"
         return "a free worker"
 
@@ -123,8 +125,8 @@ class Pool:
 
     def _dispatch(self) -> None:
         while self._queue and not self._closing:
-            if self._queue[0].stop.is_set():
-                self._queue.popleft()
+            if (first := self._queue[0]).stop.is_set():
+                self._queue.remove(first)
                 continue
             worker = min(self._workers, key=lambda worker: len(worker.assignments), default=None)
             if worker is None or (worker.assignments and len(self._workers) < self._size):

@@ -23,7 +23,7 @@ import cloudpickle
 from shardkit.images.settings import load_plugins
 from shardkit.loader.workers.decode import BatchDecoder
 from shardkit.loader.workers.limits import explained
-from shardkit.loader.workers.messages import TASK_ROW, BatchFailure, Result, Slot, Task
+from shardkit.loader.workers.messages import TASK_ROW, BatchFailure, Job, Result, Slot, Task
 from shardkit.loader.workers.shared_memory import Bytes, Mapping
 from shardkit.storage.urls import environment_without_secrets
 
@@ -106,7 +106,8 @@ def serve(handles: list[int], spec: tuple[int, int]) -> None:
                 decoder = decoder or BatchDecoder(pickle.loads(batches.array(*spec).data))
                 if decoder.has_user_steps:  # They may open images themselves.
                     load_plugins()
-                result = run_task(decoder, read_buffer, batches.array(task.offset, task.size), task)
+                arena = read_buffer if task.job == Job.PORTION else batches
+                result = run_task(decoder, read_buffer, arena.array(task.offset, task.size), task)
                 reply = (cloudpickle if decoder.has_user_steps else pickle).dumps(result)
             except Exception:
                 doing = "make or send a batch" if decoder else "load transform or sample_transform"
@@ -120,4 +121,6 @@ def run_task(decoder: BatchDecoder, read_buffer: Mapping, slot: Bytes, task: Tas
     rows = slot[:head].view("<u8").reshape(task.samples, TASK_ROW.size // 8)
     reach = int((rows[:, 0] + rows[:, 1]).max(initial=0))
     memory = memoryview(read_buffer.covering(reach) if reach else b"")
-    return decoder.make(rows, task.epoch, memory, Slot(slot, head))
+    if task.job == Job.JOIN:
+        return decoder.join(rows, memory, Slot(slot, head))
+    return decoder.make(rows, task.epoch, memory, Slot(slot, head), task.job == Job.PORTION)
