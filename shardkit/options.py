@@ -32,7 +32,7 @@ def one_of(option: str, value: object, choices: Collection[str]) -> None:
 def parse_bytes(name: str, value: object) -> int:
     """A positive number, or text such as "256MB" or "1.5 GiB"."""
     count = 0
-    if isinstance(value, Real) and not isinstance(value, bool) and 0 < float(value) < 1e30:
+    if isinstance(value, Real) and not isinstance(value, bool) and not value <= 0 and value < 1e30:
         count = int(float(value))
     elif isinstance(value, str) and (match := _SIZE.fullmatch(value.strip())):
         power = " kmgt".index((match[2] or " ").lower())

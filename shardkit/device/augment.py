@@ -1,6 +1,5 @@
 """Crop, flip, colour jitter and normalisation in one pass, with parameters drawn for each image."""
 
-import math
 from collections.abc import Sequence
 from numbers import Integral, Real
 from typing import Any
@@ -14,6 +13,7 @@ from shardkit.device.fused import Images, apply_fused, describe_images
 from shardkit.errors import OptionError
 
 Jitter = float | Sequence[float] | None
+_LARGEST_FACTOR = 1e30  # Draws are float32, and so are their products with pixels.
 
 
 class Augment:
@@ -147,14 +147,20 @@ def _size(crop: Any) -> tuple[int, int] | None:
     if crop is None:
         return None
     sides = tuple(crop) if isinstance(crop, Sequence) else (crop, crop)
-    if len(sides) != 2 or not all(isinstance(s, Integral) and s is not True and int(s) > 0 for s in sides):
+    if len(sides) != 2 or not all(
+        isinstance(s, Integral) and s is not True and 0 < int(s) < 1 << 31 for s in sides
+    ):
         raise OptionError(f"Augment's crop must be a positive whole number or (height, width), not {crop!r}.")
     return int(sides[0]), int(sides[1])
 
 
+def _within(value: Any, most: float) -> bool:
+    return isinstance(value, Real) and not value < 0 and value <= most
+
+
 def _probability(name: str, value: Any) -> float:
     # A user who writes flip=True means "at random", and would get "always".
-    if value is True or not isinstance(value, Real) or not 0 <= float(value) <= 1:
+    if value is True or not isinstance(value, Real) or not _within(value, 1):
         raise OptionError(f"Augment's {name} is a probability from 0 to 1, such as 0.5, not {value!r}.")
     return float(value)
 
@@ -162,11 +168,15 @@ def _probability(name: str, value: Any) -> float:
 def _span(name: str, value: Any) -> tuple[float, float]:
     if value is None:
         return 1, 1
-    if isinstance(value, Real) and 0 <= float(value) < math.inf:
+    if isinstance(value, Real) and _within(value, _LARGEST_FACTOR):
         return max(0, 1 - float(value)), 1 + float(value)
-    if isinstance(value, Sequence) and len(value) == 2 and all(isinstance(end, Real) for end in value):
+    if (
+        isinstance(value, Sequence)
+        and len(value) == 2
+        and all(_within(end, _LARGEST_FACTOR) for end in value)
+    ):
         low, high = map(float, value)
-        if 0 <= low <= high < math.inf:
+        if low <= high:
             return low, high
     raise OptionError(
         f"Augment's {name} must be a strength of 0 or more, or (lowest, highest) factors, not {value!r}."

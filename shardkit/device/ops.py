@@ -45,7 +45,7 @@ def normalisation(owner: str, mean: Any, std: Any) -> tuple[tuple[float, ...], t
     for name, given in (("mean", mean), ("std", std)):
         try:
             values = torch.as_tensor(given, dtype=torch.float64, device="cpu").flatten()
-        except (TypeError, ValueError, RuntimeError):
+        except (TypeError, ValueError, RuntimeError, OverflowError):
             values = torch.empty(0, device="cpu")
         if not len(values) or not values.isfinite().all():
             raise OptionError(f"{owner}'s {name} must be a finite number for each channel, not {given!r}.")
@@ -58,6 +58,10 @@ def normalisation(owner: str, mean: Any, std: Any) -> tuple[tuple[float, ...], t
     if len(mean) != len(std) and 1 not in (len(mean), len(std)):
         raise OptionError(
             f"{owner} has {len(mean)} values for mean and {len(std)} for std. Give one a channel."
+        )
+    if max(1, *map(abs, mean)) / min(1, *map(abs, std)) > 1e30:
+        raise OptionError(
+            f"{owner}'s mean {list(mean)} and std {list(std)} give values too large for float32."
         )
     return mean, std
 

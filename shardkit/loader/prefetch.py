@@ -21,6 +21,7 @@ from shardkit.loader.stages import Decoded, Stages
 from shardkit.loader.tasks import Decoding
 from shardkit.loader.workers.finalisers import when_dropped
 from shardkit.loader.workers.limits import explained
+from shardkit.options import whole_number
 
 STALL_SECONDS = 60.0
 CLOSED = "The loader was closed during this pass. A new pass starts it again."
@@ -28,6 +29,7 @@ _ON_DEVICE = 2  # batches that have been sent to the device, and wait for the lo
 _FEWEST_BATCHES = 3  # under way, so that workers have portions while one batch is joined
 _WARNED_SINGLY = 20  # After this many skipped samples, a warning comes each time that the count doubles.
 _CLOSE_SECONDS = 10
+_MOST_WORKERS = 1024  # More is a slip, and would start processes until the machine stops.
 # A user's steps seed the global generators, so one thread of a process may run them at a time.
 _inline_steps_locks: dict[int, Any] = {}
 
@@ -39,6 +41,8 @@ class Prefetcher:
     """
 
     def __init__(self, setup: Setup, workers: int | None, timeout: float | None) -> None:
+        if workers is not None:
+            whole_number("num_workers", workers, 0, _MOST_WORKERS)
         self.setup, self._workers, self._timeout = setup, workers, timeout
         self.meter = Meter()
         self.closings = 0  # how often the user has closed the loader, which ends the passes under way

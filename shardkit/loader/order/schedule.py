@@ -117,6 +117,7 @@ class Shuffle:
     """A rank's samples in order. Each gets a random key within `window` of its run's number."""
 
     def __init__(self, runs: Runs, seed: int, epoch: int, window: int) -> None:
+        window = min(window, 1 << 63 - _KEY_BITS)  # A wider one gives the same order, but its keys overflow.
         self._runs, self._seed, self._epoch, self._window = runs, seed, epoch, window
         # So few blocks would all be read for the first batch anyway, so they get a full permutation.
         self._stride = 0 if len(runs) <= window // 4 else 1 << _KEY_BITS

@@ -289,3 +289,7 @@ def _each(items: list[_InFlight], step: Callable[[_InFlight], None]) -> None:
                 step(item)
             except (DamageError, OptionError) as error:
                 item.refusal = type(error), str(error)
+            except MemoryError:
+                raise
+            except Exception as error:  # A library's parser may fail in any way, on this sample alone.
+                item.refusal = DamageError, f"it cannot be read ({error!r})"

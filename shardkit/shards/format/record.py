@@ -175,7 +175,10 @@ class NativeLayout:
             if "mask" in wanted:
                 from PIL import Image
 
-                values["mask"] = np.array(Image.open(io.BytesIO(members[b"mask.png"]), formats=["PNG"]))
+                from shardkit.images.pillow import no_pixel_limit
+
+                with no_pixel_limit():  # `write` has checked its size, which is the image's.
+                    values["mask"] = np.array(Image.open(io.BytesIO(members[b"mask.png"]), formats=["PNG"]))
             if self._pairs:
                 values |= {name: _pair(members, at) for name, at in self._pairs.items() if name in wanted}
             return Record(next(iter(members.values())), members.get(b"seek", b""), values)

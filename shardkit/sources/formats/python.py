@@ -1,6 +1,7 @@
 """Reads a torch or Hugging Face dataset, a webdataset pipeline, or any iterable of dicts or pairs."""
 
 import contextlib
+import itertools
 import os
 import sys
 import tempfile
@@ -194,6 +195,8 @@ def _items(source: Any) -> Iterator[Any]:
         raise OptionError(
             f"source must be a path, a torch dataset or an iterable of dicts, not {type(source).__name__}."
         )
+    elif isinstance(source, map | filter | itertools.starmap):
+        yield from _to_the_true_end(source)
     elif isinstance(source, Iterable):
         yield from source
     else:
@@ -203,6 +206,21 @@ def _items(source: Any) -> Iterator[Any]:
             except OSError as error:
                 item = error
             yield item
+
+
+def _to_the_true_end(items: Iterator[Any]) -> Iterator[Any]:
+    """`map` and its like take a StopIteration from their function for the end of their items."""
+    while True:
+        try:
+            item = next(items)
+        except StopIteration as stop:
+            raiser = stop.__traceback__ and stop.__traceback__.tb_next
+            if raiser and (name := raiser.tb_frame.f_code.co_name) not in ("__next__", "next", "__getitem__"):
+                raise RuntimeError(
+                    f"{name} raised StopIteration, which would cut the source short."
+                ) from stop
+            return
+        yield item
 
 
 def _length(source: Any) -> int | None:
