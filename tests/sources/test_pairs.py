@@ -101,7 +101,9 @@ def test_a_pair_with_no_exif_turns_with_its_image(tmp_path, dest, orientation):
     exif = Image.Exif()
     exif[0x0112] = orientation
     save(path := tmp_path / "0.png", picture(0), exif=exif)
-    rows = [{"image": path, "own": path, "bare": picture(0, 2), "z": picture(0)[:, :, 0] * np.uint16(3)}]
+    rows = [
+        {"image": path, "own": path, "bare": picture(0, 2), "z": picture(0)[:, :, 0].astype(np.uint16) * 3}
+    ]
     options = {"pairs": {name: name for name in ("own", "bare", "z")}}
     if orientation < 5:  # The sides stay as they are, so the sizes cannot tell.
         with pytest.raises(sk.ShardkitError, match="--annotated-on stored"):
@@ -111,4 +113,4 @@ def test_a_pair_with_no_exif_turns_with_its_image(tmp_path, dest, orientation):
     sample, upright = sk.Dataset(dest)[0], np.array(ImageOps.exif_transpose(Image.open(path)))
     for found in sample["image"], sample["own"], sample["bare"][:, ::2, ::2]:
         assert np.array_equal(pixels_of(found), upright)
-    assert np.array_equal(sample["z"], upright[:, :, 0] * np.uint16(3))
+    assert np.array_equal(sample["z"], upright[:, :, 0].astype(np.uint16) * 3)
