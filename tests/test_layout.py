@@ -23,9 +23,10 @@ PACKAGE = Path(sk.__file__).parent
 ORDER = {
     "shardkit": "cli stats loader transforms device writer sources shards fields images storage native "
     "nested executors cores draws options errors",
-    "shardkit.loader": "trial webloader epoch prefetch stages tasks reader advice config report workers order",
+    "shardkit.loader": "trial webloader sampler weights epoch prefetch stages tasks reader advice config "
+    "report workers order",
     "shardkit.sources": "open finish formats interpret collected options values files sample",
-    "shardkit.shards": "dataset verify catalog cache locate foreign format",
+    "shardkit.shards": "subsets dataset columns verify catalog cache locate foreign format",
     "shardkit.storage": "remote scratch parallel lock local folder options urls cancel",
 }
 HEAVY = {"torch", "torchvision", "triton"}

@@ -36,6 +36,7 @@ class LoaderConfig:
     transform: Any = None
     sample_transform: Callable[[dict[str, Any]], dict[str, Any]] | None = None
     augment: Callable[[Any], Any] | None = None
+    batch_transform: Callable[[Any], Any] | None = None
     fields: Sequence[str] | None = None
     device: str | torch.device | None = None
     memory_format: torch.memory_format = torch.channels_last
@@ -54,6 +55,10 @@ class LoaderConfig:
             raise OptionError(
                 f"sample_transform must be a function of a sample, not {self.sample_transform!r}."
             )
+        if self.batch_transform is not None and (
+            not callable(self.batch_transform) or isinstance(self.batch_transform, type)
+        ):
+            raise OptionError(f"batch_transform must be a function of a batch, not {self.batch_transform!r}.")
 
 
 class Setup:
@@ -63,6 +68,7 @@ class Setup:
         self.catalog, self.config = catalog, config
         per_sample = config.sample_transform is not None
         self.fields = None if config.fields is None else _checked_fields(config.fields, catalog, per_sample)
+        self.adds_index = "index" in (self.fields or ()) and "index" not in catalog.fields
         self._target = [name for name, kind in catalog.fields.items() if kind.per_object]
         self.gives_targets = "target" in (self.fields or ())
         gives = self._with_needs(self.fields) if self.fields else None
@@ -191,6 +197,7 @@ class Setup:
         ending = [*describe_conversion(plan.tail), *map(name_of, plan.erasing)] if plan.erasing else []
         decodes = "decoder (on the device)" if self.config.decode == "device" else "decoder"
         stages = {decodes: decoder, "worker": worker, "batch": self.stage.describe(ending)}
+        stages["batch"] += ["batch_transform"] * (self.config.batch_transform is not None)
         lines = [f"{where}: {', '.join(steps) or '-'}" for where, steps in stages.items()]
         return lines + plan.explain_blocker()
 
@@ -225,7 +232,7 @@ def _checked_fields(fields: Sequence[str], catalog: Catalog, extensible: bool) -
         raise OptionError(f'fields must be a tuple of names, such as ("image", "label"), not {fields!r}.')
     known = [*catalog.fields, *["target"] * ("boxes" in catalog.fields)]
     for name in fields:
-        if name not in known and not extensible:
+        if name not in (*known, "index") and not extensible:
             raise OptionError(
                 f'{catalog.name} has no field "{printable(name)}". It has {", ".join(map(printable, known))}.'
             )

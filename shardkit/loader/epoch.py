@@ -1,15 +1,22 @@
 """One `for` loop over a loader: it takes an epoch's batches from the prefetcher, and moves the cursor."""
 
 import itertools
+import threading
 from collections.abc import Callable, Iterator
 from time import perf_counter
 from typing import Any
 
-from shardkit.errors import ShardkitError, warn
+from shardkit.device.generators import generators_for, restored, seed_all
+from shardkit.draws import hashes
+from shardkit.errors import OptionError, ShardkitError, warn
 from shardkit.loader.order import schedule as order
-from shardkit.loader.order.schedule import Batching, Ints, Schedule
+from shardkit.loader.order.ranks import Rank, may_be_alone
+from shardkit.loader.order.schedule import Batching, Schedule
+from shardkit.loader.order.selection import Selection
 from shardkit.loader.order.state import Cursor, Identity, Position
 from shardkit.loader.prefetch import CLOSED, Prefetcher
+
+_MANY_PEEKS = 5
 
 
 class EpochPass:
@@ -20,20 +27,26 @@ class EpochPass:
         prefetcher: Prefetcher,
         cursor: Cursor,
         identity: Identity,
-        rank_and_batching: Callable[[], tuple[int, Batching]],
+        selection: Selection,
+        rank_and_batching: Callable[[], tuple[Rank, Batching]],
     ) -> None:
         self._prefetcher, self._cursor, self._identity = prefetcher, cursor, identity
         self._rank_and_batching = rank_and_batching  # A method of the loader, so it keeps the loader alive.
-        self._setup, self._samples = prefetcher.setup, prefetcher.setup.catalog.samples
+        self._setup, self._selection, self._samples = prefetcher.setup, selection, selection.size
         self.position = Position()
         self._epoch: int | None = None
-        self._handed = self._closings = 0
+        self._handed = self._closings = self._advances = 0
+        self._lock = threading.RLock()  # Threads that share a pass must not take the same batch.
         self._returned_at: float | None = None
 
     def __iter__(self) -> "EpochPass":
         return self
 
     def __next__(self) -> Any:
+        with self._lock:
+            return self._next()
+
+    def _next(self) -> Any:
         called_at = perf_counter()
         if self._epoch is None:
             self._begin()
@@ -41,20 +54,27 @@ class EpochPass:
             raise ShardkitError(CLOSED)
         flowing = self._prefetcher.stands_at((self.position, self._rank, self._batching))
         while self.position.epoch == self._epoch:
+            here = self.position
             try:
                 batch, images = self._step()
             except StopIteration as error:  # The loop would take it for the end of the epoch.
                 raise RuntimeError("augment, or a step of transform, raised StopIteration.") from error
             if images or self._keeps_empty:
                 self._account(called_at, images, flowing)
-                return self._setup.shape(batch)
+                return self._transformed(self._setup.shape(batch), here)
         if self._handed <= 1:  # A pass that reaches its end was no peek.
             self._cursor.move(self.position, self)
             self._handed = 2
         raise StopIteration
 
     def _begin(self) -> None:
-        self._rank, self._batching = self._rank_and_batching()
+        found, self._batching = self._rank_and_batching()
+        self._rank = found.rank
+        if may_be_alone(found):
+            warn(
+                f"srun's variables make this rank 0 of {found.ranks}, with no process group, so it serves only its "
+                "share of the data. If it runs alone, pass world_size=1; if not, pass rank and world_size."
+            )
         samples, batching = self._samples, self._batching
         self._setup.check_sizes(batching.batch_size)
         if not order.batch_count(samples, batching):
@@ -79,19 +99,53 @@ class EpochPass:
 
     def _step(self) -> tuple[dict[str, Any], int]:
         here, share = self.position, (self._rank, self._batching)
-        counts, identity = self._setup.catalog.counts, self._identity
+        selection, identity = self._selection, self._identity
         following = here.after_batch(self._samples, self._batching)
         taken = self._prefetcher.take(
-            (here, *share), (following, *share), lambda: _schedules(counts, identity, here, *share)
+            (here, *share), (following, *share), lambda: _schedules(selection, identity, here, *share)
         )
         self.position, self._handed = following, self._handed + 1
         # The only batch of an epoch finishes it. With several ranks it stays a peek, to keep them in step.
         whole_epoch = self._batching.ranks == 1 and not here.progress and not following.progress
         if self._handed == 1 and not whole_epoch:
-            self._cursor.peek(self)
+            self._peek()
         else:
+            if self._handed > 1 and self._advances != self._cursor.advances:
+                warn(
+                    "Two passes over one loader are running at once. They may give the same batches, and each "
+                    "undoes the other's reading ahead. Make a second loader, with another seed."
+                )
             self._cursor.move(following, self)
+        self._advances = self._cursor.advances
         return taken
+
+    def _peek(self) -> None:
+        self._cursor.peek(self)
+        spec = self._setup.spec
+        varies = self._identity.shuffle or spec.user_steps or any(step.draws for step in spec.steps)
+        if self._cursor.peeks == _MANY_PEEKS and varies:
+            warn(
+                "next(iter(loader)) uses up nothing, so it gives the same batch each time. For new ones, keep "
+                "batches = iter(loader), and call next(batches)."
+            )
+
+    def _transformed(self, batch: Any, position: Position) -> Any:
+        """`batch_transform`, seeded by the batch's place, so that it resumes exactly too."""
+        if (batch_transform := self._setup.config.batch_transform) is None:
+            return batch
+        purpose = f"batch {self._rank}/{self._batching.ranks}"
+        steps = [done for _, done in position.progress]
+        (seed,) = hashes(self._identity.seed, position.epoch, f"{purpose} {steps}", [0]).tolist()
+        generators = generators_for(self._setup.stage.device)
+        with restored(generators):
+            seed_all(seed, generators)
+            try:
+                batch = batch_transform(batch)
+            except StopIteration as error:  # The loop would take it for the end of the epoch.
+                raise RuntimeError("batch_transform raised StopIteration.") from error
+        if batch is None:
+            raise OptionError("batch_transform returned None. It must return the batch.")
+        return batch
 
     def _account(self, called_at: float, images: int, flowing: bool) -> None:
         """`flowing` says that the stream was already running, so the wait was no start-up."""
@@ -105,11 +159,14 @@ class EpochPass:
 
 
 def _schedules(
-    counts: Ints, identity: Identity, start: Position, rank: int, batching: Batching
+    selection: Selection, identity: Identity, start: Position, rank: int, batching: Batching
 ) -> Iterator[Schedule]:
     """The rest of this epoch, and then every later one."""
     earlier, done = start.under(batching)
     for epoch in itertools.count(start.epoch):
-        runs = order.undealt(counts, identity.seed, epoch, identity.shuffle, earlier)
-        yield order.schedule(runs, identity.seed, epoch, batching, rank, done)
+        runs = selection.runs(identity.seed, epoch, identity.shuffle)
+        reach, runs = selection.reach(runs), order.unserved(runs, identity.seed, epoch, earlier)
+        schedule = order.schedule(runs, identity.seed, epoch, batching, rank, done)
+        del runs  # The other ranks' shares can be large.
+        yield schedule._replace(reach=reach)
         earlier, done = (), 0

@@ -57,6 +57,10 @@ class Prefetcher:
     def workers(self) -> int:
         return usable_cores(ranks_on_node()) if self._workers is None else self._workers
 
+    def another(self) -> "Prefetcher":
+        """One with the same settings, and workers of its own."""
+        return Prefetcher(self.setup, self._workers, self._timeout)
+
     def take(
         self, at: Hashable, following: Hashable, schedules: Callable[[], Iterator[Schedule]]
     ) -> tuple[dict[str, Any], int]:

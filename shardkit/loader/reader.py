@@ -3,16 +3,16 @@
 import queue
 import threading
 import time
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from shardkit.errors import DamageError, MissingFileError
-from shardkit.loader.order.schedule import Ints, Schedule
+from shardkit.loader.order.schedule import SAMPLE_BITS, SAMPLE_MASK, Ints, Schedule
 from shardkit.loader.report import Meter
 from shardkit.loader.workers.messages import TASK_ROW
 from shardkit.loader.workers.shared_memory import Arena, Bytes
@@ -23,6 +23,7 @@ Wait = Callable[[Future[Any], str], None]  # returns when a read is done; it is 
 _MOST_THREADS = 64
 PORTION_BYTES = 16 << 20  # of stored samples
 _RUNS_AT_ONCE = 12  # the most that a batch asks for before it reaches them
+_KEPT_BYTES = 256 << 20  # of runs that repeat
 
 
 @dataclass
@@ -115,7 +116,7 @@ class Reader:
 
         def attempt(some: Ints) -> DamageError | None:
             try:
-                self._fill(fetched, number, inner, some, some - self.catalog.firsts[block])
+                self._fill(fetched, number, inner, some, (some & SAMPLE_MASK) - self.catalog.firsts[block])
             except DamageError as error:
                 return type(error)(
                     str(error)
@@ -149,6 +150,53 @@ class Reader:
         fetched.rows.update(zip(samples.tolist(), rows.view(f"V{TASK_ROW.size}").ravel().tolist()))
 
 
+class _Repeats:
+    """Keeps the runs that come again and again in memory. A rare class would otherwise cost a read a sample."""
+
+    def __init__(self, reader: Reader, stop: threading.Event) -> None:
+        self._reader, self._stop = reader, stop
+        self._kept: OrderedDict[bytes, Future[Fetched]] = OrderedDict()  # by samples, the last used last
+        self._unweighed: deque[Future[Fetched]] = deque()
+        self._bytes = 0
+
+    def read(self, block: int, samples: Ints) -> Future[Fetched]:
+        if not len(samples) or int(samples[0]) >> SAMPLE_BITS < 2:  # Many samples come twice, and no more.
+            return self._reader.read(block, samples, self._stop)
+        stored = samples & SAMPLE_MASK
+        if (source := self._kept.pop(key := stored.tobytes(), None)) is None:
+            self._make_room()
+            self._unweighed.append(source := self._reader.read(block, stored, self._stop))
+        self._kept[key] = source
+        future: Future[Fetched] = Future()
+        source.add_done_callback(lambda done: _renumber(done, samples.tolist(), future))
+        return future
+
+    def _make_room(self) -> None:
+        while self._unweighed and self._unweighed[0].done():
+            self._bytes += _weight(self._unweighed.popleft())
+        while self._bytes > _KEPT_BYTES and self._kept and next(iter(self._kept.values())).done():
+            self._bytes -= _weight(self._kept.popitem(last=False)[1])
+
+
+def _weight(read: Future[Fetched]) -> int:
+    slots = [] if read.exception() else read.result().slots
+    return 8192 + sum(map(len, slots))  # A slot is rounded up to pages, and has its Python objects.
+
+
+def _renumber(read: Future[Fetched], samples: list[int], out: Future[Fetched]) -> None:
+    """The same bytes, as another occurrence of their samples."""
+    try:
+        source, rows = read.result(), {}
+        for sample in samples:
+            if isinstance(row := source.rows[sample & SAMPLE_MASK], bytes):
+                *place, _, part = TASK_ROW.unpack(row)
+                row = TASK_ROW.pack(*place, sample, part)
+            rows[sample] = row
+        out.set_result(replace(source, rows=rows))
+    except BaseException as error:
+        out.set_exception(error)
+
+
 class _Epoch:
     def __init__(self, schedule: Schedule) -> None:
         self.schedule = schedule
@@ -168,6 +216,7 @@ class ReadAhead:
     def __init__(self, reader: Reader, schedules: Iterator[Schedule], stop: threading.Event) -> None:
         self._reader, self._schedules, self._stop = reader, schedules, stop
         self._epochs: deque[_Epoch] = deque()  # this one, and the next once reading has reached it
+        self._repeats = _Repeats(reader, stop)
 
     def requests(self, wait: Wait, most_whole: Callable[[int], int]) -> Generator[BatchRequest, None, None]:
         """A batch whose stored bytes pass `most_whole(samples)` comes in portions, each read when it is due."""
@@ -196,7 +245,7 @@ class ReadAhead:
                 if run >= epoch.needed:
                     self._read_ahead(run + 1)
                 if not (read := epoch.reads.pop(run)).done():
-                    wait(read, self._reader.catalog.describe(sample))
+                    wait(read, self._reader.catalog.describe(sample & SAMPLE_MASK))
                 source = epoch.fetched[run] = read.result()
                 epoch.sample_bytes = max(epoch.sample_bytes, source.sample_bytes)
             if isinstance(row := source.rows.pop(sample), bytes):
@@ -213,7 +262,7 @@ class ReadAhead:
     def _read_ahead(self, needed: int) -> None:
         current = self._epochs[0]
         current.needed = max(current.needed, needed)
-        beyond = self._issue(current, current.needed + self._reader.ahead)
+        beyond = self._issue(current, current.needed + self._reader.ahead * current.schedule.reach)
         if beyond > 0 and (len(self._epochs) > 1 or self._open_epoch()):
             self._issue(self._epochs[1], beyond)
 
@@ -221,9 +270,9 @@ class ReadAhead:
         """Start the reads before `stop`. Returns how far that is past the epoch's end."""
         runs = epoch.schedule.runs
         for run in range(epoch.issued, min(stop, len(runs))):
-            epoch.reads[run] = self._reader.read(
-                int(runs.block[run]), runs[run : run + 1].samples(), self._stop
-            )
+            samples = runs[run : run + 1].samples()
+            samples.sort()
+            epoch.reads[run] = self._repeats.read(int(runs.block[run]), samples)
             epoch.issued = run + 1
         return stop - len(runs)
 

@@ -14,6 +14,7 @@ from shardkit.draws import hashes
 from shardkit.errors import DamageError, OptionError, ShardkitError
 from shardkit.images.unconverted import Unconverted
 from shardkit.loader.config import TARGET_INDEX, Setup
+from shardkit.loader.order.schedule import SAMPLE_MASK
 from shardkit.loader.reader import BatchRequest, Reader
 from shardkit.loader.report import Meter
 from shardkit.loader.tasks import Decoding, Portions, Tasks
@@ -70,9 +71,10 @@ class Stages:
         if result.failure is not None:
             row, message = result.failure
             raise OptionError(message if row is None else f"{self._describe(request, row)}: {message}")
-        skipped = [catalog.damage(sample, cause) for sample, cause in request.damage]
+        skipped = [catalog.damage(sample & SAMPLE_MASK, cause) for sample, cause in request.damage]
         skipped += [
-            catalog.damage(request.samples[r], why, self._bytes(request, r)) for r, why in result.damage
+            catalog.damage(request.samples[r] & SAMPLE_MASK, why, self._bytes(request, r))
+            for r, why in result.damage
         ]
         if skipped and not self.setup.spec.skip:
             raise skipped[0]
@@ -91,7 +93,10 @@ class Stages:
             else:
                 batch = self._empty or batch
         if self.setup.gives_targets:
-            batch = {**batch, TARGET_INDEX: torch.tensor(samples, dtype=torch.int64)}
+            batch = {**batch, TARGET_INDEX: torch.tensor(samples, dtype=torch.int64) & SAMPLE_MASK}
+        # sample_transform may have made an index of its own.
+        if self.setup.adds_index and not ("index" in batch and samples):
+            batch = batch | {"index": torch.tensor(samples, dtype=torch.int64) & SAMPLE_MASK}
         stage = self.setup.stage
         seeds = hashes(self.setup.spec.seed, request.epoch, "augment", samples) if stage.augments else None
         pending = stage.send(batch, seeds)
@@ -103,7 +108,7 @@ class Stages:
         self._started.close()
 
     def _describe(self, request: BatchRequest, row: int) -> str:
-        return self.setup.catalog.describe(request.samples[row], self._bytes(request, row))
+        return self.setup.catalog.describe(request.samples[row] & SAMPLE_MASK, self._bytes(request, row))
 
     def _bytes(self, request: BatchRequest, row: int) -> memoryview | None:
         if request.portion:  # Its bytes are gone, and only a message needs them.

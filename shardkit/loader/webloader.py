@@ -1,45 +1,58 @@
 """`shardkit.WebLoader`, which serves a dataset as a stream of batches, epoch after epoch."""
 
+import copy
 import dataclasses
 import os
 import pickle
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import cloudpickle
 import torch
+from webdataset.utils import PipelineStage
 
 from shardkit.errors import OptionError, warn
 from shardkit.loader.advice import advice
 from shardkit.loader.config import LoaderConfig, Setup
 from shardkit.loader.epoch import EpochPass
 from shardkit.loader.order import schedule as order
-from shardkit.loader.order.ranks import find_rank
+from shardkit.loader.order.ranks import Rank, find_rank
 from shardkit.loader.order.schedule import Batching
-from shardkit.loader.order.state import Cursor, Identity, from_state, to_state
+from shardkit.loader.order.state import Cursor, Identity, Position, from_state, to_state
 from shardkit.loader.prefetch import Prefetcher
 from shardkit.loader.report import Report
+from shardkit.loader.sampler import Sampler
+from shardkit.loader.weights import select
 from shardkit.options import whole_number
-from shardkit.shards.catalog import open_catalog
+from shardkit.shards.dataset import Dataset, to_pickle
 from shardkit.shards.locate import Data
+from shardkit.shards.subsets import open_data
 from shardkit.storage.urls import without_secrets
 
 _CONFIGURED = {field.name for field in dataclasses.fields(LoaderConfig)}
+_READ_ONLY = ("dataset", "batch_size", "drop_last", "num_workers")
+# What __init__ makes. A pickle holds the arguments instead, and makes these again on first use.
+_MADE = {"_arguments", "_batch_size", "_window", "_drop_last", "_rank", "_world_size", "_identity"}
+_MADE |= {"_chosen", "_catalog", "_selection", "_setup", "_prefetcher", "_cursor"}
 
 
-class WebLoader:
+class WebLoader(PipelineStage):
     """Batches from shards on disk or in an object store. Each `for` over it is one epoch.
 
     Args:
-        data: A folder, a URL, a brace pattern or glob of tars, or a list of those.
+        data: A folder, a URL, a brace pattern or glob of tars, an `sk.Dataset`, torch's `Subset` or
+            `ConcatDataset` of those, or a list of any of these.
         batch_size: The samples in a batch, on each rank.
         shuffle: Whether each epoch has a new random order.
         seed: Decides the order, and every random draw of the transform.
         drop_last: Whether to leave out a last batch that is not full.
+        weights: A number for each sample of `data`, or "balanced" for every class equally often.
+        mix: A share of the epoch for each dataset in a list.
+        epoch_size: The samples in an epoch, over all ranks. By default as many as `data` has.
         transform: What you would give `ImageFolder`.
         sample_transform: A function from a sample's dict to a dict. It runs in a worker, after `transform`.
         augment: An `Augment`, or any function of a batch of images. It runs on the device.
+        batch_transform: A function from the finished batch to anything. It runs last, in this process.
         fields: The names to yield, as a tuple. By default a batch is a dict of all fields.
         device: Where batches arrive. By default the CPU.
         memory_format: `torch.channels_last` or `torch.contiguous_format`, for the images.
@@ -59,15 +72,19 @@ class WebLoader:
 
     def __init__(
         self,
-        data: Data,
+        data: Data | Dataset | torch.utils.data.Dataset[Any] | Sequence[Any],
         batch_size: int = 1,
         *,
         shuffle: bool = False,
         seed: int = 0,
         drop_last: bool = False,
+        weights: Any = None,
+        mix: Sequence[float] | None = None,
+        epoch_size: int | None = None,
         transform: Any = None,
         sample_transform: Callable[[dict[str, Any]], dict[str, Any]] | None = None,
         augment: Callable[[Any], Any] | None = None,
+        batch_transform: Callable[[Any], Any] | None = None,
         fields: Sequence[str] | None = None,
         device: str | torch.device | None = None,
         memory_format: torch.memory_format = torch.channels_last,
@@ -95,10 +112,17 @@ class WebLoader:
         workers = None if num_workers is None else whole_number("num_workers", num_workers, 0)
         if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 0):
             raise OptionError(f"timeout must be a number of seconds, not {timeout!r}.")
-        catalog = open_catalog(
-            data, storage_options=storage_options, cache=cache, cache_size=cache_size, skip=on_error == "skip"
+        self._chosen = open_data(
+            data,
+            storage_options=storage_options,
+            cache=cache,
+            cache_size=cache_size,
+            skip=on_error == "skip",
+            apart=mix is not None,
         )
-        self._identity = Identity(catalog.fingerprint, whole_number("seed", seed), bool(shuffle))
+        catalog, seed = self._chosen.catalog, whole_number("seed", seed)
+        self._selection = select(self._chosen, weights, mix, epoch_size, bool(shuffle))
+        self._identity = Identity(catalog.fingerprint, seed, bool(shuffle), self._selection.digest)
         given: dict[str, Any] = {name: self._arguments[name] for name in _CONFIGURED & self._arguments.keys()}
         given["seed"] = self._identity.seed
         self._catalog = catalog
@@ -121,30 +145,65 @@ class WebLoader:
         return (cursor.next_start if cursor.pass_was_abandoned else cursor.current).epoch
 
     @property
-    def sampler(self) -> SimpleNamespace:
-        """For Lightning and for loops that call `loader.sampler.set_epoch`, which is all that it has."""
-        return SimpleNamespace(set_epoch=self.set_epoch)
+    def dataset(self) -> Any:
+        """`data` if it is a dataset, and otherwise an `sk.Dataset` of it. Its samples are not transformed."""
+        return self._chosen.dataset
+
+    @property
+    def batch_size(self) -> int:
+        """The samples in a full batch, on each rank."""
+        return self._batch_size
+
+    @property
+    def drop_last(self) -> bool:
+        """Whether a last batch that is not full is left out."""
+        return self._drop_last
+
+    @property
+    def num_workers(self) -> int:
+        """The processes that decode."""
+        return self._prefetcher.workers
+
+    @property
+    def sampler(self) -> Sampler:
+        """It has `set_epoch`, and its `len` is this rank's samples in an epoch, before `drop_last`."""
+        return Sampler(self, lambda: len(self._share()))
 
     def __len__(self) -> int:
         """The batches that this rank makes in a whole epoch."""
-        rank, batching = self._rank_and_batching()
-        batches = order.batch_count(self._catalog.samples, batching)
-        return min(batches, len(order.deal(self._catalog.samples, rank, batching.ranks)))
+        return min(order.batch_count(self._selection.size, self._rank_and_batching()[1]), len(self._share()))
 
     def __iter__(self) -> Iterator[Any]:
         """The batches of one epoch: dicts, or tuples in the order of `fields`."""
-        return EpochPass(self._prefetcher, self._cursor, self._identity, self._rank_and_batching)
+        return EpochPass(
+            self._prefetcher, self._cursor, self._identity, self._selection, self._rank_and_batching
+        )
 
-    def set_epoch(self, epoch: int) -> None:
-        """Make the next pass this `epoch`. A position in it that was just loaded is kept."""
+    def run(self, *upstream: object) -> Iterator[Any]:
+        """One epoch, as the first stage of a webdataset pipeline. It takes no `upstream` stage."""
+        if upstream:
+            raise OptionError(
+                "A WebLoader reads its own shards, so it must be the first stage of a pipeline."
+            )
+        return iter(self)
+
+    def set_epoch(self, epoch: int, *, skip: int = 0) -> None:
+        """Make the next pass this `epoch`, less its first `skip` batches, which are not read.
+
+        Without `skip`, a position in that epoch that was just loaded or skipped to is kept.
+        """
         epoch, here = whole_number("epoch", epoch, 0), self._cursor.current
         if len(here.progress) > 1 and epoch > here.epoch and self._cursor.was_advanced:
             warn(
                 f"Epoch {here.epoch} was resumed with another batch size or number of ranks, and left with "
-                f"{order.samples_left(self._catalog.samples, here.progress):,} samples unserved. Lightning does "
+                f"{order.samples_left(self._selection.size, here.progress):,} samples unserved. Lightning does "
                 "that, since it counts on from its saved batch number: change them at the end of an epoch."
             )
-        self._cursor.set_epoch(epoch)
+        if not whole_number("skip", skip, 0):
+            return self._cursor.set_epoch(epoch)
+        batching = self._rank_and_batching()[1]
+        whole_number("skip", skip, 0, order.batch_count(self._selection.size, batching) - 1)
+        self._cursor.move(Position(epoch, ((batching, int(skip)),)))
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch that was handed out: plain JSON, the same on all ranks."""
@@ -152,7 +211,7 @@ class WebLoader:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on from a saved `state`, with any number of ranks and any batch size."""
-        self._cursor.move(from_state(state, self._identity, self._catalog.samples))
+        self._cursor.move(from_state(state, self._identity, self._selection.size))
 
     def report(self) -> Report:
         """How long the loop has waited for batches, and for which stage."""
@@ -171,33 +230,98 @@ class WebLoader:
         self.close()
 
     def __repr__(self) -> str:
+        if "_pickled" in vars(self):
+            return "WebLoader(unpickled, and not opened yet)"
+        try:
+            share = "rank {} of {}, from {}".format(*find_rank(self._rank, self._world_size))
+        except OptionError:  # A process group may yet be made.
+            share = "rank not known yet"
+        epoch = f"epoch_size={self._selection.size:,}, " if self._selection.digest else ""
         head = (
-            f"WebLoader({self._catalog.name}: {self._catalog.samples:,} samples, batch_size={self._batch_size}, "
-            f"shuffle={self._identity.shuffle}, num_workers={self._prefetcher.workers})"
+            f"WebLoader({self._catalog.name}: {sum(self._chosen.sizes):,} samples, batch_size={self._batch_size}, "
+            f"shuffle={self._identity.shuffle}, {epoch}num_workers={self._prefetcher.workers}; {share})"
         )
         return "\n  ".join([head, *self._setup.describe()])
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """For launchers that send the loader to each rank. The copy finds its own credentials."""
-        arguments = {
-            **self._arguments,
-            "storage_options": without_secrets(self._arguments["storage_options"]),
-        }
-        return _restore, (cloudpickle.dumps(arguments), to_state(self._cursor.next_start, self._identity))
+    def __setattr__(self, name: str, value: Any) -> None:
+        """An option cannot change, but a subclass or a script may keep its own note of one."""
+        arguments = vars(self).get("_arguments", {})
+        if "_pickled" in vars(self) and not name.startswith("_"):
+            arguments = self._arguments
+        if name in arguments or (arguments and name in _READ_ONLY):
+            now = getattr(self, name) if name in _READ_ONLY else arguments[name]
+            if not (
+                value is now or (isinstance(value, int | str) and isinstance(now, int | str) and value == now)
+            ):
+                warn(f"Setting a WebLoader's {name} changes nothing. Make a new loader with that option.")
+        if name not in _READ_ONLY or getattr(type(self), name) is not getattr(WebLoader, name):
+            super().__setattr__(name, value)
 
-    def _rank_and_batching(self) -> tuple[int, Batching]:
-        rank, ranks = find_rank(self._rank, self._world_size)
-        batching = Batching(ranks, self._batch_size, self._window, self._drop_last)
-        samples = self._catalog.samples
+    if not TYPE_CHECKING:  # A type checker would then accept any name.
+
+        def __getattr__(self, name: str) -> Any:
+            if name not in _MADE or "_pickled" not in vars(self):
+                raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+            arguments, state = self._pickled
+            opened = WebLoader(**pickle.loads(arguments))
+            opened.load_state_dict(state)
+            vars(self).update(vars(opened), _pickled=None, _opened=opened)  # Its end closes the workers.
+            del self._pickled
+            return getattr(self, name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """For checkpoints and launchers. It holds no secret, and opens the data only when it is first used."""
+        if (pickled := vars(self).get("_pickled")) is None:
+            arguments = self._arguments | {
+                "data": to_pickle(self._arguments["data"]),
+                "storage_options": without_secrets(self._arguments["storage_options"]),
+            }
+            pickled = cloudpickle.dumps(arguments), to_state(self._cursor.next_start, self._identity)
+        return _restore, (*pickled, cloudpickle.dumps((type(self), self._additions())))
+
+    def __copy__(self) -> "WebLoader":
+        return self._copied(lambda value: value)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "WebLoader":
+        return self._copied(lambda value: copy.deepcopy(value, memo))
+
+    def _copied(self, copy_of: Callable[[Any], Any]) -> "WebLoader":
+        """A loader with its own position and workers. What never changes is shared, credentials included."""
+        other: Any = type(self).__new__(type(self))
+        vars(other).update(copy_of(self._additions()))
+        if "_pickled" in vars(self):
+            vars(other)["_pickled"] = vars(self)["_pickled"]
+            return other
+        vars(other).update({name: vars(self)[name] for name in _MADE})
+        other._cursor, other._prefetcher = self._cursor.copy(), self._prefetcher.another()
+        other._prefetcher.close_with(other)
+        return other
+
+    def _additions(self) -> dict[str, Any]:
+        """The attributes that a subclass or a script has set."""
+        return {
+            name: value for name, value in vars(self).items() if name not in {*_MADE, "_pickled", "_opened"}
+        }
+
+    def _share(self) -> range:
+        found = find_rank(self._rank, self._world_size)
+        return order.deal(self._selection.size, found.rank, found.ranks)
+
+    def _rank_and_batching(self) -> tuple[Rank, Batching]:
+        found = find_rank(self._rank, self._world_size)
+        batching = Batching(found.ranks, self._batch_size, self._window, self._drop_last)
+        samples = self._selection.size
         if self._identity.shuffle and not order.fills_every_batch(samples, batching):
             raise OptionError(
-                f"{samples:,} samples cannot give each of {ranks} ranks the same number of batches of "
+                f"{samples:,} samples cannot give each of {found.ranks} ranks the same number of batches of "
                 f"{self._batch_size}, so training would hang. Pass drop_last=True, a larger batch or fewer ranks."
             )
-        return rank, batching
+        return found, batching
 
 
-def _restore(arguments: bytes, state: Mapping[str, Any]) -> WebLoader:
-    loader = WebLoader(**pickle.loads(arguments))
-    loader.load_state_dict(state)
+def _restore(arguments: bytes, state: Mapping[str, Any], subclass: bytes = b"") -> WebLoader:
+    """Pickles name this function, so it keeps its name and its place."""
+    kind, additions = pickle.loads(subclass) if subclass else (WebLoader, {})
+    loader: Any = kind.__new__(kind)
+    vars(loader).update(additions, _pickled=(arguments, state))
     return loader

@@ -86,12 +86,16 @@ def open_catalog(
     cache_size: int | str | None = None,
     skip: bool = False,
 ) -> Catalog:
+    warn_of_unused(storage_options, [data])
+    parts = open_parts(find(data, storage_options), skip=skip)
+    return Catalog(with_cache(parts, cache, cache_size))
+
+
+def with_cache(parts: Sequence[Part], cache: Location | None, cache_size: int | str | None) -> Sequence[Part]:
     if cache is None and cache_size is not None:
         raise OptionError("cache_size needs cache, the folder to keep the blocks in.")
     kept = None if cache is None else Cache(cache, cache_size)
-    warn_of_unused(storage_options, [data])
-    parts = open_parts(find(data, storage_options), skip=skip)
-    return Catalog(parts if kept is None else [CachedPart(part, kept) for part in parts])
+    return parts if kept is None else [CachedPart(part, kept) for part in parts]
 
 
 def open_parts(found: Found, *, skip: bool = False) -> list[Part]:

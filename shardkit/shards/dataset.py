@@ -1,20 +1,26 @@
-"""`shardkit.Dataset`: one sample at a time, for looking at a dataset."""
+"""`shardkit.Dataset`: one sample or one column at a time, for looking at a dataset and choosing from it."""
 
+import copy
+import functools
+import multiprocessing.context
 import operator
+import os
 from collections.abc import Iterator, Mapping
 from typing import Any, SupportsIndex
 
 import numpy as np
 
-from shardkit.errors import DamageError
+from shardkit.errors import DamageError, ShardkitError, warn
 from shardkit.fields.kinds import Kind
-from shardkit.shards.catalog import check_sample, open_catalog, read_block
+from shardkit.shards.catalog import Catalog, check_sample, open_catalog, open_parts, read_block
+from shardkit.shards.columns import column
 from shardkit.shards.format.record import to_arrays
-from shardkit.shards.locate import Data
+from shardkit.shards.locate import Data, find, unjoined
+from shardkit.storage.urls import is_url, redact, without_secrets
 
 
 class Dataset:
-    """Random access to a dataset's samples, for looking at them. Train with `WebLoader`, which is much faster.
+    """Random access to a dataset's samples. To train, give it or a `Subset` of it to `WebLoader`.
 
     `dataset[i]` reads one sample as a dict. `len(dataset)` and iteration work as they do for a list.
 
@@ -24,7 +30,48 @@ class Dataset:
     """
 
     def __init__(self, data: Data, *, storage_options: Mapping[str, Any] | None = None) -> None:
-        self._catalog = open_catalog(data, storage_options=storage_options)
+        self._hold(open_catalog(data, storage_options=storage_options), data, storage_options)
+
+    @classmethod
+    def _of(cls, catalog: Catalog, data: Data, storage_options: Mapping[str, Any] | None) -> "Dataset":
+        dataset = cls.__new__(cls)
+        dataset._hold(catalog, data, storage_options)
+        return dataset
+
+    def _hold(self, catalog: Catalog, data: Data, storage_options: Mapping[str, Any] | None) -> None:
+        self._catalog, self._fingerprint = catalog, catalog.fingerprint
+        self._data, self._storage_options = absolute(data), storage_options
+
+    @functools.cached_property
+    def _catalog(self) -> Catalog:
+        """An unpickled dataset opens on first use, so that a checkpoint loads where the data is absent."""
+        catalog = Catalog(open_parts(find(self._data, self._storage_options), skip=True))
+        if catalog.fingerprint != self._fingerprint:
+            raise ShardkitError(f"{catalog.name} has changed since this Dataset was pickled. Open it again.")
+        return catalog
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {name: value for name, value in vars(self).items() if name != "_catalog"}
+        return state | {
+            "_data": to_pickle(self._data),
+            "_storage_options": without_secrets(self._storage_options),
+        }
+
+    def __copy__(self) -> "Dataset":
+        """Unlike a pickle, a copy keeps the open catalog and its credentials."""
+        other = type(self).__new__(type(self))
+        vars(other).update(vars(self))
+        return other
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Dataset":
+        other = memo[id(self)] = self.__copy__()
+        vars(other).update(copy.deepcopy({n: v for n, v in vars(self).items() if n != "_catalog"}, memo))
+        return other
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("transform", "target_transform") and type(self) is Dataset:
+            warn(f"Setting a Dataset's {name} does nothing. Give WebLoader transform= or sample_transform=.")
+        super().__setattr__(name, value)
 
     @property
     def classes(self) -> list[str]:
@@ -46,11 +93,20 @@ class Dataset:
         """The names of an object's keypoints, in their order."""
         return list(self._catalog.legend.keypoint_names)
 
+    def column(self, name: str) -> Any:
+        """The field `name` of every sample, in order: a NumPy array for numbers and labels, else a list."""
+        values, kind = column(self._catalog, name), self._catalog.fields.get(name, Kind.INT)
+        if not isinstance(values, list) or kind is Kind.TEXT:
+            return values
+        return [_as_row(to_arrays({name: kind}, {name: value}, 0, 0)[name], kind) for value in values]
+
     def __len__(self) -> int:
         """The number of samples."""
         return self._catalog.samples
 
     def __repr__(self) -> str:
+        if "_catalog" not in vars(self):
+            return f"Dataset({to_pickle(self._data)!r}, not opened yet)"
         return f"Dataset({self._catalog.name!r}, {len(self):,} samples, fields: {', '.join(self.fields)})"
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
@@ -79,6 +135,23 @@ class Dataset:
         except DamageError as error:
             raise self._catalog.damage(sample, error, data) from None
         return {name: _as_row(values[name], kind) for name, kind in part.fields.items()}
+
+
+def absolute(data: Any) -> Any:
+    """`data`, for a process that may have another working directory."""
+    if isinstance(data, str | os.PathLike):
+        pieces = unjoined(os.fspath(data))
+        return "::".join(x if is_url(x) else os.path.abspath(os.path.expanduser(x)) for x in pieces)
+    return [absolute(place) for place in data] if isinstance(data, list | tuple) else data
+
+
+def to_pickle(data: Any) -> Any:
+    """`data` with no login or signature in its URLs, unless the pickle only goes to a child that is starting."""
+    if isinstance(data, list | tuple):
+        return [to_pickle(place) for place in data]
+    if is_url(data) and multiprocessing.context.get_spawning_popen() is None:
+        return "::".join(redact(x) if is_url(x) else x for x in unjoined(data))
+    return data
 
 
 def _as_row(value: Any, kind: Kind) -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 from shardkit.errors import OptionError, ShardkitError
 from shardkit.fields.kinds import free_name
 from shardkit.options import one_of
+from shardkit.shards.subsets import is_dataset
 from shardkit.sources.collected import Collected
 from shardkit.sources.files.listing import Listing, is_image, is_yaml, list_folder
 from shardkit.sources.files.matcher import ImageMatcher
@@ -23,7 +24,7 @@ from shardkit.sources.formats import FORMATS, format_name
 from shardkit.sources.formats.detect import read_annotations
 from shardkit.sources.formats.python import read_python
 from shardkit.sources.formats.table import is_data_frame
-from shardkit.sources.formats.tars import is_tars, read_tars
+from shardkit.sources.formats.tars import is_tars, read_dataset, read_tars
 from shardkit.sources.formats.yolo import read_config
 from shardkit.sources.interpret.class_folders import add_class_folders
 from shardkit.sources.interpret.masks import attach_mask_files, check_mask_files, separate_masks
@@ -62,6 +63,9 @@ def open_source(source: Any, options: SourceOptions, scratch: Path, dest: str) -
         return _finish(found, options)
     if not is_path and not is_data_frame(source):
         _refuse_options(options, _FOR_PYTHON, "a Python source")
+        # Those options ask for the values to be read anew, which only the reader of rows can do.
+        if is_dataset(source) and not any(getattr(options, name) for name in (*_FOR_PYTHON, "pairs")):
+            return _finish(read_dataset(source, scratch), options)
         return _finish(read_python(source, options, scratch), options)
     was_enabled = gc.isenabled()
     gc.disable()  # Files make millions of small objects and no cycles. Looking for cycles doubles the time.

@@ -7,7 +7,7 @@ import math
 import os
 import pickle
 import uuid
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -20,13 +20,16 @@ from shardkit.executors import as_executor, ordered_map, parallelism
 from shardkit.loader.config import LoaderConfig, Setup
 from shardkit.loader.order import schedule as order
 from shardkit.loader.order.ranks import group_rank
+from shardkit.loader.order.selection import Selection
 from shardkit.loader.prefetch import Prefetcher
 from shardkit.options import whole_number
-from shardkit.shards.catalog import Catalog, open_catalog
-from shardkit.shards.locate import Data, NoShardsError, unjoined
+from shardkit.shards.catalog import Catalog
+from shardkit.shards.dataset import absolute
+from shardkit.shards.locate import Data, NoShardsError
+from shardkit.shards.subsets import open_data
 from shardkit.stats.accumulator import Stats
 from shardkit.stats.image_folder import ImageFolderPart, ImageFolders
-from shardkit.storage.urls import is_url, without_secrets
+from shardkit.storage.urls import without_secrets
 from shardkit.transforms.split import flatten
 
 _BATCH = 64
@@ -34,7 +37,7 @@ _FEW_PIXELS = 1 << 19  # an image; batches of larger ones are shorter, to bound 
 
 
 def compute_stats(
-    data: Data,
+    data: Data | Any,
     *,
     transform: Any = None,
     device: str | torch.device | None = None,
@@ -74,9 +77,11 @@ class StatsJob:
         storage_options: Mapping[str, Any] | None,
         options: dict[str, Any],
     ) -> None:
-        self._arguments = (_absolute(data), limit, storage_options, options)
-        self.catalog = _open(data, storage_options, skip=options["on_error"] == "skip")
-        self.samples = self.catalog.samples
+        self._arguments = (absolute(data), limit, storage_options, options)
+        self.catalog, samples = _open(data, storage_options, skip=options["on_error"] == "skip")
+        selection = Selection(self.catalog.counts, samples)
+        # Blocks in a random order make a limit a fair sample, and keep several disks busy at once.
+        self._runs, self.samples = selection.runs(0, 0, True), selection.size
         if limit is not None:
             self.samples = min(whole_number("limit", limit, 1), self.samples)
         options = {**options, "transform": _unscaled(options["transform"])}
@@ -100,13 +105,12 @@ class StatsJob:
             workers = None if num_workers is None else whole_number("num_workers", num_workers, 0)
             total = sum(self.fold(groups, workers, advance), total)
         else:
-            data, limit, storage_options, options = self._arguments
+            fold_group: Callable[[int], Stats] = self.fold_group
             if not isinstance(executor, ThreadPoolExecutor):  # Other processes find their own credentials.
-                storage_options = without_secrets(storage_options)
-            job = cloudpickle.dumps(
-                (uuid.uuid4(), self.catalog.fingerprint, (data, limit, storage_options, options))
-            )
-            fold_group = functools.partial(_fold_group, job)
+                data, limit, storage_options, options = self._arguments
+                arguments = (data, limit, without_secrets(storage_options), options)
+                job = cloudpickle.dumps((uuid.uuid4(), self.catalog.fingerprint, arguments))
+                fold_group = functools.partial(_fold_group, job)
             for part in ordered_map(
                 as_executor(executor), fold_group, groups, ahead=2 * parallelism(executor)
             ):
@@ -114,11 +118,14 @@ class StatsJob:
                 advance(part.count)
         return total.all_reduce() if ranks > 1 else total
 
+    def fold_group(self, group: int) -> Stats:
+        (stats,) = self.fold(range(group, group + 1), 0, lambda images: None)
+        return stats
+
     def fold(self, groups: range, workers: int | None, advance: Callable[[int], object]) -> Iterator[Stats]:
         marks = [self._batches * group // self._groups for group in range(groups.start, groups.stop + 1)]
         span = range(marks[0] * self._batch, min(marks[-1] * self._batch, self.samples))
-        # Blocks in a random order make a limit a fair sample, and keep several disks busy at once.
-        runs = next(order.undealt(self.catalog.counts, 0, 0, True, ()).pieces([span]))
+        runs = next(self._runs.pieces([span]))
         schedule = order.schedule(runs, 0, 0, order.Batching(1, self._batch, 0, False), 0, 0)
         full_scale = 65535 if self._setup.spec.mode == "I;16" else 255
         with contextlib.closing(Prefetcher(self._setup, workers, None)) as prefetcher:
@@ -135,8 +142,7 @@ class StatsJob:
 
 
 def _fold_group(job: bytes, group: int) -> Stats:
-    (stats,) = _opened(job).fold(range(group, group + 1), 0, lambda images: None)
-    return stats
+    return _opened(job).fold_group(group)
 
 
 @functools.lru_cache(maxsize=1)
@@ -150,25 +156,21 @@ def _opened(pickled: bytes) -> StatsJob:
     return job
 
 
-def _open(data: Data, storage_options: Mapping[str, Any] | None, *, skip: bool) -> Catalog:
+def _open(
+    data: Data, storage_options: Mapping[str, Any] | None, *, skip: bool
+) -> tuple[Catalog, order.Ints | None]:
+    """The catalog, and the samples of it that a subset takes."""
     try:
-        return open_catalog(data, storage_options=storage_options, skip=skip)
+        chosen = open_data(data, storage_options=storage_options, skip=skip)
+        return chosen.catalog, chosen.samples
     except NoShardsError:
         places = [data] if isinstance(data, str | os.PathLike) else data
-        if not all(os.path.isdir(os.path.expanduser(place)) for place in places):
+        if not all(isinstance(x, str | os.PathLike) and os.path.isdir(os.path.expanduser(x)) for x in places):
             raise
     parts = [ImageFolderPart(place) for place in places]
     if empty := [part.name for part in parts if not len(part.counts)]:
         raise OptionError(f"{empty[0]} is empty of images and of shards. Give a folder of either.")
-    return ImageFolders(parts)
-
-
-def _absolute(data: Data) -> Any:
-    """An executor's workers may have another working directory."""
-    if isinstance(data, str | os.PathLike):
-        pieces = unjoined(os.fspath(data))
-        return "::".join(x if is_url(x) else os.path.abspath(os.path.expanduser(x)) for x in pieces)
-    return [_absolute(place) for place in data] if isinstance(data, Sequence) else data
+    return ImageFolders(parts), None
 
 
 def _unscaled(transform: Any) -> list[Any]:

@@ -1,8 +1,9 @@
 """Packs one split's prepared samples into shards, and keeps the counts for its manifest."""
 
+import base64
 import contextlib
 import json
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -13,9 +14,10 @@ import numpy as np
 from shardkit.errors import MissingFileError
 from shardkit.fields.kinds import Kind
 from shardkit.fields.legend import Legend
+from shardkit.shards.format.columns import to_file
 from shardkit.shards.format.index import BLOCKS_NAME, SAMPLE_ROW, Rows, checksum, cut_blocks, index_name
 from shardkit.shards.format.manifest import ImageSummary, Manifest, Shard, fingerprint
-from shardkit.shards.format.names import receipt_name, shard_name
+from shardkit.shards.format.names import COLUMNS_NAME, receipt_name, shard_name
 from shardkit.shards.format.record import TRAILER, pack, packed_length, sample_key
 from shardkit.sources.sample import Problem
 from shardkit.storage.folder import Folder, write_file
@@ -26,7 +28,7 @@ _COMMON = 5  # image sizes that a manifest lists
 
 @dataclass
 class Tally:
-    """Counts over written samples."""
+    """Counts over written samples, and their columns."""
 
     samples: int = 0
     skipped: list[Problem] = field(default_factory=list)
@@ -34,6 +36,7 @@ class Tally:
     sizes: Counter[tuple[int, int]] = field(default_factory=Counter)
     encodings: Counter[str] = field(default_factory=Counter)
     events: Counter[str] = field(default_factory=Counter)
+    columns: dict[str, bytearray] = field(default_factory=lambda: defaultdict(bytearray))
 
     @property
     def consumed(self) -> int:
@@ -49,6 +52,8 @@ class Tally:
             self.events["indexed"] += 1
         if sample.events:
             self.events.update(sample.events)
+        for name, cell in sample.cells.items():
+            self.columns[name] += cell
 
     def merge(self, other: "Tally") -> None:
         self.samples += other.samples
@@ -57,6 +62,8 @@ class Tally:
         self.sizes.update(other.sizes)
         self.encodings.update(other.encodings)
         self.events.update(other.events)
+        for name, cells in other.columns.items():
+            self.columns[name] += cells
 
     def images(self) -> ImageSummary:
         heights, widths = zip(*self.sizes)
@@ -71,7 +78,11 @@ class Tally:
         )
 
     def to_plain(self) -> dict[str, Any]:
-        return {**vars(self), "classes": list(self.classes.items()), "sizes": list(self.sizes.items())}
+        return vars(self) | {
+            "classes": list(self.classes.items()),
+            "sizes": list(self.sizes.items()),
+            "columns": {name: base64.b64encode(cells).decode() for name, cells in self.columns.items()},
+        }
 
     @classmethod
     def from_plain(cls, plain: dict[str, Any]) -> "Tally":
@@ -82,6 +93,9 @@ class Tally:
             sizes=Counter({(height, width): count for (height, width), count in plain["sizes"]}),
             encodings=Counter(plain["encodings"]),
             events=Counter(plain["events"]),
+            columns={
+                name: bytearray(base64.b64decode(text)) for name, text in dict(plain["columns"]).items()
+            },
         )
 
 
@@ -135,12 +149,13 @@ class Packer:
         self.tally.merge(tally)  # This holds skipped samples, if no shard was written at all.
 
     def make_manifest(self, classes: list[str], fields: dict[str, Kind], legend: Legend) -> Manifest:
-        """Write the block index, and return the manifest for the caller to write."""
+        """Write the block index and the columns, and return the manifest for the caller to write."""
         self._check_still_ours()
         blocks = b"".join(rows.tobytes() for rows in self._blocks)
         write_file(self.folder, BLOCKS_NAME, blocks)
-        counts = [self.tally.classes[number] for number in range(len(classes))]
         digest = fingerprint(blocks, classes, fields, legend)
+        write_file(self.folder, COLUMNS_NAME, to_file(digest, self.tally.columns))
+        counts = [self.tally.classes[number] for number in range(len(classes))]
         return Manifest(classes, counts, fields, self.shards, self.tally.images(), digest, legend)
 
     def _fill(

@@ -16,6 +16,7 @@ from shardkit.fields.legend import Flip
 from shardkit.fields.move import Frame
 from shardkit.images.jpeg import JPEG_LIBRARY, unrotated_size
 from shardkit.images.settings import PillowSettings
+from shardkit.shards.format.columns import to_cells
 from shardkit.shards.format.record import MAX_MEMBER, pair_members, to_members
 from shardkit.sources.sample import FileRange, Problem, Sample
 from shardkit.writer.annotations import draw_masks, fit_annotations
@@ -32,6 +33,7 @@ class Prepared(NamedTuple):
     size: tuple[int, int]
     classes: list[int]  # the image's, or else its objects'
     events: Counter[str]
+    cells: dict[str, bytes]  # its entry in each column
 
 
 class Item(NamedTuple):
@@ -120,8 +122,9 @@ class Preparer:
                 f"it takes more than the {MAX_MEMBER:,} bytes that a tar member holds. Use --resize"
             )
         members = {stored.extension: stored.data}
+        values = {**values, "filename": _as_text(sample.filename)}
         try:
-            members |= to_members(self.fields, {**values, "filename": _as_text(sample.filename)})
+            members |= to_members(self.fields, values)
         except (OverflowError, UnicodeError, TypeError, ValueError) as error:
             raise DamageError(f"one of its values cannot be stored ({error}). Change the value") from None
         if self.options.holds_jpegs:
@@ -131,7 +134,7 @@ class Preparer:
             if self.options.holds_jpegs:
                 members[f"{start}.seek"] = pair.seek
         classes = [values["label"]] if "label" in self.fields else values.get("labels") or []
-        return Prepared(members, stored.size, classes, events)
+        return Prepared(members, stored.size, classes, events, to_cells(self.fields, values))
 
 
 def read_image(image: str | bytes | FileRange, most: int | None = None) -> bytes:

@@ -8,8 +8,10 @@ from pathlib import Path
 
 import pytest
 
-from tests.loader.conftest import COUNT
+import shardkit as sk
+from tests.loader.conftest import COUNT, same
 from tests.loader.order.test_ranks import torchrun
+from tests.loader.test_webloader import make
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -63,3 +65,76 @@ def test_accelerate_and_fabric_resume_with_the_documented_lines(shards, tmp_path
     for framework in ("accelerate", "fabric"):
         served = [name for rank in ranks for name in rank[framework]]
         assert len(served) == len(set(served)) == COUNT
+
+
+def test_lightning_overfits_on_the_same_samples_and_leaves_the_loader_as_it_was(shards):
+    from tests.loader.lightning_script import Recorder, trainer
+
+    loader = make(shards)
+    trainer(max_epochs=3, overfit_batches=2).fit(model := Recorder(), loader)
+    assert [batch for _, batch, _ in model.trained] == [batch for _, batch, _ in model.trained[:2]] * 3
+    trainer(max_epochs=2, limit_train_batches=2).fit(model := Recorder(), loader)
+    assert len({tuple(batch) for _, batch, _ in model.trained}) == 4
+
+
+def test_lightning_cycles_a_shorter_loader_without_replays_and_resumes_it(shards, tmp_path):
+    from lightning.pytorch.callbacks import ModelCheckpoint
+
+    from tests.loader.lightning_script import Recorder, trainer
+
+    class Short(Recorder):
+        def training_step(self, batch):
+            return super().training_step(batch["short"])
+
+    def loaders():
+        return {"long": make(shards), "short": make(shards, 24)}
+
+    each_step = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=1, save_top_k=-1)
+    trainer(max_epochs=3, callbacks=[each_step]).fit(unbroken := Short(), loaders())
+    assert len({total for *_, total in unbroken.trained}) == len(unbroken.trained) == 24
+    for step in (8, 12):
+        trainer(max_epochs=3).fit(resumed := Short(), loaders(), ckpt_path=tmp_path / f"step={step}.ckpt")
+        assert resumed.trained == unbroken.trained[step:], step
+
+
+def test_the_hugging_face_trainer_and_accelerate_on_two_ranks(shards, tmp_path):
+    torchrun(2, Path(__file__).with_name("trainer_script.py"), shards, tmp_path)
+    for rank in range(2):
+        unbroken, resumed, metrics, gathered = json.loads((tmp_path / f"{rank}.json").read_text())
+        assert len(unbroken) == 12 and resumed == unbroken[6:]
+        assert (metrics["eval_rows"], metrics["eval_labels"]) == (COUNT, sum(n % 3 for n in range(COUNT)))
+        assert sorted(gathered) == list(range(COUNT))
+
+
+def test_accelerates_own_skipping_never_serves_untransformed_samples(shards):
+    from accelerate import skip_first_batches
+
+    with pytest.raises((TypeError, ValueError)):
+        next(iter(skip_first_batches(make(shards), 2)))
+
+
+@pytest.mark.parametrize("options", [{}, {"epoch_size": 50}])
+def test_distributed_checkpoint_saves_and_loads_at_any_step(shards, tmp_path, options):
+    import torch.distributed.checkpoint as dcp
+
+    first, second = make(shards, 24, **options), make(shards, 24, **options)
+    expected, batches = list(make(shards, 24, **options)), iter(first)
+    for step in range(3):
+        dcp.save({"loader": first.state_dict() if step % 2 else first}, checkpoint_id=tmp_path / str(step))
+        next(batches)
+    for step in (2, 0, 1):
+        dcp.load({"loader": second}, checkpoint_id=tmp_path / str(step))
+        assert same(list(second), expected[step:])
+    if options:
+        with pytest.raises(sk.ShardkitError, match="another selection"):
+            dcp.load({"loader": make(shards, 24)}, checkpoint_id=tmp_path / "1")
+
+
+def test_a_loader_is_the_first_stage_of_a_webdataset_pipeline(shards):
+    import webdataset as wds
+
+    pipeline, plain = wds.DataPipeline(make(shards), wds.map(lambda batch: batch["filename"])), make(shards)
+    for _ in range(2):
+        assert list(pipeline) == [batch["filename"] for batch in plain]
+    with pytest.raises(sk.ShardkitError, match="first stage"):
+        list(wds.DataPipeline(make(shards), plain))

@@ -141,7 +141,7 @@ def test_a_peek_uses_nothing_and_a_break_uses_the_epoch(shards):
             break
     assert loader.epoch == 2 and loader.state_dict()["progress"][0]["batches"] == 3
     assert same(list(loader), epochs[2])
-    assert not hasattr(loader.sampler, "__len__")  # Loops divide by that, and take it for the samples.
+    assert len(loader.sampler) == COUNT  # Loops divide by that, and take it for the samples.
     loader.sampler.set_epoch(1)
     assert same(list(loader), epochs[1])
 

@@ -1,6 +1,7 @@
 """The load/ and stats/ cases: batches, their order, the loader's state, and statistics."""
 
 import itertools
+import json
 import shutil
 from collections.abc import Callable, Iterator
 from functools import cache, partial
@@ -42,6 +43,11 @@ AUGMENTS = {
     "colour": JITTER,
     "all": {"crop": 32, "flip": 0.5, "mean": MEAN, "std": STD, "dtype": torch.float16} | JITTER,
 }
+
+
+def saved(loader: sk.WebLoader) -> Any:
+    """The state as a JSON file holds it."""
+    return json.loads(json.dumps(loader.state_dict()))
 
 
 def with_sum(sample: dict[str, Any]) -> dict[str, Any]:
@@ -99,10 +105,10 @@ def loaded(
             with sk.WebLoader(data, batch_size, **options) as first:
                 first.set_epoch(3)
                 seen += itertools.islice(first, stop)
-                seen.append(first.state_dict())
+                seen.append(saved(first))
             loader.load_state_dict(seen[-1])
         for _ in range(epochs):
-            seen += [len(loader), *loader, loader.state_dict(), loader.epoch]
+            seen += [len(loader), *loader, saved(loader), loader.epoch]
         return [seen, loader.classes], str(loader)
 
 

@@ -23,7 +23,8 @@ IMAGE_OPTIONS = {
 
 
 def contents(root: Path) -> dict[str, bytes]:
-    files = sorted(path for path in root.rglob("*") if path.is_file())
+    """All but the columns, which repeat what the shards hold, and which release 0.1.0 did not write."""
+    files = sorted(path for path in root.rglob("*") if path.is_file() and path.name != "columns.index")
     return {path.relative_to(root).as_posix(): path.read_bytes() for path in files}
 
 

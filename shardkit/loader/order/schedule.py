@@ -9,9 +9,11 @@ from numpy.typing import NDArray
 
 from shardkit.draws import hashes, permutation
 
-ORDER_VERSION = 1
 Ints = NDArray[np.int64]
-_SCATTERED = 1 << 62
+# A sample's number here has its occurrence in the epoch in the bits above these, so each repeat has its own draws.
+SAMPLE_BITS = 36
+SAMPLE_MASK = (1 << SAMPLE_BITS) - 1
+SCATTERED = 1 << 62
 _KEY_BITS = 24
 _RUNS_A_STEP = 32
 
@@ -30,10 +32,10 @@ class Runs:
     """A sequence of reads, each of some samples of one block."""
 
     block: Ints
-    start: Ints  # the first sample's number, or _SCATTERED plus an index into `scattered`
+    start: Ints  # the first sample's number, or SCATTERED plus an occurrence and an index into `scattered`
     count: Ints
     number: Ints  # where the run stands in its rank's epoch
-    scattered: Ints  # the numbers of samples that are not neighbours, as a resume leaves them
+    scattered: Ints  # the numbers of samples that are not neighbours, as a selection or a resume leaves them
 
     def __len__(self) -> int:
         return len(self.block)
@@ -52,8 +54,9 @@ class Runs:
             self.total
         )
         if len(self.scattered):
-            indirect = numbers >= _SCATTERED
-            numbers[indirect] = self.scattered[numbers[indirect] - _SCATTERED]
+            indirect = numbers >= SCATTERED
+            entries = numbers[indirect] - SCATTERED
+            numbers[indirect] = self.scattered[entries & SAMPLE_MASK] + (entries & ~SAMPLE_MASK)
         return numbers
 
     def pieces(self, spans: Sequence[range]) -> Iterator["Runs"]:
@@ -85,7 +88,7 @@ def join(parts: Sequence[Runs]) -> Runs:
             offsets[id(part.scattered)] = size
             tables.append(part.scattered)
             size += len(part.scattered)
-        starts.append(part.start + (part.start >= _SCATTERED) * offsets[id(part.scattered)])
+        starts.append(part.start + (part.start >= SCATTERED) * offsets[id(part.scattered)])
     block, count, number = (
         np.concatenate(column) for column in zip(*((p.block, p.count, p.number) for p in parts))
     )
@@ -133,9 +136,7 @@ class Shuffle:
         samples, owners, keys = self._keyed(near)
         left = np.sort(np.lexsort((samples, keys))[consumed - runs[:low].total :])
         counts = np.bincount(owners[left], minlength=len(near))
-        partial = Runs(
-            near.block, _SCATTERED + np.cumsum(counts) - counts, counts, near.number, samples[left]
-        )
+        partial = Runs(near.block, SCATTERED + np.cumsum(counts) - counts, counts, near.number, samples[left])
         return join([partial[np.flatnonzero(counts)], runs[high:]])
 
     def stream(self, runs: Runs) -> Iterator[tuple[Ints, Ints]]:
@@ -163,16 +164,22 @@ class Schedule(NamedTuple):
     epoch: int
     runs: Runs  # what to read, in order
     batches: Iterator[tuple[Ints, Ints]]  # each batch's samples, and the run of each
+    reach: int = 1  # how many times further than usual to read ahead
 
 
 Progress = Sequence[tuple[Batching, int]]  # the batches that each rank handed out, batching by batching
 
 
 def undealt(counts: Ints, seed: int, epoch: int, shuffle: bool, progress: Progress) -> Runs:
-    """The runs of an epoch that no rank has served."""
+    """The runs that no rank has served, of an epoch that is every sample once."""
     runs = stored_runs(counts)
     if shuffle:
         runs = runs[permutation(seed, epoch, "blocks", len(runs))]
+    return unserved(runs, seed, epoch, progress)
+
+
+def unserved(runs: Runs, seed: int, epoch: int, progress: Progress) -> Runs:
+    """What `progress` leaves of an epoch's runs."""
     for batching, done in progress:
         total, batches = runs.total, batch_count(runs.total, batching)
         spans = [deal(total, rank, batching.ranks) for rank in range(batching.ranks)]

@@ -1,11 +1,16 @@
 """Tracks how far a loader has come, and saves that as plain JSON."""
 
+import copy
 import weakref
+from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol
 
 from shardkit.errors import ShardkitError
-from shardkit.loader.order.schedule import ORDER_VERSION, Batching, batch_count, samples_left
+from shardkit.loader.order.schedule import Batching, batch_count, samples_left
+
+# Only a state with a selection says 2, so that release 0.1.0 refuses those and still loads the others.
+STATE_VERSION = 2
 
 
 class Position(NamedTuple):
@@ -36,17 +41,22 @@ class Position(NamedTuple):
 
 
 class Identity(NamedTuple):
-    """The dataset, seed and shuffle that a saved position belongs to."""
+    """The dataset, seed, shuffle and selection that a saved position belongs to."""
 
     fingerprint: str
     seed: int
     shuffle: bool
+    selection: str | None = None  # its digest
 
 
 class Pass(Protocol):
     """One `for` loop over a loader."""
 
     position: Position
+
+
+class _Ended:
+    position = Position()
 
 
 class Cursor:
@@ -64,6 +74,16 @@ class Cursor:
         self._position = Position()
         self._mover: weakref.ref[Pass] | None = None  # the pass that brought the position here, if one did
         self._peeker: weakref.ref[Pass] | None = None
+        self.peeks = 0  # since the position last changed
+        self.advances = 0  # how often a pass has moved the position
+
+    def copy(self) -> "Cursor":
+        """It stands where this one does, with no pass under way."""
+        other = Cursor()
+        other.move(self._position)
+        if self._mover is not None:
+            other.move(self._position, _Ended())
+        return other
 
     @property
     def current(self) -> Position:
@@ -91,34 +111,53 @@ class Cursor:
         self.move(self._position if loaded else Position(epoch))
 
     def move(self, position: Position, by: Pass | None = None) -> None:
-        self._position, self._peeker = position, None
+        self._position, self._peeker, self.peeks = position, None, 0
+        self.advances += by is not None
         self._mover = None if by is None else weakref.ref(by)
 
     def peek(self, by: Pass) -> None:
         self._peeker = weakref.ref(by)
+        self.peeks += 1
 
     def _live_peeker(self) -> Pass | None:
         return self._peeker() if self._peeker else None
 
 
+class _State(dict[str, Any]):
+    """A dict whose `items` gives its list as a tuple.
+
+    torch.distributed.checkpoint walks `items`, and needs the same keys at every step. It takes a tuple whole,
+    but would flatten the list of progress into keys that come and go.
+    """
+
+    def items(self) -> Any:
+        return {key: tuple(x) if isinstance(x, list) else x for key, x in super().items()}.items()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return OrderedDict, (), None, None, iter(super().items())  # `torch.load` refuses a class of ours.
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_State":
+        return _State(copy.deepcopy(dict(self), memo))
+
+
 def to_state(position: Position, identity: Identity) -> dict[str, Any]:
-    return {
-        "version": ORDER_VERSION,
-        **identity._asdict(),
-        "epoch": position.epoch,
-        "progress": [{**batching._asdict(), "batches": done} for batching, done in position.progress],
-    }
+    return _State(
+        version=STATE_VERSION if identity.selection else 1,
+        **{name: value for name, value in identity._asdict().items() if value is not None},
+        epoch=position.epoch,
+        progress=[{**batching._asdict(), "batches": done} for batching, done in position.progress],
+    )
 
 
 def from_state(state: Mapping[str, Any], identity: Identity, samples: int) -> Position:
     try:
-        if (version := _number(state["version"], 1)) > ORDER_VERSION:
+        if (version := _number(state["version"], 1)) > STATE_VERSION:
             raise ShardkitError(
-                f"The saved loader state has version {version}, and this shardkit reads up to {ORDER_VERSION}. "
+                f"The saved loader state has version {version}, and this shardkit reads up to {STATE_VERSION}. "
                 "Upgrade shardkit."
             )
-        for name, current in identity._asdict().items():
-            if state[name] != current:
+        for name in ("fingerprint", "seed", "shuffle"):
+            if state[name] != (current := getattr(identity, name)):
                 what = (
                     "another dataset, with fingerprint "
                     if name == "fingerprint"
@@ -128,6 +167,11 @@ def from_state(state: Mapping[str, Any], identity: Identity, samples: int) -> Po
                     f"The saved state is from {what}{state[name]}, and this loader has {current}. Resume with "
                     "the same data, seed and shuffle, or call set_epoch to start an epoch afresh."
                 )
+        if (version > 1) != bool(identity.selection) or state.get("selection") != identity.selection:
+            raise ShardkitError(
+                "The saved state is from a loader with another selection. Resume with the same subset, weights, "
+                "mix and epoch_size (random_split needs a seeded generator), or call set_epoch to start afresh."
+            )
         progress: list[tuple[Batching, int]] = []
         for step in state["progress"]:
             sizes = _number(step["ranks"], 1), _number(step["batch_size"], 1), _number(step["window"], 0)

@@ -197,10 +197,15 @@ def _is_outdated(index: TarIndex) -> bool:
     return any(label is not None for _, label in glances)
 
 
-def _cache_home(tar: Tar, entry: Entry) -> tuple[LocalFolder, str]:
+def user_cache(name: str) -> LocalFolder:
+    """The user's own folder for one kind of thing that a scan finds."""
     root = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return LocalFolder(Path(root, "shardkit", name))
+
+
+def _cache_home(tar: Tar, entry: Entry) -> tuple[LocalFolder, str]:
     key = xxhash.xxh3_128_hexdigest(ascii((MAGIC, tar.describe(), entry.size, entry.version)).encode())
-    return LocalFolder(Path(root, "shardkit", "indexes")), key
+    return user_cache("indexes"), key
 
 
 def _cached(tar: Tar, entry: Entry, home: tuple[Folder, str]) -> TarIndex | None:

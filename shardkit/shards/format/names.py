@@ -8,10 +8,19 @@ from shardkit.shards.format.manifest import MANIFEST_NAME
 from shardkit.storage.local import PARTIAL
 
 JOB_NAME = "shardkit.job"  # there from the start of a write to its end
+COLUMNS_NAME = "columns.index"
 TIMM_NAME = "_info.json"
 OPEN_CLIP_NAME = "sizes.json"
 HUGGING_FACE_NAME = ".huggingface.yaml"
-FIXED_NAMES = (MANIFEST_NAME, BLOCKS_NAME, TIMM_NAME, OPEN_CLIP_NAME, HUGGING_FACE_NAME, JOB_NAME)
+FIXED_NAMES = (
+    MANIFEST_NAME,
+    BLOCKS_NAME,
+    COLUMNS_NAME,
+    TIMM_NAME,
+    OPEN_CLIP_NAME,
+    HUGGING_FACE_NAME,
+    JOB_NAME,
+)
 
 _NUMBERED = re.compile(r"shard-\d{6,}\.(tar|index|receipt)")
 

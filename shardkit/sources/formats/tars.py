@@ -21,7 +21,7 @@ from shardkit.shards.foreign.tar import BrokenTarError, Tar, concurrency_of, is_
 from shardkit.shards.format.index import Rows
 from shardkit.shards.format.manifest import MANIFEST_NAME
 from shardkit.shards.format.names import JOB_NAME
-from shardkit.shards.format.part import NativePart
+from shardkit.shards.format.part import Members, NativePart
 from shardkit.shards.locate import (
     Found,
     NoShardsError,
@@ -31,6 +31,7 @@ from shardkit.shards.locate import (
     names_several,
     open_splits,
 )
+from shardkit.shards.subsets import open_data
 from shardkit.sources.files.archives import gathered, on_disk, uncompressed, unpack_into, unwrapped
 from shardkit.sources.files.naming import family, split_of_file
 from shardkit.sources.interpret.pairs import name_pairs
@@ -162,6 +163,22 @@ def _extension(member: str) -> str:
     return member.lower().lstrip(".")
 
 
+def read_dataset(dataset: Any, scratch: Path) -> Source:
+    """A `Dataset`, or a Subset or ConcatDataset of those. Its samples keep their bytes."""
+    _, catalog, samples, _ = open_data(dataset)
+    reader = _Reader(scratch, Choices())
+    result = Source("a shardkit Dataset", {}, dict(catalog.fields), list(catalog.classes), reader.roots)
+    for part in catalog.parts:
+        reader.adopt(part)
+    result.absent[""] = set()
+    result.keypoint_names, result.flip = catalog.legend.keypoint_names, catalog.legend.flip
+    result.category_ids |= zip(catalog.classes, catalog.legend.category_ids)
+    result.splits[""] = found = reader.samples(catalog, result.problems, samples)
+    if "label" in catalog.fields:
+        result.splits[""] = _labelled(found, catalog.classes, "", result)
+    return result
+
+
 def _has_class_folders(part: Any) -> bool:
     return isinstance(part, ForeignPart) and part.contents.has_class_folders(int(part.counts.sum()))
 
@@ -227,9 +244,24 @@ class _Reader:
         source.roots, source.problems = self.roots, self.problems + source.problems
         return source
 
-    def samples(self, catalog: Catalog, problems: list[Problem]) -> list[Sample]:
+    def adopt(self, part: Any) -> None:
+        """Note where a part that is already open lies on this machine, if it does."""
+        part = getattr(part, "part", part)  # behind a cache
+        if isinstance(part, NativePart) and isinstance(part.folder, LocalFolder):
+            self.roots.append(part.folder.path)
+        for tar in (index.tar for index in getattr(part, "indexes", ())):
+            if isinstance(tar.folder, LocalFolder):
+                self._paths[tar.describe()] = tar.folder.path / tar.name
+                self.roots.append(tar.folder.path / tar.name)
+
+    def samples(
+        self, catalog: Catalog, problems: list[Problem], chosen: Members | None = None
+    ) -> list[Sample]:
+        """All the samples, or the chosen ones, in stored order."""
         samples: list[Sample] = []
-        jobs = [(catalog, block, self._new_path()) for block in range(len(catalog.counts))]
+        numbers = np.arange(catalog.samples) if chosen is None else np.sort(chosen)
+        by_block = np.split(numbers, numbers.searchsorted(catalog.firsts[1:]))
+        jobs = [(catalog, some, self._new_path()) for some in by_block if len(some)]
         for results in in_parallel(self._block, jobs, catalog.parts[0].concurrency, "Reading samples"):
             samples += (result for result in results if isinstance(result, Sample))
             problems += (result for result in results if isinstance(result, Problem))
@@ -275,18 +307,18 @@ class _Reader:
         except ScatteredError as error:
             return index(gathered(tar, path, error.members, copy.with_suffix(".sorted")))
 
-    def _block(self, job: tuple[Catalog, int, Path]) -> list[Sample | Problem]:
-        catalog, number, copy = job
-        first = int(catalog.firsts[number])
-        part, block, _ = catalog.locate(first)
+    def _block(self, job: tuple[Catalog, Members, Path]) -> list[Sample | Problem]:
+        catalog, numbers, copy = job
+        part, block, first = catalog.locate(int(numbers[0]))
+        members, each = np.unique(numbers - numbers[0] + first, return_inverse=True)
         try:
-            found = read_block(part, block)
-            path, offsets = self._stored_at(part, block, [data for data, _ in found], copy)
+            found = read_block(part, block, members)
+            path, offsets = self._stored_at(part, block, members, [data for data, _ in found], copy)
         except DamageError as error:
-            count = int(catalog.counts[number])
-            return [Problem(catalog.describe(first + member), str(error)) for member in range(count)]
+            return [Problem(catalog.describe(sample), str(error)) for sample in numbers.tolist()]
         results: list[Sample | Problem] = []
-        for sample, ((data, expected), offset) in enumerate(zip(found, offsets), first):
+        for sample, at in zip(numbers.tolist(), each.tolist()):
+            (data, expected), offset = found[at], offsets[at]
             try:
                 check_sample(data, expected)
                 place = functools.partial(_place, data, path, offset, copy.with_suffix(".images"))
@@ -296,21 +328,21 @@ class _Reader:
         return results
 
     def _stored_at(
-        self, part: Any, block: int, samples: list[memoryview], copy: Path
+        self, part: Any, block: int, members: Members, samples: list[memoryview], copy: Path
     ) -> tuple[str, list[int]]:
         """The local file that holds a block's samples, and their offsets in it."""
         rows: Rows
-        if isinstance(part, ForeignPart):
+        if isinstance(part, ForeignPart) and part.locate(block)[0].tar.describe() in self._paths:
             index, inner = part.locate(block)
             path, rows = str(self._paths[index.tar.describe()]), index.rows(inner)
-        elif isinstance(part.folder, LocalFolder):
+        elif isinstance(part, NativePart) and isinstance(part.folder, LocalFolder):
             path = str(part.folder.path / part.manifest.shards[part.blocks["shard"][block]].url)
             rows = part.rows(block)
         else:
             with LocalFolder(copy.parent).create(copy.name) as file:
                 file.writelines(samples)
             return str(copy), np.cumsum([0, *map(len, samples)]).tolist()
-        return path, rows["offset"].tolist()
+        return path, rows["offset"][members].tolist()
 
 
 class _CopyFolder(LocalFolder):
