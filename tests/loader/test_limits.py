@@ -198,6 +198,7 @@ def test_a_stop_iteration_cuts_no_statistics_and_no_write_short(shards, dest):
         lambda: sk.compute_stats(shards, transform=stopping, num_workers=0),
         lambda: sk.write(map(stopping, samples), dest),
         lambda: sk.write((stopping(sample) for sample in samples), dest),
+        lambda: sk.write(map(dict, filter(stopping, samples)), dest),
         lambda: sk.write(Stopping(), dest),
     ):
         left = iter([1] * 3)

@@ -23,12 +23,13 @@ def resident(descriptor):
     return os.fstat(descriptor).st_blocks * 512
 
 
-def formula(workers, window, sample, finished):
+def formula(workers, window, sample, portions, finished):
     """The manual's, for a local disk and batches that come in portions."""
     tasks = 2 * workers + 2
     blocks = (window + 20) * max(4 * MIB, sample)
     waiting = tasks * max(16 * MIB, sample) + max(48 * MIB, 1.5 * finished)
-    return 1.25 * (blocks + waiting + (tasks + 7) * finished)
+    under_way = max(3, -(-tasks // (portions // 2)))
+    return 1.25 * (blocks + waiting + (2 * under_way + 4) * finished)
 
 
 @pytest.fixture(scope="module")
@@ -50,7 +51,7 @@ def test_shared_memory_keeps_to_the_formula(large, tmp_path, workers):
         # Memory that was once used is kept for reuse, so this is the peak.
         peak = sum(resident(arena.descriptor) for arena in internals.arenas_of(loader))
     assert sorted(shades) == sorted([*range(40)] * 8)
-    assert 48 * MIB < peak < formula(workers, 4, 3 * MIB, 160 * 32 * 32 * 3)
+    assert 48 * MIB < peak < formula(workers, 4, 3 * MIB, 32, 160 * 32 * 32 * 3)
 
 
 def test_ordinary_batches_stay_whole(shards):

@@ -1,7 +1,6 @@
 """Reads a torch or Hugging Face dataset, a webdataset pipeline, or any iterable of dicts or pairs."""
 
 import contextlib
-import itertools
 import os
 import sys
 import tempfile
@@ -195,10 +194,8 @@ def _items(source: Any) -> Iterator[Any]:
         raise OptionError(
             f"source must be a path, a torch dataset or an iterable of dicts, not {type(source).__name__}."
         )
-    elif isinstance(source, map | filter | itertools.starmap):
-        yield from _to_the_true_end(source)
     elif isinstance(source, Iterable):
-        yield from source
+        yield from _as_generator(source)
     else:
         for position in range(len(source)):
             try:
@@ -208,19 +205,14 @@ def _items(source: Any) -> Iterator[Any]:
             yield item
 
 
-def _to_the_true_end(items: Iterator[Any]) -> Iterator[Any]:
-    """`map` and its like take a StopIteration from their function for the end of their items."""
-    while True:
-        try:
-            item = next(items)
-        except StopIteration as stop:
-            raiser = stop.__traceback__ and stop.__traceback__.tb_next
-            if raiser and (name := raiser.tb_frame.f_code.co_name) not in ("__next__", "next", "__getitem__"):
-                raise RuntimeError(
-                    f"{name} raised StopIteration, which would cut the source short."
-                ) from stop
-            return
-        yield item
+def _as_generator(items: Any) -> Any:
+    """`map` and `filter` take a StopIteration from their function for the end. A generator makes it an error."""
+    if type(items) not in (map, filter) or len(parts := items.__reduce__()) != 2:
+        return items
+    function, *inner = parts[1]
+    if type(items) is filter:
+        return (item for item in _as_generator(inner[0]) if (function or bool)(item))
+    return (function(*arguments) for arguments in zip(*map(_as_generator, inner)))
 
 
 def _length(source: Any) -> int | None:
