@@ -22,7 +22,7 @@ PACKAGE = Path(sk.__file__).parent
 # What each package holds, from the top down. A name may import only from those after it.
 ORDER = {
     "shardkit": "cli stats loader transforms device writer sources shards fields images storage native "
-    "nested executors cores draws options errors",
+    "nested finalisers executors cores draws options errors",
     "shardkit.loader": "trial webloader sampler weights epoch prefetch stages tasks reader advice config "
     "report workers order",
     "shardkit.sources": "open finish formats interpret collected options values files sample",

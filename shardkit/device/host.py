@@ -1,8 +1,8 @@
 """Gives the C routines their output memory and their threads."""
 
 import contextlib
+import functools
 import math
-import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import torch
 from numpy.typing import NDArray
+
+from shardkit.finalisers import when_dropped
 
 _VALUES_A_THREAD = 1 << 20  # less work than this does not pay for starting one
 # malloc gives such sizes back to the system, and they are too small for huge pages, so each would fault again.
@@ -34,7 +36,7 @@ def _memory(size: int) -> NDArray[np.uint8]:
     if whole is None or len(whole) != size:
         whole = np.empty(size, np.uint8)
     lent = whole[:]
-    weakref.finalize(lent, _spare.append, whole).atexit = False
+    when_dropped(lent, functools.partial(_spare.append, whole))
     return lent
 
 

@@ -23,11 +23,13 @@ _MARKER = re.compile(b"\xff[^\0\xd0-\xd7\xff]")  # any but those that a scan's d
 _APP1, _SCAN, _FILL = 0xE1, 0xDA, 0xFF  # APP1 segments hold EXIF and XMP.
 _FRAMES = (0xC0, 0xC1, 0xC2)  # baseline, extended and progressive
 _HARMLESS = frozenset((0xC4, 0xDB, 0xDD, 0xFE, *range(0xE0, 0xF0)))  # tables, comments and metadata
+_WITHOUT_LENGTH = (0x01, 0xD8)
 _ORIENTATION_TAGS = (b"\x01\x12", b"\x12\x01", b"Orientation")  # EXIF's in either byte order, and XMP's
 _FOUR_CHANNELS = ("CMYK", "YCCK")  # simplejpeg rounds these differently from Pillow.
 _ARITHMETIC = re.compile(b"\xff[\xc9\xca]")
 _LOST_DATA = re.compile("premature end|bad Huffman|bad arithmetic|instead of RST", re.IGNORECASE)  # libjpeg's
 _LONGEST_SIDE = 65_500
+_MOST_SCANS, _MOST_EXIF_SEGMENTS = 1000, 100  # Encoders write about ten scans, and one EXIF segment.
 
 
 class Header(NamedTuple):
@@ -47,6 +49,8 @@ def read_header(data: Buffer | NDArray[np.uint8]) -> Header | None:
 
 def plain_header(data: Buffer, upright: bool) -> Header | None:
     """The header of a plain JPEG. `upright` says that `shardkit write` has checked its size and rotation."""
+    if not upright:
+        check_markers(data)
     if data[:2] != _MAGIC or (header := read_header(data)) is None or header.colour_space in _FOUR_CHANNELS:
         return None
     if not upright:
@@ -93,6 +97,26 @@ def check_length(jpeg: bytes, height: int, width: int) -> None:
         raise DamageError(f"it is truncated: {len(jpeg):,} bytes cannot hold a {height}x{width} JPEG")
 
 
+def check_markers(data: Buffer) -> None:
+    """Refuse a JPEG that would take quadratic time. Each scan, however short, is a pass over the whole image,
+    and Pillow copies all the EXIF so far for each further segment of it."""
+    at, scans, exifs, components = 2, 0, 0, b""
+    while data[:2] == _MAGIC and (found := _MARKER.search(data, at)) and found[0] != _END:
+        marker, at = found[0][1], found.end()
+        if marker in _FRAMES[:2]:
+            components = bytes(data[at + 7 : at + 8])
+        elif marker == _APP1 and data[at + 2 : at + 6] == b"Exif":
+            if (exifs := exifs + 1) > _MOST_EXIF_SEGMENTS:
+                raise DamageError(f"it has over {_MOST_EXIF_SEGMENTS} EXIF segments. Encode it again")
+        elif marker == _SCAN:
+            if not scans and data[at + 2 : at + 3] == components:  # This scan is the whole image.
+                return
+            if (scans := scans + 1) > _MOST_SCANS:
+                raise DamageError(f"it has over {_MOST_SCANS:,} scans. Encode it again")
+        if marker not in _WITHOUT_LENGTH:
+            at += int.from_bytes(data[at : at + 2])
+
+
 def decode_jpeg(
     jpeg: Buffer,
     grey: bool = False,
@@ -135,6 +159,7 @@ def with_end_marker(jpeg: Buffer) -> bytes | None:
     ended = bytes(jpeg) + _END
     try:  # Only a decode shows whether the last scan is whole.
         check_length(ended, header.height, header.width)
+        check_markers(ended)
         decode_jpeg(ended, header.colour_space == "Gray", (1, 1))
     except (ValueError, DamageError):
         return None

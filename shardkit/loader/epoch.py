@@ -14,7 +14,7 @@ from shardkit.loader.order.ranks import Rank, may_be_alone
 from shardkit.loader.order.schedule import Batching, Schedule
 from shardkit.loader.order.selection import Selection
 from shardkit.loader.order.state import Cursor, Identity, Position
-from shardkit.loader.prefetch import CLOSED, Prefetcher
+from shardkit.loader.prefetch import CLOSED, Prefetcher, holding
 
 _MANY_PEEKS = 5
 
@@ -43,7 +43,7 @@ class EpochPass:
         return self
 
     def __next__(self) -> Any:
-        with self._lock:
+        with holding(self._lock, self._prefetcher.timeout, "another thread, which shares this pass"):
             return self._next()
 
     def _next(self) -> Any:

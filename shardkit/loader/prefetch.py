@@ -12,6 +12,7 @@ from typing import Any
 
 from shardkit.cores import usable_cores
 from shardkit.errors import ShardkitError, warn
+from shardkit.finalisers import when_dropped
 from shardkit.loader.config import Setup
 from shardkit.loader.order.ranks import ranks_on_node
 from shardkit.loader.order.schedule import Schedule
@@ -19,7 +20,6 @@ from shardkit.loader.reader import BatchRequest, ReadAhead
 from shardkit.loader.report import Meter
 from shardkit.loader.stages import Decoded, Stages
 from shardkit.loader.tasks import Decoding
-from shardkit.loader.workers.finalisers import when_dropped
 from shardkit.loader.workers.limits import explained
 from shardkit.options import whole_number
 
@@ -43,7 +43,7 @@ class Prefetcher:
     def __init__(self, setup: Setup, workers: int | None, timeout: float | None) -> None:
         if workers is not None:
             whole_number("num_workers", workers, 0, _MOST_WORKERS)
-        self.setup, self._workers, self._timeout = setup, workers, timeout
+        self.setup, self._workers, self.timeout = setup, workers, timeout
         self.meter = Meter()
         self.closings = 0  # how often the user has closed the loader, which ends the passes under way
         self._stages: Stages | None = None
@@ -59,7 +59,7 @@ class Prefetcher:
 
     def another(self) -> "Prefetcher":
         """One with the same settings, and workers of its own."""
-        return Prefetcher(self.setup, self._workers, self._timeout)
+        return Prefetcher(self.setup, self._workers, self.timeout)
 
     def take(
         self, at: Hashable, following: Hashable, schedules: Callable[[], Iterator[Schedule]]
@@ -69,14 +69,14 @@ class Prefetcher:
         If it stood elsewhere, `schedules` is called for the batches from `at` on.
         """
         self._forget_if_forked()
-        with _holding(self._lock, self._timeout, "another thread, which takes a batch from it"):
+        with holding(self._lock, self.timeout, "another thread, which takes a batch from it"):
             try:
                 if self._stages is None:
                     self._stages = Stages(self.setup, self.workers, self.meter)
                 if self._stream is None or self._at != at:
                     self._stop_stream()
                     self.setup.stage.start()
-                    self._stream = _Stream(self._stages, schedules(), self._timeout)
+                    self._stream = _Stream(self._stages, schedules(), self.timeout)
                     self._stream.start()
                 decoded = self._stream.take()
             except BaseException:
@@ -117,7 +117,7 @@ class Prefetcher:
 
     def close_with(self, owner: object) -> None:
         """Close when `owner` is dropped, or the program ends."""
-        when_dropped(owner, self._close_dropped, at_exit=True)
+        when_dropped(owner, self._close_dropped, essential=True)
 
     def _close_dropped(self) -> None:
         # The garbage collector may run this in one of the loader's own threads, which may hold any lock.
@@ -215,7 +215,7 @@ class _Stream:
         if self._stages.workers or self._stages.setup.spec.user_steps is None:
             return contextlib.nullcontext()
         lock = _inline_steps_locks.setdefault(os.getpid(), threading.RLock())
-        return _holding(lock, self._timeout, "another thread, which runs a transform with num_workers=0")
+        return holding(lock, self._timeout, "another thread, which runs a transform with num_workers=0")
 
     def _relay(self, step: Callable[[], None], out: deque[Any]) -> None:
         try:
@@ -327,9 +327,11 @@ def _wait_patiently(wait: Callable[[float], bool], timeout: float | None, holdup
 
 
 @contextlib.contextmanager
-def _holding(lock: Any, timeout: float | None, holder: str) -> Iterator[None]:
+def holding(lock: Any, timeout: float | None, holder: str) -> Iterator[None]:
+    """Hold a lock that the training loop needs. `holder` says who else may have it."""
     try:
-        _wait_patiently(lambda seconds: lock.acquire(timeout=seconds), timeout, lambda: holder)
+        if not lock.acquire(blocking=False):
+            _wait_patiently(lambda seconds: lock.acquire(timeout=seconds), timeout, lambda: holder)
         yield
     finally:  # The wait is inside the `try`, since Ctrl-C may come just as it succeeds.
         with contextlib.suppress(RuntimeError):

@@ -112,7 +112,7 @@ class Stages:
 
     def _bytes(self, request: BatchRequest, row: int) -> memoryview | None:
         if request.portion:  # Its bytes are gone, and only a message needs them.
-            part, block, member = self.setup.catalog.locate(request.samples[row])
+            part, block, member = self.setup.catalog.locate(request.samples[row] & SAMPLE_MASK)
             with contextlib.suppress(ShardkitError):
                 return read_block(part, block, np.array([member]))[0][0]
             return None

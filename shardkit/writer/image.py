@@ -14,6 +14,7 @@ from shardkit.images.codecs import NPY_MAGIC, Pixels, decode, encode_npy, encode
 from shardkit.images.jpeg import (
     build_index,
     check_length,
+    check_markers,
     decode_checked,
     encode_jpeg,
     unrotated_size,
@@ -94,6 +95,7 @@ def store_image(data: bytes, options: ImageOptions, turned: Frame | None = None)
 def _open(data: bytes, options: ImageOptions) -> tuple[Frame, str | None, Image.Image | None]:
     """The frame, the extension under which the bytes could be kept, and Pillow's image if it was needed."""
     image, found, turn = None, None, 1
+    check_markers(data)
     if data.startswith(NPY_MAGIC):
         height, width = decode(data, None).shape[:2]
     elif size := unrotated_size(data):

@@ -7,6 +7,7 @@ from shardkit.errors import DamageError, counted
 from shardkit.fields.move import Frame, fit_ids
 from shardkit.fields.pairs import multiple_of, size_fault
 from shardkit.images.codecs import NPY_MAGIC, decode, encode_npy, encode_png
+from shardkit.images.jpeg import check_markers
 from shardkit.images.pillow import open_image, to_array
 from shardkit.writer.image import StoredImage, read_frame, store_image
 from shardkit.writer.options import ImageOptions
@@ -59,6 +60,7 @@ def store_pair(
     times = multiple_of(frame.upright, image.frame.upright)
     size = times * image.size[0], times * image.size[1]
     try:
+        check_markers(data)
         opened = (
             None
             if data.startswith(NPY_MAGIC)

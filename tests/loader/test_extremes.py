@@ -88,6 +88,20 @@ def test_a_loader_is_right_or_names_the_option(blocks, tmp_path, option):
         assert len(set(names(batches))) == len(names(batches)) == share and len(batches) == len(loader)
 
 
+@pytest.mark.parametrize("option", ["epoch_size", "weights", "skip"])
+def test_a_choice_of_samples_is_right_or_names_the_option(blocks, option):
+    for value in ODD:
+        given = {"epoch_size": {option: value}, "weights": {option: [value] * SAMPLES}, "skip": {}}[option]
+        try:
+            loader = load(blocks, batch_size=35, **given)
+            loader.set_epoch(0, skip=value if option == "skip" else 0)
+        except sk.ShardkitError as error:
+            assert option.removesuffix("s") in str(error), value
+            continue
+        expected = value if option == "epoch_size" else SAMPLES - 35 * value if option == "skip" else SAMPLES
+        assert len(set(served := names(loader))) == len(served) == expected, value
+
+
 @pytest.mark.parametrize("value", [-1, 1025, *HUGE, 0.5, math.nan, True])
 def test_an_impossible_number_of_workers_is_refused(blocks, value):
     for run in (load, sk.compute_stats):

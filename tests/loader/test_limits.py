@@ -20,9 +20,10 @@ from torchvision.transforms import v2
 import shardkit as sk
 from shardkit.loader.reader import Reader
 from shardkit.loader.workers.shared_memory import Arena
-from tests.loader.conftest import COUNT, same
+from tests.loader.conftest import COUNT, names, same
 from tests.loader.test_webloader import make
 from tests.loader.workers.test_workers import eventually, holdings, linux_only
+from tests.shards.tars import pack, picture
 
 
 @pytest.fixture
@@ -168,7 +169,14 @@ def test_timeout_covers_a_wait_for_another_threads_transform(shards, monkeypatch
 
 @pytest.mark.parametrize(
     ("option", "workers"),
-    [("augment", 0), ("augment", 1), ("transform", 0), ("transform", 1), ("sample_transform", 0)],
+    [
+        ("augment", 0),
+        ("augment", 1),
+        ("batch_transform", 0),
+        ("transform", 0),
+        ("transform", 1),
+        ("sample_transform", 0),
+    ],
 )
 def test_a_stop_iteration_from_a_users_function_is_an_error(shards, option, workers):
     left = iter(range(3))
@@ -253,3 +261,17 @@ def test_skip_passes_over_a_sample_however_its_parser_fails(shards, monkeypatch)
     with pytest.raises(sk.ShardkitError, match=r"b/07\.jpg.*IndexError"):
         list(make(shards))
     assert sum(len(batch["label"]) for batch in make(shards, on_error="skip")) == COUNT - 1
+
+
+@pytest.mark.filterwarnings("ignore:.*[Ss]kipped")
+@pytest.mark.parametrize("what", ["scans", "EXIF segments"])
+def test_a_jpeg_that_would_take_quadratic_time_is_refused_by_write_and_the_loader(tmp_path, dest, what):
+    good = picture(0, progressive=True)
+    last_scan, exif = good[good.rindex(b"\xff\xda") : -2], b"\xff\xe1\0\x0aExif\0\0II"
+    bad = good[:-2] + last_scan * 1000 + good[-2:] if what == "scans" else good[:2] + exif * 101 + good[2:]
+    with pytest.raises(sk.ShardkitError, match=what):
+        sk.write([{"image": good}, {"image": bad}], dest, on_error="raise")
+    pack(tar := tmp_path / "other.tar", [("a.jpg", good), ("b.jpg", bad)])
+    with pytest.raises(sk.ShardkitError, match=what):
+        list(sk.WebLoader(tar, num_workers=0))
+    assert names(sk.WebLoader(tar, num_workers=0, on_error="skip")) == ["a.jpg"]

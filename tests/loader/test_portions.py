@@ -92,8 +92,14 @@ def test_errors_and_skips_name_the_same_samples(shards, tmp_path, monkeypatch):
         return {**sample, "inverse": 1 / (sample["label"] != 2)}
 
     skip = {"on_error": "skip"}
-    cases = [{}, skip, {**skip, "transform": v2.Resize(30)}, {**skip, "sample_transform": fussy}]
+    cases = [
+        {},
+        skip,
+        {**skip, "epoch_size": 150},
+        {**skip, "transform": v2.Resize(30)},
+        {**skip, "sample_transform": fussy},
+    ]
     whole = [outcome(**case) for case in cases]
-    assert [type(result) for result in whole] == [str, tuple, str, str]
+    assert [type(result) for result in whole] == [str, tuple, tuple, str, str]
     internals.cut_into_portions(monkeypatch, 12_000)
     assert_same([outcome(**case) for case in cases], whole)

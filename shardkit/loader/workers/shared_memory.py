@@ -20,7 +20,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardkit.errors import ShardkitError
-from shardkit.loader.workers.finalisers import when_dropped
+from shardkit.finalisers import when_dropped
 from shardkit.loader.workers.limits import explained, largest_mapping
 
 Bytes = NDArray[np.uint8]

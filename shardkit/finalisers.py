@@ -15,24 +15,27 @@ from typing import Any
 _waiting: dict[object, tuple[weakref.ref[Any], Callable[[], object] | None]] = {}
 
 
-def when_dropped(owner: object, action: Callable[[], object], *, at_exit: bool = False) -> None:
-    """`action` must not refer to `owner`. If it is interrupted it runs again."""
+def when_dropped(owner: object, action: Callable[[], object], *, essential: bool = False) -> None:
+    """`action` must not refer to `owner`. An `essential` one runs again if it is interrupted, and at exit."""
     key = object()
-    finaliser = _finaliser(key, action)
+    finaliser = _finaliser(key, action, essential)
     next(finaliser)
-    _waiting[key] = weakref.ref(owner, finaliser.send), action if at_exit else None
+    _waiting[key] = weakref.ref(owner, finaliser.send), action if essential else None
 
 
-def _finaliser(key: object, action: Callable[[], object]) -> Generator[None, object, None]:
+def _finaliser(key: object, action: Callable[[], object], essential: bool) -> Generator[None, object, None]:
     """A function could be interrupted before it reached its `try`. A generator waits inside it."""
+    begun = False
     try:
         yield
         _waiting.pop(key, None)
+        begun = True
         action()
     except KeyboardInterrupt:
         _waiting.pop(key, None)
         try:
-            action()
+            if essential or not begun:
+                action()
         finally:
             threading.Timer(0.05, _interrupt).start()
     yield
