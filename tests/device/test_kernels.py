@@ -20,7 +20,7 @@ ROOT = Path(__file__).parents[2]
 
 
 def test_the_kernels_pass_the_same_tests_when_interpreted():
-    triton = pytest.importorskip("triton")
+    triton = pytest.importorskip("triton", "3.6")
     if triton.__version__.startswith("3.6.") and np.lib.NumpyVersion(np.__version__) >= "2.4.0":
         pytest.skip("Triton 3.6's interpreter cannot run a loop with NumPy 2.4 or later")
     files = ["tests/device", "tests/stats/test_accumulator.py"]
@@ -33,7 +33,7 @@ def test_the_kernels_pass_the_same_tests_when_interpreted():
 
 @pytest.mark.parametrize("capability", [80, 90])
 def test_the_kernels_compile(capability, monkeypatch):
-    triton = pytest.importorskip("triton")
+    triton = pytest.importorskip("triton", "3.6")
     from triton.backends.compiler import GPUTarget
 
     class Driver:

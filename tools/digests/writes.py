@@ -54,7 +54,7 @@ def commanded(source: Path, flags: str, dest: Path) -> tuple[Any, str]:
 def real_sources(data: Path) -> Sources:
     yield "photos", data / "photos", {"workers": 2, "shard_size": "3MB", "seed": 5}
     yield "photos/split", data / "photos", {"split": {"val": 0.2}, "resize": 32, "draft": True}
-    yield "awkward/refused", data / "awkward", {}
+    yield "awkward/strict", data / "awkward", {}
     for name in ("awkward", "large", "photos/pets"):
         for label, options in IMAGE_OPTIONS.items():
             yield f"{name}/{label}", data / name, options | {"on_error": "skip"}

@@ -31,7 +31,7 @@ def attempt(name: str, device: torch.device, *args: Any) -> Any:
             reason = f"{type(error).__name__}: {str(error).strip()[-300:]}"
             warn_once(
                 f"Triton cannot run here ({reason}), so shardkit uses plain torch, which is slower. "
-                "Its kernels need the triton package and a C compiler."
+                "Its kernels need a recent triton package and a C compiler."
             )
         _failed.add(name)
         return None
