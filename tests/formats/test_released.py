@@ -110,3 +110,20 @@ def test_version_1_index_of_a_foreign_tar_is_used_and_its_state_resumes(tmp_path
     loader.load_state_dict(saved["state"])
     assert [[names[0], int(label)] for names, label in loader] == saved["rest"]
     assert not any(tmp_path.iterdir())  # A scan would have left its own index there.
+
+
+def selecting_loaders():
+    data, options = sk.Dataset(V1 / "shards"), {"shuffle": True, "seed": 5, "num_workers": 0}
+    options["transform"] = v2.Compose([v2.RandomResizedCrop(16), v2.RandomHorizontalFlip()])
+    subset = torch.utils.data.Subset(data, [4, 0, 1, 2, 4])
+    return {
+        "weights": sk.WebLoader(data, 2, weights=[3, 0, 1, 0.5, 2, 1], epoch_size=9, **options),
+        "balanced": sk.WebLoader(subset, 2, weights="balanced", epoch_size=9, **options),
+    }
+
+
+def test_version_2_state_resumes_its_selection_with_the_same_order_and_crops():
+    saved = json.loads((V1.parent / "v2/selection-state.json").read_text())
+    for name, loader in selecting_loaders().items():
+        loader.load_state_dict(saved[name]["state"])
+        assert epoch_of(loader) == saved[name]["rest"] and epoch_of(loader) == saved[name]["next"]
