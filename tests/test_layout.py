@@ -115,6 +115,11 @@ def test_writer_and_loader_never_import_each_other(edges):
     assert [edge for edge in edges if set(map(layer, edge)) == {"writer", "loader"}] == []
 
 
+def test_only_the_loaders_class_imports_webdataset():
+    users = [name for name in MODULES if any(x.partition(".")[0] == "webdataset" for x in imports(name))]
+    assert users == ["shardkit.loader.webloader"]
+
+
 def test_no_format_imports_another(edges):
     package = "shardkit.sources.formats"
     formats = {child(package, name) for name in MODULES} - {None, "detect"}

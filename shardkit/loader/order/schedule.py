@@ -68,9 +68,10 @@ class Runs:
                 continue
             first, last = ends.searchsorted([span.start, span.stop - 1], "right")
             runs = self[first : last + 1]
-            start, count = runs.start.copy(), runs.count.copy()
-            before = span.start - (ends[first] - count[0])
-            start[0] += before
+            start, count = runs.start, runs.count.copy()
+            if before := span.start - (ends[first] - count[0]):
+                start = start.copy()  # Only where needed, since a weighted epoch can have very many runs.
+                start[0] += before
             count[0] -= before
             count[-1] -= ends[last] - span.stop
             yield replace(runs, start=start, count=count, number=np.arange(len(runs)))
