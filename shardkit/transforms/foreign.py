@@ -27,6 +27,7 @@ from shardkit.transforms.forms import (
     Form,
     Work,
     channels_last,
+    describe,
     in_form,
     is_plain_pillow,
     is_sound,
@@ -34,7 +35,7 @@ from shardkit.transforms.forms import (
     size_of,
 )
 from shardkit.transforms.pipelines import AlbumentationsStandIn, Call, Compile, TorchvisionStandIn
-from shardkit.transforms.steps import Annotations, Step, call_v2
+from shardkit.transforms.steps import Annotations, Step, StepError, blame, call_v2
 
 _PILLOW_ONLY = "timm.data.auto_augment."  # Its rarest operations could slip through a trial.
 
@@ -111,18 +112,25 @@ class Foreign(Step):
         """The second run repeats the first one's draws, or a rare branch would become rarer still."""
         draws, sample = Snapshot(), dict(work.sample)
         image = map_leaves(lambda x: x.clone() if isinstance(x, torch.Tensor) else x, work.image)
+        first = ""
         try:
             self._run_as(work, way)
             if not sound or is_sound(work.image, arrays_first=way.form is Form.PILLOW):
                 return way
         except DamageError:
             raise
-        except Exception:
-            pass
+        except Exception as error:
+            first = f"{type(error).__name__}: {error}"
         draws.restore()
         work.image = image
         work.sample.update(sample)
-        self._run_as(work, fallback)
+        try:
+            self._run_as(work, fallback)
+        except (StepError, DamageError):
+            raise
+        except Exception as error:
+            given = describe(work.image) + (f", after a {way.form} failed with {first}" if first else "")
+            raise blame(f"The transform step {self.name}", error, given) from error
         return fallback
 
     def _run_as(self, work: Work, way: _Way) -> None:

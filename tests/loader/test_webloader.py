@@ -7,6 +7,7 @@ import random
 import numpy as np
 import pytest
 import torch
+import yaml
 from torchvision.transforms import v2
 
 import shardkit as sk
@@ -258,3 +259,10 @@ def test_cutting_a_reshaped_epoch_short_warns(shards):
     with pytest.warns(match=f"{COUNT - 6 - 16} samples unserved"):
         large.set_epoch(1)
     del batches
+
+
+@pytest.mark.parametrize("dump", [yaml.safe_dump, yaml.dump])
+def test_a_state_goes_through_yaml(shards, dump):
+    next(batches := iter(loader := make(shards)))
+    (resumed := make(shards)).load_state_dict(yaml.safe_load(dump({"loader": loader.state_dict()}))["loader"])
+    assert same(list(resumed), list(batches))

@@ -1,6 +1,7 @@
 """Tracks how far a loader has come, and saves that as plain JSON."""
 
 import copy
+import functools
 import weakref
 from collections import OrderedDict
 from collections.abc import Mapping
@@ -140,7 +141,17 @@ class _State(dict[str, Any]):
         return _State(copy.deepcopy(dict(self), memo))
 
 
+@functools.cache
+def _teach_yaml() -> None:
+    """PyYAML goes by the exact type, and programs save the state with it."""
+    import yaml
+
+    for representer in yaml.representer.SafeRepresenter, yaml.SafeDumper, yaml.Dumper:
+        representer.add_representer(_State, lambda dumper, state: dumper.represent_dict(dict(state)))
+
+
 def to_state(position: Position, identity: Identity) -> dict[str, Any]:
+    _teach_yaml()
     return _State(
         version=STATE_VERSION if identity.selection else 1,
         **{name: value for name, value in identity._asdict().items() if value is not None},
