@@ -30,6 +30,9 @@ def scene(seed, scale=1, noise=0):
         ("benign/{}.png", "benign/{}_mask.png", lambda n: ids(0, 1)),
         ("street/blur/{}.png", "street/sharp/{}.png", scene),
         ("fotos/{}.jpg", "vorlagen/{}.png", lambda n: ids(0, 3)),
+        ("training/images/2{}_training.tif", "training/1st_manual/2{}_manual1.gif", lambda n: ids(0, 255)),
+        ("train/{}_sat.jpg", "train/{}_mask.png", lambda n: ids(0, 255)),
+        ("rgb/rgb_000{}.jpg", "depth/sync_depth_000{}.png", lambda n: scene(n + 9)[..., 0] * np.uint16(30)),
         ("klein/{}.png", "gross/{}.png", lambda n: scene(n, scale=2)),
         ("A/{}.png", "B/{}.png", lambda n: scene(n, noise=20)),
     ],
@@ -45,6 +48,31 @@ def test_the_flag_that_the_refusal_names_works(tmp_path):
     make(tmp_path, "img_dir/0.png img_dir/1.png", {f"ann_dir/{n}.png": ids(0, n + 1) for n in range(2)})
     masks = column(open_source(tmp_path, masks=tmp_path / "ann_dir"), "mask")
     assert {name: mask(HEIGHT, WIDTH).max() for name, mask in masks.items()} == {"0.png": 1, "1.png": 2}
+
+
+def test_masks_may_lie_among_the_images_of_a_subfolder(tmp_path):
+    make(
+        tmp_path, "train/0_sat.jpg train/1_sat.jpg", {f"train/{n}_mask.png": ids(0, n + 1) for n in range(2)}
+    )
+    masks = column(open_source(tmp_path, masks=tmp_path / "train"), "mask", "train")
+    assert {name: mask(HEIGHT, WIDTH).max() for name, mask in masks.items()} == {
+        "0_sat.jpg": 1,
+        "1_sat.jpg": 2,
+    }
+
+
+def test_a_table_of_captions_is_not_offered_as_a_list_of_classes(tmp_path):
+    make(tmp_path, "a.jpg b.jpg", {"captions.txt": "image,caption\na.jpg,A dog runs .\nb.jpg,A cat sits .\n"})
+    assert "Not read: captions.txt. If one holds annotations, pass it as --ann" in notes(
+        open_source(tmp_path)
+    )
+    source = open_source(tmp_path, annotations=tmp_path / "captions.txt")
+    assert column(source, "caption") == {"a.jpg": "A dog runs .", "b.jpg": "A cat sits ."}
+
+
+def test_a_split_file_that_names_no_image_is_named(tmp_path):
+    make(tmp_path, "a.jpg b.jpg", {"train.txt": "1 0\n2 1\n"})
+    assert "Not read: train.txt" in notes(open_source(tmp_path))
 
 
 def test_classes_may_number_their_files_alike(tmp_path):

@@ -11,7 +11,7 @@ from typing import Any
 from shardkit.errors import OptionError, ShardkitError, some
 from shardkit.sources.collected import Collected
 from shardkit.sources.files.listing import IMAGE_ENDINGS, ending, is_yaml, list_folder
-from shardkit.sources.files.naming import split_of_file, stem_of
+from shardkit.sources.files.naming import split_named, split_of_file, stem_of
 from shardkit.sources.files.text import Fault, SeveralDocuments, parse_json, read_text
 from shardkit.sources.formats import FORMATS, lists, others, table, yolo
 from shardkit.sources.interpret.keys import is_image_key, pick
@@ -114,6 +114,7 @@ class _Survey:
         self.on_request: dict[str, list[str]] = defaultdict(list)  # by a format that only a flag chooses
         self.unread: list[str] = []  # files that no format takes
         self.empty: list[str] = []  # empty text files that are named after an image
+        self.of_splits: list[str] = []  # text files such as train.txt in which no images were recognised
         groups = defaultdict(list)
         for file in files:
             is_about_all = _ABOUT_THE_DATASET.fullmatch(stem_of(os.path.basename(file)))
@@ -155,6 +156,8 @@ class _Survey:
                 raise fault.fatal(file)
         if {"yolo", "voc"} & self.files.keys():  # These read their own lists.
             self.on_request.pop("list", None)
+        else:
+            self.unread += self.of_splits
         for name, files in self.on_request.items():
             found = some(map(self.matcher.relative, files))
             self.collected.note(f"Not read: {found}. For {FORMATS[name].title}, pass --format {name}")
@@ -166,6 +169,7 @@ class _Survey:
         if listing := {file for file in files if file not in paired and lists.is_list(self.matcher, file)}:
             self.on_request["list"] += sorted(listing)
             files = [file for file in files if file not in listing]
+        self.of_splits += [file for file in files if file not in paired and split_named(stem_of(file))]
         files = [file for file in files if file in paired or yolo.is_label_file(self.matcher.relative(file))]
         filled = [file for file in paired if os.path.isfile(file) and os.path.getsize(file) > 2]
         in_labels_folder = filled and "labels" in self.matcher.relative(next(iter(paired))).split("/")

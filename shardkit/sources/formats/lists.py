@@ -22,6 +22,7 @@ _PATH = re.compile(rf"""(?i)"([^"]+)"{_GAP}|(.+?\.(?:{"|".join(IMAGE_ENDINGS)}))
 _BEFORE_BOX = re.compile(
     r"(\S*[^\d\s]\S*)(?:\s+\d+){4}(?:\s.*)?"
 )  # as in ImageNet's and Tiny ImageNet's lists
+_TEXT_COLUMN = re.compile(r"(?i)caption|comment|text|description")
 _ONLY_BOX = re.compile(r"\d+(?:\s+\d+){3}")
 
 
@@ -40,7 +41,10 @@ def _head(file: str) -> list[tuple[int, str, str]]:
 
 def is_list(matcher: ImageMatcher, file: str) -> bool:
     """Whether most of a text file's first lines start with an image. A bare number may be anything."""
-    paths = [path for _, path, _ in _head(file)]
+    head = _head(file)
+    if head and is_image_key(head[0][1]) and _TEXT_COLUMN.search(head[0][2]):
+        return False  # a table of captions, as Flickr8k's captions.txt is
+    paths = [path for _, path, _ in head]
     named = [path for path in paths if len(path) > 2 or not path.isdecimal()]
     return 2 * sum(bool(matcher.matches(path, file)) for path in named) >= len(paths) > 0
 

@@ -122,7 +122,9 @@ def separate_masks(listing: Listing, given: Path | None) -> list[str]:
     if not given.is_dir():
         raise ShardkitError(f"--masks {given} is not a folder. Give the folder that holds the mask images.")
     found, root, folder = find_images(given), listing.root.resolve(), given.resolve()
-    if root.is_relative_to(folder):  # the masks lie among the images
+    inside = next((f for f in listing.folders if (listing.root / f).resolve() == folder), None)
+    holds_all = inside is not None and all(path.startswith(inside) for path in listing.images)
+    if holds_all or root.is_relative_to(folder):  # the masks lie among the images
         photos = {stem_of(path) for path in found if ending(path) in _JPEG_ENDINGS}
         found = [
             p
@@ -131,7 +133,6 @@ def separate_masks(listing: Listing, given: Path | None) -> list[str]:
         ]
     if not found:
         raise ShardkitError(f"--masks {given} holds no masks. Each is named as its image, or NAME_mask.png.")
-    inside = next((f for f in listing.folders if (listing.root / f).resolve() == folder), None)
     if inside is None:
         return [os.path.join(given, path) for path in found]
     return listing.take_images({inside + path for path in found})
@@ -176,7 +177,9 @@ def attach_mask_files(collected: Collected, masks: list[str]) -> None:
             )
         elif found and owner.setdefault(found[0], annotation.image) != annotation.image:
             collected.reject(
-                annotation, f"the mask {found[0]} could also be that of {owner[found[0]]}. Rename one."
+                annotation,
+                f"the mask {found[0]} could also be that of {owner[found[0]]}. Rename one, or if the two are a "
+                "pair, pass --pair NAME=FOLDER.",
             )
         elif found:
             annotation.mask = MaskFile(found[0])

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -33,17 +34,20 @@ def refuse_twins(listing: Listing) -> None:
     """Refuse a folder in which most images have a twin. Class folders repeat names too, so that is not enough."""
     tried = listing.images[:: len(listing.images) // _IMAGES_TO_TRY + 1]
     lowered, found = [name_of(path).lower() for path in listing.images], []
+
+    def sharing(part_of: Callable[[str], str], image: str) -> list[str]:
+        part = part_of(image)
+        whole = re.compile(rf"(?<!\d){re.escape(part)}(?!\d)")  # far faster than taking every name apart
+        named = (path for path, low in zip(listing.images, lowered) if part in low and whole.search(low))
+        return [path for path in named if part_of(path) == part]
+
     for image, stranger in zip(tried, tried[1:] + tried[:1]):
-        core, split = core_name(image), split_of_folder(folder_of(image))
-        whole = re.compile(rf"(?<!\d){re.escape(core)}(?!\d)")  # far faster than taking every name's core
-        named = [path for path, low in zip(listing.images, lowered) if core in low and whole.search(low)]
-        named = [
-            p for p in named if p != image and core_name(p) == core and split_of_folder(folder_of(p)) == split
-        ]
-        depths = {path: len(common_folder(map(folder_of, (image, path)))) for path in named}
-        deepest = max(depths.values(), default=0)
-        if len(nearest := [path for path in named if depths[path] == deepest]) <= _MOST_TWINS:
-            found += [(image, twin) for twin in nearest if _are_twins(listing, image, twin, stranger)][:1]
+        named = _nearest(image, sharing(core_name, image))
+        twins = [path for path in named if _are_twins(listing, image, path, stranger)]
+        if not twins and _number(image):  # as in 21_training.tif and 21_manual1.gif
+            numbered = _nearest(image, sharing(_number, image))
+            twins = [path for path in numbered if _one_is_a_map(listing, image, path)]
+        found += [(image, twin) for twin in twins[:1]]
     if 2 * len(found) > len(tried):
         raise ShardkitError(
             f"in {listing.root}, {' and '.join(found[0])} look like an image and its mask, or the halves of a "
@@ -56,6 +60,27 @@ def refuse_twins(listing: Listing) -> None:
 def core_name(path: str) -> str:
     """A name without the words that say which half it is."""
     return max(_ROLE.split(stem_of(path).lower()), key=lambda part: len(part.strip("_-. "))).strip("_-. ")
+
+
+def _number(path: str) -> str:
+    return max(re.findall(r"\d+", stem_of(path)), key=len, default="")
+
+
+def _nearest(image: str, paths: list[str]) -> list[str]:
+    """The others of the image's split that share the most folders with it, or none if those are many."""
+    split = split_of_folder(folder_of(image))
+    others = [path for path in paths if path != image and split_of_folder(folder_of(path)) == split]
+    depths = {path: len(common_folder(map(folder_of, (image, path)))) for path in others}
+    deepest = max(depths.values(), default=0)
+    nearest = [path for path in others if depths[path] == deepest]
+    return nearest if len(nearest) <= _MOST_TWINS else []
+
+
+def _one_is_a_map(listing: Listing, one: str, other: str) -> bool:
+    with suppress(Fault):
+        a, b = _look(listing, one), _look(listing, other)
+        return a.holds_ids != b.holds_ids and a.size == b.size
+    return False
 
 
 def _are_twins(listing: Listing, one: str, other: str, stranger: str) -> bool:
