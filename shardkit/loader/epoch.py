@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 from time import perf_counter
 from typing import Any
 
+from torch.utils.data import get_worker_info
+
 from shardkit.device.generators import generators_for, restored, seed_all
 from shardkit.draws import hashes
 from shardkit.errors import OptionError, ShardkitError, warn
@@ -74,6 +76,12 @@ class EpochPass:
             warn(
                 f"srun's variables make this rank 0 of {found.ranks}, with no process group, so it serves only its "
                 "share of the data. If it runs alone, pass world_size=1; if not, pass rank and world_size."
+            )
+        if (worker := get_worker_info()) and worker.num_workers > 1:
+            warn(
+                f"This WebLoader runs in each of a DataLoader's {worker.num_workers} workers, so every sample comes "
+                f"{worker.num_workers} times unless each copy has a rank of its own. It has its own workers: loop "
+                "over it, or over its pipeline, with no DataLoader or webdataset.WebLoader around it."
             )
         samples, batching = self._samples, self._batching
         self._setup.check_sizes(batching.batch_size)

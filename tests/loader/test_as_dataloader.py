@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+import webdataset as wds
 from torch.utils.data import DataLoader, Subset
 
 import shardkit as sk
@@ -129,3 +130,11 @@ def test_a_lone_process_under_srun_is_told_and_print_says_where_the_rank_came_fr
     with pytest.warns(match="rank 0 of 4.*world_size=1"):
         next(iter(loader))
     assert len(names(alone := make(shards, world_size=1))) == COUNT and "from the arguments" in str(alone)
+
+
+def test_a_pipeline_in_several_dataloader_workers_warns_that_samples_repeat(shards):
+    pipeline = wds.DataPipeline(make(shards, fields=("filename",), transform=None))
+    options = {"batch_size": None, "multiprocessing_context": "fork"}  # A fork keeps the warning filter.
+    assert sum(len(batch) for (batch,) in DataLoader(pipeline, num_workers=1, **options)) == COUNT
+    with pytest.raises(UserWarning, match="every sample comes 2 times"):
+        list(DataLoader(pipeline, num_workers=2, **options))
