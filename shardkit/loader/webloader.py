@@ -130,6 +130,8 @@ class WebLoader(PipelineStage):
         self._prefetcher = Prefetcher(self._setup, workers, timeout or None)
         self._prefetcher.close_with(self)
         self._cursor = Cursor()
+        for name, value in self.__dict__.pop("_set_early", {}).items():
+            setattr(self, name, value)  # This warns where the loader's own answer differs.
         if rank is not None and world_size is not None:
             self._rank_and_batching()
 
@@ -256,10 +258,14 @@ class WebLoader(PipelineStage):
                 warn(f"Setting a WebLoader's {name} changes nothing. Make a new loader with that option.")
         if name not in _READ_ONLY or getattr(type(self), name) is not getattr(WebLoader, name):
             super().__setattr__(name, value)
+        elif not arguments:  # A subclass may read it back before it calls __init__.
+            self.__dict__.setdefault("_set_early", {})[name] = value
 
     if not TYPE_CHECKING:  # A type checker would then accept any name.
 
         def __getattr__(self, name: str) -> Any:
+            if name in (early := vars(self).get("_set_early", {})):
+                return early[name]
             if name not in _MADE or "_pickled" not in vars(self):
                 raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
             arguments, state = self._pickled

@@ -138,3 +138,14 @@ def test_a_pipeline_in_several_dataloader_workers_warns_that_samples_repeat(shar
     assert sum(len(batch) for (batch,) in DataLoader(pipeline, num_workers=1, **options)) == COUNT
     with pytest.raises(UserWarning, match="every sample comes 2 times"):
         list(DataLoader(pipeline, num_workers=2, **options))
+
+
+def test_a_subclass_reads_back_what_it_set_before_init(shards):
+    class Early(sk.WebLoader):
+        def __init__(self, drop_last):
+            self.batch_size, self.num_workers, self.drop_last = 5, 0, drop_last
+            super().__init__(shards, self.batch_size, num_workers=self.num_workers)
+
+    assert (len(Early(False)), Early(False).num_workers) == (13, 0)
+    with pytest.warns(match="drop_last changes nothing"):
+        assert not Early(True).drop_last
