@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from shardkit.errors import OptionError, warn
@@ -53,8 +54,10 @@ def _balanced(chosen: Chosen, word: str) -> tuple[NDArray[Any], NDArray[Any]]:
 
 def _checked(option: str, given: Any, length: int, noun: str) -> NDArray[Any]:
     """A copy, so that a later change to the user's array cannot put the ranks out of step."""
+    if isinstance(given, torch.Tensor):  # NumPy has no bfloat16, which losses under autocast may be.
+        given = given.detach().to("cpu", torch.float32 if given.dtype == torch.bfloat16 else given.dtype)
     try:
-        values = np.array(np.asarray(given.detach().cpu() if hasattr(given, "detach") else given))
+        values = np.array(np.asarray(given))
     except (ValueError, TypeError):
         values = np.array(None)
     if values.dtype.kind not in "biuf" or values.ndim != 1:

@@ -149,3 +149,8 @@ def test_a_subclass_reads_back_what_it_set_before_init(shards):
     assert (len(Early(False)), Early(False).num_workers) == (13, 0)
     with pytest.warns(match="drop_last changes nothing"):
         assert not Early(True).drop_last
+
+
+def test_weights_may_be_bfloat16(shards):
+    weights = torch.arange(float(COUNT))
+    assert names(make(shards, weights=weights.bfloat16())) == names(make(shards, weights=weights))
