@@ -40,12 +40,12 @@ class Dataset:
 
     def _hold(self, catalog: Catalog, data: Data, storage_options: Mapping[str, Any] | None) -> None:
         self._catalog, self._fingerprint = catalog, catalog.fingerprint
-        self._data, self._storage_options = absolute(data), storage_options
+        self._opened_from, self._storage_options = absolute(data), storage_options
 
     @functools.cached_property
     def _catalog(self) -> Catalog:
         """An unpickled dataset opens on first use, so that a checkpoint loads where the data is absent."""
-        catalog = Catalog(open_parts(find(self._data, self._storage_options), skip=True))
+        catalog = Catalog(open_parts(find(self._opened_from, self._storage_options), skip=True))
         if catalog.fingerprint != self._fingerprint:
             raise ShardkitError(f"{catalog.name} has changed since this Dataset was pickled. Open it again.")
         return catalog
@@ -53,7 +53,7 @@ class Dataset:
     def __getstate__(self) -> dict[str, Any]:
         state = {name: value for name, value in vars(self).items() if name != "_catalog"}
         return state | {
-            "_data": to_pickle(self._data),
+            "_opened_from": to_pickle(self._opened_from),
             "_storage_options": without_secrets(self._storage_options),
         }
 
@@ -106,7 +106,7 @@ class Dataset:
 
     def __repr__(self) -> str:
         if "_catalog" not in vars(self):
-            return f"Dataset({to_pickle(self._data)!r}, not opened yet)"
+            return f"Dataset({to_pickle(self._opened_from)!r}, not opened yet)"
         return f"Dataset({self._catalog.name!r}, {len(self):,} samples, fields: {', '.join(self.fields)})"
 
     def __iter__(self) -> Iterator[dict[str, Any]]:

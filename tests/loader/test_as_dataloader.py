@@ -154,3 +154,14 @@ def test_a_subclass_reads_back_what_it_set_before_init(shards):
 def test_weights_may_be_bfloat16(shards):
     weights = torch.arange(float(COUNT))
     assert names(make(shards, weights=weights.bfloat16())) == names(make(shards, weights=weights))
+
+
+class WithTable(sk.Dataset):
+    def __init__(self, data):
+        super().__init__(data)
+        self._data = (1, 2)
+
+
+def test_a_dataset_subclass_with_its_own_data_attribute_survives_a_pickle(shards):
+    dataset = pickle.loads(pickle.dumps(WithTable(shards)))
+    assert (len(dataset), dataset._data) == (COUNT, (1, 2))
