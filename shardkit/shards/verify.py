@@ -8,13 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from shardkit.errors import DamageError
+from shardkit.errors import DamageError, MissingFileError
 from shardkit.images.codecs import decode
 from shardkit.shards.catalog import Catalog, check_sample, read_block
 from shardkit.shards.foreign.index import TarIndex, open_index
 from shardkit.shards.foreign.part import ForeignPart
 from shardkit.shards.foreign.tar import Tar, concurrency_of
+from shardkit.shards.format.columns import read_column
 from shardkit.shards.format.index import SAMPLE_ROW, index_name
+from shardkit.shards.format.names import COLUMNS_NAME
 from shardkit.shards.format.part import NativePart
 from shardkit.shards.locate import Data, open_splits
 from shardkit.storage.folder import Folder, TruncatedError
@@ -58,6 +60,13 @@ def _verify_folder(folder: Folder, report: VerifyReport) -> None:
     for damage in in_parallel(functools.partial(_check_files, part), range(len(shards)), part.concurrency):
         report.damage += damage
     _check_blocks(Catalog([part]), report)
+    try:
+        for name in part.fields:
+            read_column(folder, COLUMNS_NAME, part.fingerprint, name)
+    except MissingFileError:  # Older datasets have none, and are scanned instead.
+        pass
+    except DamageError as error:
+        report.damage.append(f"{error}. Delete it: its columns can be read from the shards.")
 
 
 def _check_files(part: NativePart, number: int) -> list[str]:
