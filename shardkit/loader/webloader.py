@@ -149,7 +149,7 @@ class WebLoader(PipelineStage):
     @property
     def dataset(self) -> Any:
         """`data` if it is a dataset, and otherwise an `sk.Dataset` of it. Its samples are not transformed."""
-        return self._chosen.dataset
+        return vars(self).get("dataset", self._chosen.dataset)
 
     @property
     def batch_size(self) -> int:
@@ -258,6 +258,8 @@ class WebLoader(PipelineStage):
                 warn(f"Setting a WebLoader's {name} changes nothing. Make a new loader with that option.")
         if name not in _READ_ONLY or getattr(type(self), name) is not getattr(WebLoader, name):
             super().__setattr__(name, value)
+        elif name == "dataset":  # Programs attach their own for libraries to read. The batches do not change.
+            self.__dict__[name] = value
         elif not arguments:  # A subclass may read it back before it calls __init__.
             self.__dict__.setdefault("_set_early", {})[name] = value
 

@@ -165,3 +165,10 @@ class WithTable(sk.Dataset):
 def test_a_dataset_subclass_with_its_own_data_attribute_survives_a_pickle(shards):
     dataset = pickle.loads(pickle.dumps(WithTable(shards)))
     assert (len(dataset), dataset._data) == (COUNT, (1, 2))
+
+
+def test_a_dataset_that_a_program_attaches_is_read_back(shards):
+    loader, own = make(shards), range(3)
+    with pytest.warns(match="dataset"):
+        loader.dataset = own
+    assert loader.dataset is own and len(names(loader)) == COUNT
