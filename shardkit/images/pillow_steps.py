@@ -13,6 +13,7 @@ from shardkit.images.codecs import Pixels
 _CHANNELS = {"L": 1, "RGB": 3}
 _SMOOTH = (Image.Resampling.BILINEAR, Image.Resampling.BICUBIC)
 _UNCOVERED = (TypeError, ValueError, OverflowError)  # Pillow takes more, and has its own words for the rest.
+_CORE = "_im" if "_im" in vars(Image.Image()) else "im"  # where this Pillow keeps an image's memory
 
 
 class NativePillow(Image.Image):
@@ -21,6 +22,13 @@ class NativePillow(Image.Image):
     def _new(self, im: Any) -> Image.Image:
         """Nearly every operation of Pillow's makes its result here."""
         return adopt(super()._new(im))
+
+    def __getattr__(self, name: str) -> Any:
+        """Pillow's own memory is filled when it is first needed, so a run of native steps never converts."""
+        if name != _CORE or "_pixels" not in vars(self):
+            raise AttributeError(f"'Image' object has no attribute {name!r}")
+        core = vars(self)[_CORE] = _core_of(vars(self).pop("_pixels"))
+        return core
 
     def __eq__(self, other: object) -> bool:
         """Pillow's own test also asks for the same class."""
@@ -75,20 +83,31 @@ def to_pillow(pixels: Pixels) -> Image.Image:
         raise ValueError(
             f"expected uint8 pixels of 1 or 3 channels, not {pixels.dtype} of shape {pixels.shape}"
         )
+    image = NativePillow()
+    image._mode, image._size = "RGB" if channels == 3 else "L", (width, height)
+    del vars(image)[_CORE]
+    vars(image)["_pixels"] = pixels.copy()
+    return image
+
+
+def _core_of(pixels: Pixels) -> Any:
+    height, width, channels = pixels.shape
     mode = layout = "RGB" if channels == 3 else "L"
-    data: Any = np.ascontiguousarray(pixels)
+    data: Any = pixels
     if native.BUILT and channels == 3 and pixels.size:  # Pillow holds four bytes a pixel, and pads slowly.
         native.repack(data, padded := np.empty((height, width, 4), np.uint8))
         data, layout = padded, "RGBX"
     image = Image.new(mode, (width, height), None)
     image.frombytes(data, "raw", layout)
-    return adopt(image)
+    return image.im
 
 
 def from_pillow(image: Image.Image) -> Pixels:
     """A writable (H, W, C) copy of an image in the mode L or RGB."""
     if image.mode not in _CHANNELS:
         raise ValueError(f"expected an image in the mode L or RGB, not {image.mode}")
+    if _CORE not in vars(image) and "_pixels" in vars(image):
+        return vars(image)["_pixels"].copy()
     width, height = image.size
     if native.BUILT and image.mode == "RGB" and width and height:
         padded = np.frombuffer(image.tobytes("raw", "RGBX"), np.uint8).reshape(height, width, 4)

@@ -127,12 +127,16 @@ class RandomResizedCrop:
             height, width = round(math.sqrt(area / aspect)), round(math.sqrt(area * aspect))
             if 0 < height <= full_height and 0 < width <= full_width:
                 return _crop_anywhere(view, height, width, uniform)
+        return self.centred(full_height, full_width).apply([], view, uniform)
+
+    def centred(self, full_height: int, full_width: int) -> Crop:
+        """The crop that is taken when ten tries have not fitted."""
         height, width = full_height, full_width
         if width / height < min(self.ratio):
             height = max(round(width / min(self.ratio)), 1)
         elif width / height > max(self.ratio):
             width = max(round(height * max(self.ratio)), 1)
-        return view.cropped((full_height - height) // 2, (full_width - width) // 2, height, width)
+        return Crop((full_height - height) // 2, (full_width - width) // 2, height, width)
 
 
 @dataclass(frozen=True)

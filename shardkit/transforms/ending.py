@@ -12,6 +12,7 @@ from shardkit.images.unconverted import Patch, Unconverted
 from shardkit.transforms.classic import origin_of
 from shardkit.transforms.forms import is_bytes
 
+_ON_BOXES = (v2.SanitizeBoundingBoxes, v2.ConvertBoundingBoxFormat, v2.ClampBoundingBoxes)
 _TIMM_ERASING = "timm.data.random_erasing.RandomErasing"
 
 
@@ -24,6 +25,17 @@ def split_ending(steps: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]
         if _converts(step := ahead.pop()):
             tail.insert(0, step)
     return (ahead, tail, erasing) if tail or not erasing else (list(steps), [], [])
+
+
+def boxes_first(steps: Sequence[Any]) -> list[Any]:
+    """The closing steps that touch only boxes, moved ahead of the conversion so that it can be the ending."""
+    ahead, on_boxes = list(steps), list[Any]()
+    while ahead and type(ahead[-1]) in _ON_BOXES:
+        on_boxes.insert(0, ahead.pop())
+    start = len(ahead)
+    while start and (_converts(ahead[start - 1]) or type(ahead[start - 1]) is v2.ToImage):
+        start -= 1
+    return [*ahead[:start], *on_boxes, *ahead[start:]]
 
 
 def _converts(step: Any) -> bool:

@@ -34,6 +34,7 @@ from shardkit.transforms.foreign import Foreign, Surroundings
 from shardkit.transforms.forms import Form, Work, as_tensors, from_pixels, in_form, size_of, to_tensor
 from shardkit.transforms.split import Plan, fixes_size
 from shardkit.transforms.steps import Annotations, ColorJitter, Sanitize, Step, ToDtype, V2Step, blame
+from shardkit.transforms.torch_draws import TorchDraws
 from shardkit.transforms.unread import LazySample, Unread, as_it_stands
 
 Sample = dict[str, Any]
@@ -90,9 +91,15 @@ class _Container(Step):
 
     def __init__(self, step: Any, annotations: Annotations, compile_child: Callable[[Any], Step]) -> None:
         super().__init__(with_children(step, compile_child), annotations)
+        self._draws = TorchDraws()
+        self._chance = float(np.float32(step.p)) if type(step) is v2.RandomApply else 1.0
 
     def run(self, work: Work) -> None:
-        self._step.forward(work)
+        if type(self._step) is not v2.RandomApply:
+            self._step.forward(work)
+        elif self._draws.chance() < self._chance:
+            for step in self._step.transforms:
+                step(work)
 
     def describe(self) -> str:
         return f"{self.name}({', '.join(child.describe() for child in self._step.transforms)})"

@@ -22,6 +22,7 @@ from shardkit.transforms.forms import Form, Work, from_pixels, in_form, is_bytes
 from shardkit.transforms.split import flatten, refuse_lone_movers
 from shardkit.transforms.steps import Annotations, Step
 from shardkit.transforms.to_decoder import TIMM_CROP, to_decoder
+from shardkit.transforms.torch_draws import TorchDraws
 
 Compile = Callable[[list[Any]], list[Step]]
 
@@ -157,7 +158,7 @@ class _Pipeline:
         steps = flatten(original)
         for step in steps if annotations.moved else ():
             refuse_lone_movers(step)
-        self._steps = compile_steps(steps)
+        self._steps, self._draws = compile_steps(steps), TorchDraws()
         self._leading: list[tuple[Any, crops.Step]] = []
         while len(self._leading) < len(steps) and (crop := to_decoder(step := steps[len(self._leading)])):
             self._leading.append((step, crop))
@@ -183,18 +184,21 @@ class _Pipeline:
             if crop.draws == 0:
                 drawn.append(crop)
             elif isinstance(crop, crops.FLIPS):
-                drawn.append(type(crop)(float(torch.rand(1).item() < crop.probability)))
+                drawn += [type(crop)(1.0)] * (self._draws.chance() < crop.probability)
             else:
                 last = crops.fold(drawn, *source.size, _ANY_DRAWS)[-1] if drawn else None
-                drawn += _drawn_crop(step, crop, (last.out_height, last.out_width) if last else source.size)
+                size = (last.out_height, last.out_width) if last else source.size
+                drawn += _drawn_crop(step, crop, size, self._draws)
         return from_pixels(source.render(crops.fold(drawn, *source.size, _ANY_DRAWS)))
 
 
-_ANY_DRAWS = [0.5] * 64  # A flip whose probability is 0 or 1 still takes a draw.
+_ANY_DRAWS = [0.5] * 64  # A flip whose probability is 1 still takes a draw.
 _PIXEL = torch.empty(1, 1, 1, dtype=torch.uint8)
 
 
-def _drawn_crop(step: Any, crop: Any, size: tuple[int, int]) -> list[crops.Step]:
+def _drawn_crop(step: Any, crop: Any, size: tuple[int, int], draws: TorchDraws) -> list[crops.Step]:
+    if type(step) is v2.RandomResizedCrop:
+        return [draws.resized_crop(crop, *size), crops.Resize(crop.size, None, crop.bicubic)]
     blank = _PIXEL.expand(1, *size)
     if origin_of(step) == TIMM_CROP:
         rectangle = step.get_params(blank, step.scale, step.ratio)
@@ -202,8 +206,6 @@ def _drawn_crop(step: Any, crop: Any, size: tuple[int, int]) -> list[crops.Step]
         return [crops.Crop(*rectangle), crops.Resize(crop.size, None, bicubic)]
     drawn = step.make_params([blank])
     fixed = crops.Crop(drawn["top"], drawn["left"], drawn["height"], drawn["width"])
-    if type(step) is v2.RandomResizedCrop:
-        return [fixed, crops.Resize(crop.size, None, crop.bicubic)]
     left, top, right, bottom = drawn["padding"]
     return [crops.Pad(left, right, top, bottom, crop.pad.border), fixed] if drawn["needs_pad"] else [fixed]
 

@@ -12,7 +12,7 @@ from shardkit.errors import OptionError
 from shardkit.fields.kinds import FOLLOWERS
 from shardkit.transforms import crops
 from shardkit.transforms.classic import children, for_pillow, makes_tensors, name_of, origin_of, to_v2
-from shardkit.transforms.ending import split_ending
+from shardkit.transforms.ending import boxes_first, split_ending
 from shardkit.transforms.to_decoder import SIZED, TIMM_CROP, to_decoder
 
 Size = tuple[int, int]
@@ -89,7 +89,7 @@ def split(transform: Any, *, annotated: bool, wide: bool, defers: bool = False) 
             break
         free = free and type(steps[0]) is not v2.ToImage
         del steps[0]
-    worker, tail, erasing = split_ending(steps)
+    worker, tail, erasing = split_ending(boxes_first(steps) if defers else steps)
     if erasing and not defers:
         worker, tail, erasing = steps, [], []
     sized = [step for step in decoder if not isinstance(step, crops.FLIPS)]

@@ -34,9 +34,9 @@ from shardkit.transforms.forms import (
     plain,
     size_of,
 )
+from shardkit.transforms.torch_draws import TorchDraws
 
 _ENDS_PILLOW = (v2.ToImage, v2.ToDtype, v2.Normalize, v2.ToPILImage)
-_FACTORS = ("brightness_factor", "contrast_factor", "saturation_factor", "hue_factor")  # in adjust's order
 
 
 class StepError(OptionError):
@@ -96,7 +96,7 @@ class V2Step(Step):
         kernels.admit(self._step)
         self._ends_pillow = isinstance(step, _ENDS_PILLOW)
         self._form = Form.PILLOW if _only_pillow_gives_its_pixels(step) else Form.TENSOR
-        forward = type(step).forward
+        self._draws, forward = TorchDraws(), type(step).forward
         self._chance = float(np.float32(step.p)) if forward is v2.RandomInvert.forward else None
         self._plain_forward = (
             forward in (v2.Transform.forward, v2.RandomInvert.forward)
@@ -120,7 +120,7 @@ class V2Step(Step):
             work.image = self._step(work.image)
         elif self._plain_forward and is_bytes(work.image) and not self._annotations.within(work):
             # The same draws and kernels as `forward`, which spends longer than most kernels on finding the image.
-            if self._chance is None or torch.rand(1).item() < self._chance:
+            if self._chance is None or self._draws.chance() < self._chance:
                 drawn = self._step.make_params([work.image])
                 work.image = plain(self._step.transform(kernels.mark(work.image), drawn))
         else:
@@ -142,15 +142,13 @@ class ToDtype(V2Step):
 
 
 class ColorJitter(V2Step):
-    """torchvision draws the parameters, and one native call applies all four."""
+    """One native call applies all four of its changes."""
 
     def _apply(self, work: Work) -> None:
         if self._annotations.pairs or not (is_bytes(work.image) and kernels.native_steps_are_exact()):
             return super()._apply(work)
-        drawn = self._step.make_params([work.image])
-        steps = [(kind, drawn[_FACTORS[kind]]) for kind in drawn["fn_idx"].tolist()]
         pixels = adjust.contiguous(pixels_of(work.image))
-        work.image = from_pixels(adjust.jitter(pixels, [step for step in steps if step[1] is not None]))
+        work.image = from_pixels(adjust.jitter(pixels, self._draws.jitter(self._step)))
 
 
 class Sanitize(Step):

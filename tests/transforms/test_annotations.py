@@ -169,6 +169,15 @@ def test_a_step_that_surely_holds_still_gets_no_warning(scenes):
     assert len(list(rows(scenes, transform=steps))) == 24
 
 
+def test_steps_on_boxes_after_the_conversion_leave_it_to_the_batch(scenes):
+    steps = [v2.RandomCrop(40), v2.ToDtype(torch.float32, scale=True), v2.SanitizeBoundingBoxes(min_size=9)]
+    assert "batch: ToDtype" in str(sk.WebLoader(scenes, transform=steps))
+    in_worker = rows(scenes, transform=steps, sample_transform=dict)
+    for row, wanted in zip(rows(scenes, transform=steps), in_worker, strict=True):
+        assert row.pop("filename") == wanted.pop("filename")
+        torch.testing.assert_close(row, wanted)
+
+
 def test_target_goes_straight_into_a_detector(scenes):
     scale = v2.ToDtype(torch.float32, scale=True)
     images, targets = next(
