@@ -15,7 +15,7 @@ setup(
             py_limited_api=True,
             # A fused multiply-add would round the resize weights differently from torch.
             # GCC vectorises no choice between floats while it must keep their traps.
-            extra_compile_args=["/std:c11"]
+            extra_compile_args=[]
             if sys.platform == "win32"
             else ["-O3", "-fvisibility=hidden", "-ffp-contract=off", "-fno-trapping-math"],
             optional=True,  # With no compiler the install goes on, and every image is decoded whole.

@@ -17,7 +17,7 @@ typedef struct {
 } Splice;
 
 /* Whole bytes that start `shift` bits into `from`. The masks keep each byte's bits within it, in any byte order. */
-static void copy_shifted(const uint8_t *restrict from, unsigned shift, size_t words, uint8_t *restrict out) {
+static void copy_shifted(const uint8_t *__restrict from, unsigned shift, size_t words, uint8_t *__restrict out) {
     const uint64_t high = 0x0101010101010101ull * (uint8_t)(0xFF << shift);
     for (size_t i = 0; i < 8 * words; i += 8) {
         uint64_t these, next;

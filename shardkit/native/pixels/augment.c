@@ -73,7 +73,7 @@ INLINE void write_run(const Run *p, const FusedOps *ops, size_t pixel, int count
 }
 
 /* Interleaved pixels that are only normalised need not be split into channels. */
-INLINE void normalise(const uint8_t *restrict in, const FusedOps *ops, size_t count, float *restrict out) {
+INLINE void normalise(const uint8_t *__restrict in, const FusedOps *ops, size_t count, float *__restrict out) {
     enum { PERIOD = 96 }; /* whole pixels, and whole vectors */
     float gain[PERIOD], bias[PERIOD], scale = ops->scale;
     for (int i = 0; i < PERIOD; i++) gain[i] = ops->gain[i % 3], bias[i] = ops->bias[i % 3];

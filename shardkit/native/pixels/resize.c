@@ -206,8 +206,8 @@ AVX2 static void filter_rows_avx2(const uint8_t *const *rows, const Filter *filt
     }
 }
 
-AVX2 INLINE void blend_taps(Ring ring, int first, const int16_t *restrict weights, int taps, int precision,
-                            size_t size, uint8_t *restrict out) {
+AVX2 INLINE void blend_taps(Ring ring, int first, const int16_t *__restrict weights, int taps, int precision,
+                            size_t size, uint8_t *__restrict out) {
     const __m256i half = _mm256_set1_epi32(1 << (precision - 1)), shift = _mm256_set1_epi32(precision);
     const __m256i zero = _mm256_setzero_si256();
     for (size_t next = 0; next < size; next += 32) {
