@@ -69,7 +69,18 @@ def finish(unconverted: Unconverted, memory_format: torch.memory_format) -> torc
     batch = images if images.ndim == 4 else images[None]
     out = apply_fused(batch, unconverted.ops, None, memory_format)
     assert isinstance(out, torch.Tensor)
-    for row, top, left, height, width, shape in unconverted.patches:
-        values = unconverted.values[start : (start := start + math.prod(shape))]
-        out[row, :, top : top + height, left : left + width] = values.view(shape)
+    if unconverted.patches:
+        target, values = out, unconverted.values
+        if (
+            out.is_cpu
+        ):  # torch would wake its threads for each large patch, and they spin on the workers' cores.
+            target, values = _bits(out), _bits(values)
+        for row, top, left, height, width, shape in unconverted.patches:
+            patch = values[start : (start := start + math.prod(shape))]
+            target[row, :, top : top + height, left : left + width] = patch.reshape(shape)
     return out if images.ndim == 4 else out[0]
+
+
+def _bits(floats: torch.Tensor) -> Any:
+    """The same memory as NumPy's integers, since NumPy has no bfloat16."""
+    return floats.view(getattr(torch, f"int{8 * floats.itemsize}")).numpy()

@@ -22,4 +22,4 @@ class Unconverted:
     images: Any
     ops: Any  # the `FusedOps` that convert them
     patches: tuple[Patch, ...] = ()
-    values: Any = None  # float32: every patch's values, one after another
+    values: Any = None  # every patch's values, one after another, in the type of the result

@@ -80,4 +80,4 @@ class _Canvas:
         _, rows, columns = where
         height, width = rows.stop - rows.start, columns.stop - columns.start
         self.patches.append(Patch(0, rows.start, columns.start, height, width, tuple(values.shape)))
-        self.values.append(values.float().flatten())
+        self.values.append(values.to(self.dtype).flatten())

@@ -316,6 +316,20 @@ def test_timms_crop_goes_to_the_decoder_and_its_erasing_to_the_batch(shards):
     assert worker.strip() == "worker: RandAugment [Pillow]" and batch.endswith("RandomErasing")
 
 
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("layout", [torch.channels_last, torch.contiguous_format])
+def test_erasing_on_the_batch_writes_its_value_in_every_float_type(tmp_path, dtype, layout):
+    sk.write([{"image": np.zeros((30, 40, 3), np.uint8)}] * 4, tmp_path / "black")
+    value = (0.1, -2.3, 7.7)
+    steps = [v2.ToDtype(dtype, scale=True), v2.RandomErasing(1, scale=(0.1, 0.2), value=value)]
+    with sk.WebLoader(tmp_path / "black", 4, transform=steps, memory_format=layout, num_workers=0) as loader:
+        assert str(loader).endswith("RandomErasing")
+        images = next(iter(loader))["image"]
+    erased = images[:, :1] != 0
+    assert all(0.08 < share < 0.22 for share in erased.float().mean((1, 2, 3)))
+    assert images.dtype == dtype and torch.equal(images, erased * torch.tensor(value).to(dtype).view(3, 1, 1))
+
+
 SHARED_PIPELINE = A.Compose([A.RandomCrop(20, 20), A.GaussNoise(p=1)], seed=1)
 
 
