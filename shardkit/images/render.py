@@ -74,6 +74,11 @@ class Renderer:
 
     def from_piece(self, piece: Piece, out: Pixels) -> None:
         """Decode the piece, and write its view into `out`."""
+        pixels, top, left, shrink = self.decode_piece(piece)
+        self.from_pixels(pixels, piece.view, out, top, left, shrink)
+
+    def decode_piece(self, piece: Piece) -> tuple[Pixels, int, int, int]:
+        """Pixels that last until the next decode, with the `top`, `left` and `shrink` that `from_pixels` takes."""
         jpeg, top, left, height, width, shrink, view, whole = piece
         height, width = -(-height // shrink), -(-width // shrink)
         size = 3 * height * width
@@ -92,7 +97,7 @@ class Renderer:
         except ValueError:  # Pillow reads more files, and explains its failures.
             pixels, top, left, shrink = decode(whole, self._mode), 0, 0, 1
         self._seconds["decode"] += perf_counter() - start
-        self.from_pixels(pixels, view, out, top, left, shrink)
+        return pixels, top, left, shrink
 
     def from_pixels(
         self, pixels: Pixels, view: View, out: Pixels, top: int = 0, left: int = 0, shrink: int = 1

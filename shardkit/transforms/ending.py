@@ -48,6 +48,7 @@ class Ending:
         converts = bool(tail) and type(tail[0]) is v2.ToDtype and tail[0].dtype.is_floating_point
         unfused, ops = Conversion(tail).fold(torch.uint8) if converts else ([], None)
         self._ops = None if unfused else ops
+        self.defers = self._ops is not None  # for uint8 images
 
     def deferred(self, image: Any) -> Unconverted | None:
         """The image with what is left to do to it, or None if the steps must run on it here."""

@@ -32,6 +32,7 @@ from shardkit.transforms.classic import (
 from shardkit.transforms.ending import Ending
 from shardkit.transforms.foreign import Foreign, Surroundings
 from shardkit.transforms.forms import Form, Work, as_tensors, from_pixels, in_form, size_of, to_tensor
+from shardkit.transforms.postponed import Change, made
 from shardkit.transforms.split import Plan, fixes_size
 from shardkit.transforms.steps import Annotations, ColorJitter, Sanitize, Step, ToDtype, V2Step, blame
 from shardkit.transforms.torch_draws import TorchDraws
@@ -93,6 +94,9 @@ class _Container(Step):
         super().__init__(with_children(step, compile_child), annotations)
         self._draws = TorchDraws()
         self._chance = float(np.float32(step.p)) if type(step) is v2.RandomApply else 1.0
+        self.can_postpone = type(step) is v2.RandomApply and all(
+            s.can_postpone for s in self._step.transforms
+        )
 
     def run(self, work: Work) -> None:
         if type(self._step) is not v2.RandomApply:
@@ -100,6 +104,10 @@ class _Container(Step):
         elif self._draws.chance() < self._chance:
             for step in self._step.transforms:
                 step(work)
+
+    def postpone(self, image: torch.Tensor) -> list[Change]:
+        taken = self._step.transforms if self._draws.chance() < self._chance else ()
+        return [change for step in taken for change in step.postpone(image)]
 
     def describe(self) -> str:
         return f"{self.name}({', '.join(child.describe() for child in self._step.transforms)})"
@@ -154,6 +162,13 @@ class UserSteps:
             sample = self._transform_sample(sample)
             seconds["sample_transform"] = seconds.get("sample_transform", 0.0) + clock() - start
         return sample
+
+    def make_postponed(self, sample: Sample, seconds: dict[str, float], clock: Callable[[], float]) -> None:
+        """A sample that came with a `Source` needs this after its call. Only the last step postpones views."""
+        if self._may_defer:
+            start = clock()
+            sample["image"] = made(sample["image"])
+            seconds[self._steps[-1].name] += clock() - start
 
     def _read(self, name: str, sample: Sample, seed: int) -> Any:
         """Masks as the steps would have left them, by the same draws. Later samples get theirs at once."""

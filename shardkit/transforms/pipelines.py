@@ -2,8 +2,8 @@
 
 import random
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -13,12 +13,14 @@ from torchvision.transforms import v2
 from shardkit.errors import OptionError
 from shardkit.images.source import Source
 from shardkit.images.unconverted import Unconverted
+from shardkit.images.view import Moves
 from shardkit.nested import leaves, map_leaves
 from shardkit.transforms import crops
 from shardkit.transforms.albumentations import Albumentations
 from shardkit.transforms.classic import origin_of
 from shardkit.transforms.ending import Ending, split_ending
 from shardkit.transforms.forms import Form, Work, from_pixels, in_form, is_bytes, is_plain_pillow, size_of
+from shardkit.transforms.postponed import Postponed, blank
 from shardkit.transforms.split import flatten, refuse_lone_movers
 from shardkit.transforms.steps import Annotations, Step
 from shardkit.transforms.to_decoder import TIMM_CROP, to_decoder
@@ -164,11 +166,16 @@ class _Pipeline:
             self._leading.append((step, crop))
         ahead, tail, erasing = split_ending(steps)
         self._ahead, self._ending = len(ahead), Ending(tail, erasing)
+        self._between = self._steps[len(self._leading) : self._ahead]
+        self._postpones = self._ending.defers and all(step.can_postpone for step in self._between)
 
     def __call__(self, work: Work, form: Form, call: Call) -> Any:
         done = 0
-        if isinstance(work.image, Source):
-            work.image, done = self._cropped(work.image), len(self._leading)
+        if isinstance(source := work.image, Source):
+            moves = self._moves(source)
+            if call.defers and self._postpones and source.dtype == np.uint8:
+                return call.seal(self._postponed(Postponed(source, moves)))
+            work.image, done = from_pixels(source.render(moves)), len(self._leading)
         for step in self._steps[done : self._ahead]:
             step(work)
         if call.defers and (image := self._ending.deferred(in_form(work.image, Form.TENSOR))) is not None:
@@ -177,7 +184,14 @@ class _Pipeline:
             step(work)
         return in_form(work.image, form) if work.free else work.image
 
-    def _cropped(self, source: Source) -> torch.Tensor:
+    def _postponed(self, view: Postponed) -> Unconverted:
+        """All draws are made now, in their usual order."""
+        image = blank(*view.shape)
+        for step in self._between:
+            view.changes += step.postpone(image)
+        return replace(cast(Unconverted, self._ending.deferred(image)), images=view)
+
+    def _moves(self, source: Source) -> Moves:
         """Each step draws as it does on a decoded image, since a class may seed two calls to crop alike."""
         drawn: list[crops.Step] = []
         for step, crop in self._leading:
@@ -189,22 +203,21 @@ class _Pipeline:
                 last = crops.fold(drawn, *source.size, _ANY_DRAWS)[-1] if drawn else None
                 size = (last.out_height, last.out_width) if last else source.size
                 drawn += _drawn_crop(step, crop, size, self._draws)
-        return from_pixels(source.render(crops.fold(drawn, *source.size, _ANY_DRAWS)))
+        return crops.fold(drawn, *source.size, _ANY_DRAWS)
 
 
 _ANY_DRAWS = [0.5] * 64  # A flip whose probability is 1 still takes a draw.
-_PIXEL = torch.empty(1, 1, 1, dtype=torch.uint8)
 
 
 def _drawn_crop(step: Any, crop: Any, size: tuple[int, int], draws: TorchDraws) -> list[crops.Step]:
     if type(step) is v2.RandomResizedCrop:
         return [draws.resized_crop(crop, *size), crops.Resize(crop.size, None, crop.bicubic)]
-    blank = _PIXEL.expand(1, *size)
+    image = blank(1, *size)
     if origin_of(step) == TIMM_CROP:
-        rectangle = step.get_params(blank, step.scale, step.ratio)
+        rectangle = step.get_params(image, step.scale, step.ratio)
         bicubic = random.choice((False, True)) if crop.bicubic is None else crop.bicubic
         return [crops.Crop(*rectangle), crops.Resize(crop.size, None, bicubic)]
-    drawn = step.make_params([blank])
+    drawn = step.make_params([image])
     fixed = crops.Crop(drawn["top"], drawn["left"], drawn["height"], drawn["width"])
     left, top, right, bottom = drawn["padding"]
     return [crops.Pad(left, right, top, bottom, crop.pad.border), fixed] if drawn["needs_pad"] else [fixed]

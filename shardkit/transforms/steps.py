@@ -1,6 +1,7 @@
 """Runs torchvision's own steps on a sample, natively where they can be, and names a step that fails."""
 
 import copy
+import functools
 import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -34,9 +35,24 @@ from shardkit.transforms.forms import (
     plain,
     size_of,
 )
+from shardkit.transforms.postponed import Change
 from shardkit.transforms.torch_draws import TorchDraws
 
 _ENDS_PILLOW = (v2.ToImage, v2.ToDtype, v2.Normalize, v2.ToPILImage)
+# These draw by an image's shape alone, and keep that shape.
+_POSTPONABLE = (
+    v2.ColorJitter,
+    v2.GaussianBlur,
+    v2.RandomAdjustSharpness,
+    v2.RandomAutocontrast,
+    v2.RandomEqualize,
+    v2.RandomGrayscale,
+    v2.RandomHorizontalFlip,
+    v2.RandomInvert,
+    v2.RandomPosterize,
+    v2.RandomSolarize,
+    v2.RandomVerticalFlip,
+)
 
 
 class StepError(OptionError):
@@ -65,6 +81,8 @@ class Annotations:
 class Step:
     """One step of a transform, ready to run."""
 
+    can_postpone = False
+
     def __init__(self, step: Any, annotations: Annotations) -> None:
         self.name = name_of(step)
         self._step, self._annotations = step, annotations
@@ -85,6 +103,10 @@ class Step:
         """Replace the sample's image. On failure, `work.image` is what the step was given."""
         raise NotImplementedError
 
+    def postpone(self, image: torch.Tensor) -> list[Change]:
+        """Draw as `run` would for a uint8 image of this shape, and return what is left to do to its pixels."""
+        raise NotImplementedError
+
     def describe(self) -> str:
         """The name, and the form that the step gets where that is not a tensor."""
         return self.name
@@ -103,6 +125,7 @@ class V2Step(Step):
             and type(step).check_inputs is v2.Transform.check_inputs
             and torch.Tensor in step._transformed_types
         )
+        self.can_postpone = self._plain_forward and type(step) in _POSTPONABLE
 
     def run(self, work: Work) -> None:
         if work.free:
@@ -119,12 +142,27 @@ class V2Step(Step):
         if type(self._step) is v2.ToPILImage:  # It would convert a mask too.
             work.image = self._step(work.image)
         elif self._plain_forward and is_bytes(work.image) and not self._annotations.within(work):
-            # The same draws and kernels as `forward`, which spends longer than most kernels on finding the image.
-            if self._chance is None or self._draws.chance() < self._chance:
-                drawn = self._step.make_params([work.image])
-                work.image = plain(self._step.transform(kernels.mark(work.image), drawn))
+            if (change := self._draw(work.image)) is not None:
+                work.image = change(work.image)
         else:
             work.image = call_v2(self._step, work, self._annotations, kernels.mark)
+
+    def postpone(self, image: torch.Tensor) -> list[Change]:
+        change = self._draw(image)
+        return [] if change is None else [functools.partial(self._blamed, change)]
+
+    def _draw(self, image: torch.Tensor) -> Change | None:
+        """The same draws and kernels as `forward`, which spends longer than most kernels on finding the image."""
+        if self._chance is not None and self._draws.chance() >= self._chance:
+            return None
+        drawn = self._step.make_params([image])
+        return lambda image: plain(self._step.transform(kernels.mark(image), drawn))
+
+    def _blamed(self, change: Change, image: torch.Tensor) -> torch.Tensor:
+        try:
+            return change(image)
+        except Exception as error:
+            raise blame(f"The transform step {self.name}", error, describe(image)) from error
 
 
 class ToDtype(V2Step):
@@ -145,10 +183,15 @@ class ColorJitter(V2Step):
     """One native call applies all four of its changes."""
 
     def _apply(self, work: Work) -> None:
-        if self._annotations.pairs or not (is_bytes(work.image) and kernels.native_steps_are_exact()):
+        if self._annotations.pairs or not (is_bytes(work.image) and (change := self._draw(work.image))):
             return super()._apply(work)
-        pixels = adjust.contiguous(pixels_of(work.image))
-        work.image = from_pixels(adjust.jitter(pixels, self._draws.jitter(self._step)))
+        work.image = change(work.image)
+
+    def _draw(self, image: torch.Tensor) -> Change | None:
+        if not kernels.native_steps_are_exact():
+            return super()._draw(image)
+        drawn = self._draws.jitter(self._step)
+        return lambda image: from_pixels(adjust.jitter(adjust.contiguous(pixels_of(image)), drawn))
 
 
 class Sanitize(Step):

@@ -237,7 +237,21 @@ def simclr():
     return v2.Compose([*crops, *colours, *V2_FLOATS, v2.RandomErasing()])
 
 
+def every_postponed_step():
+    levels = [v2.RandomSolarize(99), v2.RandomPosterize(3), v2.RandomInvert(), v2.RandomEqualize()]
+    detail = [v2.RandomApply([v2.GaussianBlur(5), v2.RandomAdjustSharpness(2)]), v2.RandomAutocontrast()]
+    flips = [v2.RandomHorizontalFlip(), v2.RandomVerticalFlip()]
+    return v2.Compose([v2.RandomCrop(24, 9), *levels, *flips, *detail, *V2_FLOATS])
+
+
+def turned():
+    return v2.Compose([v2.RandomCrop(20), v2.RandomRotation(20), *V2_FLOATS])
+
+
 CLASSES = {
+    "every step that can wait": (Views(*[every_postponed_step()] * 3), "converts on the batch"),
+    "views that wait, and one that cannot": (Views(simclr(), turned(), simclr()), "converts on the batch"),
+    "one view twice": (Views(simclr(), join=lambda views: views * 2), "converts on the batch"),
     "two views": (Views(simclr(), simclr()), "crops in the decoder, converts on the batch"),
     "stacked views": (Views(simclr(), simclr(), join=torch.stack), "[crops in the decoder]"),
     "a module": (Preset(v2.RandomCrop(70, 8), *V2_FLOATS), "crops in the decoder, converts on the batch"),
@@ -276,6 +290,26 @@ def test_an_image_is_decoded_once_for_all_views(shards, monkeypatch, views, deco
     next(iter(sk.WebLoader(shards, 30, transform=Views(*[v2.RandomCrop(8)] * views), num_workers=0)))
     assert len(sizes) == 30
     assert (np.median([len(image) for image in sizes]) < 40) == (decodes == "part")
+
+
+def test_views_that_only_colour_their_crops_decode_the_rectangle_around_them(shards, folder, monkeypatch):
+    import simplejpeg
+
+    views = Views(*[v2.Compose([v2.RandomCrop(8), v2.RandomInvert(), *V2_FLOATS])] * 2)
+    assert_alike(*both(shards, folder, views, on=as_tensor)[:2])
+    decode, decoded = simplejpeg.decode_jpeg, []
+    monkeypatch.setattr(simplejpeg, "decode_jpeg", lambda *a, **k: decoded.append(x := decode(*a, **k)) or x)
+    names = next(iter(sk.WebLoader(shards, 30, transform=views, num_workers=0)))["filename"]
+    assert len(decoded) == 30
+    assert sum(x.size for x in decoded) < 0.6 * sum(as_tensor(folder / name).numel() for name in names)
+
+
+def test_a_step_that_fails_on_a_views_pixels_is_named(shards):
+    rare = v2.RandomApply([v2.GaussianBlur(31)], 0.05)  # too large for the crop, and missed by the trial
+    views = Views(*[v2.Compose([v2.RandomCrop(8), rare, *V2_FLOATS])] * 2)
+    loader = sk.WebLoader(shards, 30, transform=views, num_workers=0)
+    with pytest.raises(sk.ShardkitError, match="step GaussianBlur failed"):
+        list(loader)
 
 
 TIMM = {

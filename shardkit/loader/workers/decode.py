@@ -1,8 +1,7 @@
 """Turns stored samples into one batch. This is a worker's job, and needs torch only for a user's steps."""
 
 import functools
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator
 from time import perf_counter
 from typing import Any, cast
 
@@ -19,39 +18,23 @@ from shardkit.images.codecs import MODES, Pixels, decode
 from shardkit.images.jpeg import plain_header, plain_size
 from shardkit.images.render import Piece, Renderer
 from shardkit.images.source import Source
-from shardkit.images.view import Encoded, Moves, View, narrowed
+from shardkit.images.view import Encoded, View, narrowed
 from shardkit.loader.workers.collate import MixedSizesError, allocate, collate, placed_array
 from shardkit.loader.workers.handover import hand_over, take_over
+from shardkit.loader.workers.in_flight import InFlight, each, groups
 from shardkit.loader.workers.messages import BatchFailure, Result, Slot, TaskRows
 from shardkit.loader.workers.outputs import Compressed, Output, Rendered
 from shardkit.loader.workers.pairs import PairDecoder
 from shardkit.loader.workers.raw import RawBatches
 from shardkit.loader.workers.spec import WorkerSpec
 from shardkit.shards.catalog import check_sample
-from shardkit.shards.format.record import Layout, Record, to_arrays
+from shardkit.shards.format.record import to_arrays
 from shardkit.transforms import crops
 
 _PHASES = ("checksum", "splice", "decode", "resize", "transform", "total")
 _GROUP_BYTES = 8 << 20  # of the samples whose spliced JPEGs are held together
+_GROUP_PIXELS = 1 << 20  # of the decoded images that wait for a user's steps
 _DEVICE_SAMPLINGS = ("444", "422", "420", "440", "Gray")
-
-
-@dataclass(slots=True)
-class _InFlight:
-    """One sample while it is checked, parsed, spliced and decoded. Each of those fills in more."""
-
-    data: memoryview
-    layout: Layout
-    checksum: int | None
-    draws: list[float]
-    seed: int
-    record: Record = field(init=False)
-    size: tuple[int, int] | None = None  # of a plain JPEG; others tell theirs when they are decoded
-    moves: Moves = field(init=False)
-    sample: dict[str, Any] = field(init=False)
-    piece: Piece | None = None  # what is left to decode of a plain JPEG
-    # Not the error itself, whose traceback would hold the batch's slot in a cycle.
-    refusal: tuple[type[Exception], str] | None = None
 
 
 class BatchDecoder:
@@ -91,9 +74,12 @@ class BatchDecoder:
         output = spec.output(slot, len(rows), spec.mode, spec.stack and not portion)
         samples: list[dict[str, Any]] = []
         kept = []
-        for row, item in enumerate(self._in_flight(rows, seeds, draws, read_buffer)):
+        items = self._in_flight(rows, seeds, draws, read_buffer)
+        for row, item in enumerate(self._transformed(items, output) if self.has_user_steps else items):
             try:
-                samples.append(self._finish(item, output, len(samples)))
+                if not (self.has_user_steps or item.refusal):
+                    self._render(item, output, len(samples))
+                samples.append(item.take())
                 kept.append(row)
             except DamageError as error:
                 result.damage.append((row, str(error)))
@@ -141,43 +127,51 @@ class BatchDecoder:
 
     def _in_flight(
         self, rows: TaskRows, seeds: NDArray[np.uint64], draws: NDArray[np.float64], read_buffer: memoryview
-    ) -> Iterator[_InFlight]:
-        """Prepares a group of samples at a time, since a decode evicts the interpreter from the CPU cache."""
-        group, held = [], 0
-        for (offset, length, checksum, _, part), own, seed in zip(
-            rows.tolist(), draws.tolist(), seeds.tolist()
-        ):
-            layout, checksummed = self._spec.layouts[part]
-            group.append(
-                _InFlight(
-                    read_buffer[offset : offset + length],
-                    layout,
-                    checksum if checksummed else None,
-                    own,
-                    seed,
-                )
+    ) -> Iterator[InFlight]:
+        """The samples, checked, parsed and spliced."""
+        items = (
+            InFlight(read_buffer[at : at + length], layout, checksum if checked else None, own, seed)
+            for (at, length, checksum, _, part), own, seed in zip(
+                rows.tolist(), draws.tolist(), seeds.tolist()
             )
-            if (held := held + length) >= _GROUP_BYTES:
-                yield from self._prepared(group)
-                group, held = [], 0
-        yield from self._prepared(group)
+            for layout, checked in [self._spec.layouts[part]]
+        )
+        for group in groups(items, InFlight.stored_bytes, _GROUP_BYTES):
+            start = perf_counter()
+            each(group, _check, parses=True)
+            self._seconds["checksum"] += perf_counter() - start
+            each(group, self._open, parses=True)
+            if self._decodes and not self._gives_source:
+                each(group, self._cut, parses=True)
+            yield from group
 
-    def _prepared(self, group: list[_InFlight]) -> list[_InFlight]:
-        start = perf_counter()
-        _each(group, _check)
-        self._seconds["checksum"] += perf_counter() - start
-        _each(group, self._open)
-        if self._decodes and not self._gives_source:
-            _each(group, self._cut)
-        return group
+    def _transformed(self, items: Iterator[InFlight], output: Output) -> Iterator[InFlight]:
+        """The samples, decoded and through the user's steps."""
+        steps, seconds, clock = self._spec.user_steps, self._step_seconds, self._clock
+        assert steps is not None
 
-    def _open(self, item: _InFlight) -> None:
+        def rendered(item: InFlight) -> InFlight:
+            each([item], lambda item: self._render(item, output, 0))
+            return item
+
+        def run_steps(item: InFlight) -> None:
+            item.sample = steps(item.sample, item.seed, seconds, clock)
+
+        for group in groups(map(rendered, items), InFlight.pixels, _GROUP_PIXELS):
+            start = clock()
+            each(group, run_steps)
+            if self._gives_source:
+                each(group, lambda item: steps.make_postponed(item.sample, seconds, clock))
+            self._seconds["transform"] += clock() - start
+            yield from group
+
+    def _open(self, item: InFlight) -> None:
         item.record = image, seek, values = item.layout.parse(item.data, self._spec.reads)
         item.sample = to_arrays(self._unmoved, values, 0, 0)
         if self._needs_size and (size := plain_size(image, seek, item.layout.upright)):
             item.size, item.moves = size, crops.fold(self._spec.steps, size[0], size[1], item.draws)
 
-    def _cut(self, item: _InFlight) -> None:
+    def _cut(self, item: InFlight) -> None:
         if item.size is None:
             return
         (image, seek, _), view = (
@@ -192,15 +186,13 @@ class BatchDecoder:
         else:
             item.piece = piece
 
-    def _finish(self, item: _InFlight, output: Output, position: int) -> dict[str, Any]:
-        if item.refusal:
-            raise item.refusal[0](item.refusal[1])
+    def _render(self, item: InFlight, output: Output, position: int) -> None:
+        """Gives the item's sample its image, and the fields that move with it."""
         spec, sample = self._spec, item.sample
         source: Piece | Pixels | None = item.piece
-        # The item lasts as long as its group, and must not keep the image.
-        item.sample, item.piece = {}, None
+        item.piece = None
         if not self._needs_size:
-            return sample
+            return
         if item.size is None:
             source = self._decode(item)
             item.size = source.shape[0], source.shape[1]
@@ -213,7 +205,9 @@ class BatchDecoder:
                     sample[name] = self._pairs.decode(name, value, item.layout.upright, item.size, moves)
                 else:
                     sample[name] = self._move[self._moved[name]](value, moves)
-            sample = {name: sample[name] for name in spec.reads if name in sample}  # in the fields' order
+            item.sample = sample = {
+                name: sample[name] for name in spec.reads if name in sample
+            }  # in their order
         if self._gives_source:
             sample["image"] = self._source(item, item.size, cast("Pixels | None", source))
         elif source is not None and self._decodes:
@@ -228,21 +222,16 @@ class BatchDecoder:
                 start = perf_counter()
                 sample["image"] = output.keep(out)
                 self._seconds["transform"] += perf_counter() - start
-        if spec.user_steps is not None:
-            start = self._clock()
-            sample = spec.user_steps(sample, item.seed, self._step_seconds, self._clock)
-            self._seconds["transform"] += self._clock() - start
-        elif self._per_object:
+        if self._per_object and not self.has_user_steps:
             settle_objects(sample, self._per_object, *size)
-        return sample
 
-    def _decode(self, item: _InFlight) -> Pixels:
+    def _decode(self, item: InFlight) -> Pixels:
         start = perf_counter()
         pixels = decode(item.record.image, self._spec.mode, upright=item.layout.upright)
         self._seconds["decode"] += perf_counter() - start
         return pixels
 
-    def _source(self, item: _InFlight, size: tuple[int, int], pixels: Pixels | None) -> Source:
+    def _source(self, item: InFlight, size: tuple[int, int], pixels: Pixels | None) -> Source:
         if pixels is not None:
             return Source(self._renderer, size, lambda: pixels)
         cut = functools.partial(self._renderer.cut, item.record.image, item.record.seek, *size)
@@ -272,7 +261,7 @@ class BatchDecoder:
         return batch
 
 
-def _check(item: _InFlight) -> None:
+def _check(item: InFlight) -> None:
     if item.checksum is not None:
         check_sample(item.data, item.checksum)
 
@@ -280,16 +269,3 @@ def _check(item: _InFlight) -> None:
 def _device_decodes(jpeg: memoryview) -> bool:
     header = plain_header(jpeg, True)
     return header is not None and header[3] in _DEVICE_SAMPLINGS
-
-
-def _each(items: list[_InFlight], step: Callable[[_InFlight], None]) -> None:
-    for item in items:
-        if item.refusal is None:
-            try:
-                step(item)
-            except (DamageError, OptionError) as error:
-                item.refusal = type(error), str(error)
-            except MemoryError:
-                raise
-            except Exception as error:  # A library's parser may fail in any way, on this sample alone.
-                item.refusal = DamageError, f"it cannot be read ({error!r})"
