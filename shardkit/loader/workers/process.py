@@ -7,6 +7,7 @@ guard is needed, CUDA is never forked, and with no steps of the user's it starts
 import contextlib
 import ctypes
 import functools
+import gc
 import json
 import multiprocessing.connection
 import os
@@ -103,7 +104,9 @@ def serve(handles: list[int], spec: tuple[int, int]) -> None:
         while True:
             task = Task(*pickle.loads(connection.recv_bytes()))
             try:
-                decoder = decoder or BatchDecoder(pickle.loads(batches.array(*spec).data))
+                if decoder is None:
+                    decoder = BatchDecoder(pickle.loads(batches.array(*spec).data))
+                    gc.freeze()  # Each full collection would otherwise walk all that torch's import made.
                 if decoder.has_user_steps:  # They may open images themselves.
                     load_plugins()
                 arena = read_buffer if task.job == Job.PORTION else batches
