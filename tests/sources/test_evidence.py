@@ -29,6 +29,7 @@ def scene(seed, scale=1, noise=0):
         ("DIV2K_HR/{}.png", "DIV2K_LR/X2/{}x2.png", lambda n: scene(n + 9)),
         ("benign/{}.png", "benign/{}_mask.png", lambda n: ids(0, 1)),
         ("street/blur/{}.png", "street/sharp/{}.png", scene),
+        ("training/image_2/00000{}_10.png", "training/image_3/00000{}_10.png", lambda n: scene(n + 9)),
         ("fotos/{}.jpg", "vorlagen/{}.png", lambda n: ids(0, 3)),
         ("training/images/2{}_training.tif", "training/1st_manual/2{}_manual1.gif", lambda n: ids(0, 255)),
         ("train/{}_sat.jpg", "train/{}_mask.png", lambda n: ids(0, 255)),

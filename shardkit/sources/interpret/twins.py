@@ -15,9 +15,11 @@ from shardkit.sources.files.naming import common_folder, folder_of, name_of, spl
 from shardkit.sources.files.text import Fault
 
 _MASK = r"masks?|ann|annotations?|labels?|gt|gtfine|gtcoarse|labelids|seg|segmentations?"
+_CAMERA = r"image_0?[0-3](?=/)"  # KITTI's folders for its stereo cameras
 _ROLE = re.compile(
-    rf"(?<![a-z])(?:{_MASK}|images?|imgs?|photos?|rgb|leftimg8bit|lr|hr|lq|hq|(?:low|high)(?:res)?|inputs?|targets?"
-    r"|noisy|clean|blur|sharp|left|right|depths?|before|after|color|instanceids)(?![a-z])|(?<=\d)_?x[2348]$"
+    rf"(?<![a-z])(?:{_MASK}|{_CAMERA}|images?|imgs?|photos?|rgb|leftimg8bit|lr|hr|lq|hq|(?:low|high)(?:res)?"
+    r"|inputs?|targets?|noisy|clean|blur|sharp|left|right|depths?|before|after|color|instanceids)"
+    r"(?![a-z])|(?<=\d)_?x[2348]$"
 )
 _IMAGES_TO_TRY = 7
 _MOST_TWINS = 5  # More images of one name are classes that number their files alike.
