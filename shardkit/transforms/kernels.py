@@ -223,6 +223,13 @@ def _pad(pixels: Pixels, padding: Any, fill: Any = None, padding_mode: str = "co
     return adjust.pad(pixels, left, top, right, bottom, fill)
 
 
+@_kernel("horizontal_flip", planar=False)
+def _horizontal_flip(pixels: Pixels) -> Pixels:
+    out = np.empty(pixels.shape, np.uint8)
+    resize_natively(pixels, View.whole(*pixels.shape[:2]).mirrored(), out, 0, 0)
+    return out
+
+
 def _is_fill(fill: Any) -> bool:
     return fill is None or isinstance(fill, int | float | list | tuple)
 

@@ -34,7 +34,16 @@ from shardkit.transforms.foreign import Foreign, Surroundings
 from shardkit.transforms.forms import Form, Work, as_tensors, from_pixels, in_form, size_of, to_tensor
 from shardkit.transforms.postponed import Change, made
 from shardkit.transforms.split import Plan, fixes_size
-from shardkit.transforms.steps import Annotations, ColorJitter, Sanitize, Step, ToDtype, V2Step, blame
+from shardkit.transforms.steps import (
+    Annotations,
+    ColorJitter,
+    IoUCrop,
+    Sanitize,
+    Step,
+    ToDtype,
+    V2Step,
+    blame,
+)
 from shardkit.transforms.torch_draws import TorchDraws
 from shardkit.transforms.unread import LazySample, Unread, as_it_stands
 
@@ -42,6 +51,7 @@ Sample = dict[str, Any]
 _SPECIAL: dict[type, type[Step]] = {
     v2.ToDtype: ToDtype,
     v2.ColorJitter: ColorJitter,
+    v2.RandomIoUCrop: IoUCrop,
     v2.SanitizeBoundingBoxes: Sanitize,
 }
 _WARPS_ON_TENSORS = (None, "nearest", "nearest-exact", "bilinear")

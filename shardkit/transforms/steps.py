@@ -5,7 +5,7 @@ import functools
 import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -192,6 +192,21 @@ class ColorJitter(V2Step):
             return super()._draw(image)
         drawn = self._draws.jitter(self._step)
         return lambda image: from_pixels(adjust.jitter(adjust.contiguous(pixels_of(image)), drawn))
+
+
+class IoUCrop(V2Step):
+    """`RandomIoUCrop` itself spends a dozen calls of torch's on each of its many trials."""
+
+    def __init__(self, step: Any, annotations: Annotations) -> None:
+        super().__init__(step, annotations)
+        self._step.make_params = self._params
+
+    def _params(self, inputs: list[Any]) -> dict[str, Any]:
+        step, boxes, size = self._step, v2.get_bounding_boxes(inputs), v2.query_size(inputs)
+        covered = boxes.dtype is torch.float32 and step.trials > 0 and step.min_scale <= step.max_scale
+        if covered and step.min_scale * min(size) >= 2:
+            return self._draws.iou_crop(step, boxes.numpy(), *size)
+        return cast(dict[str, Any], v2.RandomIoUCrop.make_params(step, inputs))
 
 
 class Sanitize(Step):

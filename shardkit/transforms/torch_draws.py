@@ -1,10 +1,12 @@
-"""Draws the numbers that torchvision draws for its two commonest steps, in a third of the time."""
+"""Draws the numbers that torchvision draws for its commonest and its slowest steps, in far less time."""
 
 import functools
 import math
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from shardkit.transforms.crops import Crop, RandomResizedCrop
 
@@ -33,6 +35,50 @@ class TorchDraws:
                 top = int(self._whole.random_(0, full_height - height + 1))
                 return Crop(top, int(self._whole.random_(0, full_width - width + 1)), height, width)
         return crop.centred(full_height, full_width)
+
+    def iou_crop(self, step: Any, boxes: NDArray[np.float32], height: int, width: int) -> dict[str, Any]:
+        """`RandomIoUCrop`'s parameters, for XYXY boxes. Its smallest crop must hold a pixel."""
+        while (overlap := step.options[int(self._whole.random_(0, len(step.options)))]) < 1:
+            if found := _iou_trials(step, boxes, np.array([width, height], np.float32), overlap):
+                return found
+        return {}
+
+
+def _iou_trials(
+    step: Any, boxes: NDArray[np.float32], size: NDArray[np.float32], overlap: float
+) -> dict[str, Any] | None:
+    """Works out all trials at once, and leaves the generator where the first good one would leave it.
+
+    A trial takes two numbers for its size, and the next two for its place unless its aspect ratio is refused. So each
+    pair of numbers is tried as a size, and then the trials are followed from pair to pair.
+    """
+    start = torch.get_rng_state()
+    pairs = torch.rand(2 * step.trials, 2).numpy()
+    scales = np.float32(step.min_scale) + np.float32(step.max_scale - step.min_scale) * pairs[:-1]
+    sides = np.trunc(size * scales)
+    near = np.trunc((size - sides) * pairs[1:])[:, None]  # (pairs, 1, x and y), to broadcast over the boxes
+    far, centres = near + sides[:, None], (boxes[:, :2] + boxes[:, 2:]) / 2
+    inside = _both(np.logical_and, (near < centres) & (centres < far))
+    shared = _both(np.multiply, (np.minimum(boxes[:, 2:], far) - np.maximum(boxes[:, :2], near)).clip(0))
+    unions = _both(np.multiply, boxes[:, 2:] - boxes[:, :2]) + _both(np.multiply, sides)[:, None] - shared
+    good = (inside & (shared / unions >= np.float32(overlap))).any(1).tolist()
+    used, found, shapes = 0, None, sides.astype(int).tolist()
+    for _ in range(step.trials):
+        at, (width, height) = used, shapes[used]
+        placed = step.min_aspect_ratio <= width / height <= step.max_aspect_ratio
+        used += 1 + placed
+        if placed and good[at]:
+            left, top = near[at, 0].astype(int).tolist()
+            found = vars(Crop(top, left, height, width)) | {"is_within_crop_area": torch.tensor(inside[at])}
+            break
+    torch.set_rng_state(start)
+    torch.rand(used, 2)
+    return found
+
+
+def _both(join: np.ufunc, x_and_y: NDArray[Any]) -> Any:
+    """NumPy's own reductions are slow over so short an axis."""
+    return join(x_and_y[..., 0], x_and_y[..., 1])
 
 
 @functools.cache

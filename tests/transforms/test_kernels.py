@@ -133,6 +133,7 @@ def test_odd_images_and_parameters_get_torchvisions_results_and_errors(image):
         (F.equalize,),
         (F.autocontrast,),
         (F.invert,),
+        (F.horizontal_flip,),
         *((F.permute_channels, order) for order in ([0, 1], [-1, 0, 0], [2, 2, 0], [0, 1, 3])),
         *((F.gaussian_blur, *args) for args in ([4], [[3]], [23], [3, -1.0], [3, "x"], [1], [[1, 1], [2]])),
         *(
