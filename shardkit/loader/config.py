@@ -87,9 +87,6 @@ class Setup:
                 'With decode="device" workers never see pixels, so it works only in RGB, with no draft, no '
                 "sample_transform and no worker step in transform. Move such steps to augment=."
             )
-        resizes = any(isinstance(step, Resize | RandomResizedCrop) for step in plan.decoder)
-        if config.draft and "image" in reads and not resizes:
-            warn("draft only speeds up a resize at the head of the transform, so here it does nothing.")
         self.stage = DeviceStage(
             device=config.device,
             memory_format=config.memory_format,
@@ -109,6 +106,9 @@ class Setup:
             if transformed
             else None
         )
+        resizes = any(isinstance(step, Resize | RandomResizedCrop) for step in plan.decoder)
+        if config.draft and "image" in reads and not (resizes or (user_steps and user_steps.takes_source)):
+            warn("draft only speeds up a resize at the head of the transform, so here it does nothing.")
         largest = max(part.images.largest for part in catalog.parts)
         self.spec = WorkerSpec(
             seed=config.seed,

@@ -195,6 +195,8 @@ class Foreign(Step):
             if any(outcomes.values()):
                 break
         pillow = outcomes[Form.PILLOW]
+        if pillow and self._fast is not self._step and not twin._takes_tensors(picture):
+            outcomes[Form.TENSOR] = None  # Only the stand-ins of its pipelines took one.
         converts = self._around.converts or bool(held.reachable(self._step, makes_tensors))
         form = trial.choose(picture, outcomes[Form.TENSOR], pillow, self._run_later_steps, converts)
         if form is None:
@@ -221,6 +223,11 @@ class Foreign(Step):
         stays_free = alike and pillow is not None and is_plain_pillow(pillow.results)
         takes_pillow, sound = trial.agree(chosen, pillow), bool(chosen and chosen.sound)
         return _Verdict(way, fallback, takes_pillow, stays_free, sound, twin._call.pipelines)
+
+    def _takes_tensors(self, picture: Any) -> bool:
+        """Whether the user's step does, as it was written."""
+        tensor = in_form(copy.deepcopy(picture), Form.TENSOR)
+        return trial.attempt(lambda: self._step(tensor), Form.TENSOR, seeds=1) is not None
 
     def _try(self, picture: Any, way: _Way, *, free: bool = True) -> trial.Outcome | None:
         def run() -> Any:

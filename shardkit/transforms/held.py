@@ -1,6 +1,7 @@
 """Finds the steps that a user's own object holds, and swaps them in a copy of it."""
 
 import copy
+import dis
 import functools
 import gc
 import types
@@ -28,37 +29,68 @@ def is_torchvision(value: Any) -> bool:
     return ours and type(value) not in (classic.Lambda, v2.Lambda)
 
 
-def swapped(value: Any, swap: Callable[[Any], Any], depth: int = 0) -> Any:
-    """A copy in which `swap` has replaced what it wants to, or the value itself if that is nothing."""
-    if depth and (replacement := swap(value)) is not value:
-        return replacement
-    if depth > _DEEPEST:
-        return value
-    if type(value) in (list, tuple, dict) and len(value) <= _MOST_ITEMS:
-        old = items_of(value)
-        new = [swapped(item, swap, depth + 1) for item in old]
-        return value if all(a is b for a, b in zip(old, new)) else rebuilt(value, new)
-    if isinstance(value, types.MethodType):
-        owner = swapped(value.__self__, swap, depth + 1)
-        return value if owner is value.__self__ else types.MethodType(value.__func__, owner)
-    if not _is_users(value) or (attributes := swapped(vars(value), swap, depth + 1)) is vars(value):
-        return value
-    changed = copy.copy(value)
-    vars(changed).update(attributes)
-    return changed
+def swapped(value: Any, swap: Callable[[Any], Any]) -> Any:
+    """A copy in which `swap` has replaced what it wants to, or the value itself if that is nothing.
+
+    An object that is reached in two ways, as by an attribute and by a lambda in a pipeline, becomes two objects in the
+    copy. If a call may set attributes, only one of those would change, so then nothing is swapped.
+    """
+    inside = {id(item) for pipeline in reachable(value, is_torchvision) for item in _around(pipeline)}
+    copied: list[Any] = []
+
+    def visit(value: Any, depth: int) -> Any:
+        if depth and (replacement := swap(value)) is not value:
+            return replacement
+        if depth > _DEEPEST:
+            return value
+        if type(value) in (list, tuple, dict) and len(value) <= _MOST_ITEMS:
+            old = items_of(value)
+            # A pipeline's own list of steps stays its own, since the class may change it.
+            new = old if type(value) is list and id(value) in inside else [visit(x, depth + 1) for x in old]
+            return value if all(a is b for a, b in zip(old, new)) else rebuilt(value, new)
+        if isinstance(value, types.MethodType):
+            owner = visit(value.__self__, depth + 1)
+            return value if owner is value.__self__ else types.MethodType(value.__func__, owner)
+        if not _is_users(value) or (attributes := visit(vars(value), depth + 1)) is vars(value):
+            return value
+        copied.append(value)
+        vars(changed := copy.copy(value)).update(attributes)
+        return changed
+
+    result, ids = visit(value, 0), set(map(id, copied))
+    parted = len(ids) < len(copied) or not ids.isdisjoint(inside)
+    return value if parted and any(_sets_attributes(type(owner)) for owner in copied) else result
+
+
+class Settings:
+    """The attributes of a pipeline and of torchvision's steps in it, as they are now."""
+
+    def __init__(self, pipeline: Any) -> None:
+        holders = [vars(item) for item in _around(pipeline) if is_torchvision(item)]
+        self._live = holders + [value for held in holders for value in held.values() if type(value) is list]
+        self._then = [copy.copy(item) for item in self._live]
+
+    def have_changed(self) -> bool:
+        try:
+            return self._live != self._then
+        except (RuntimeError, ValueError):  # A tensor or an array was replaced.
+            return True
 
 
 def reachable(value: Any, wanted: Callable[[Any], bool]) -> list[Any]:
     """The wanted objects that a step refers to: in its attributes, and in its functions' closures and globals."""
-    found: list[Any] = []
-    seen: set[int] = set()
+    return list(filter(wanted, _around(value, wanted)))
+
+
+def _around(value: Any, stops: Callable[[Any], bool] = lambda _: False) -> Iterator[Any]:
+    """The value and all that it refers to, but for what lies behind a stop."""
+    seen: dict[int, Any] = {}
     level = [value]
     for _ in range(2 * _DEEPEST):
         fresh = {id(item): item for item in level if id(item) not in seen}
         seen.update(fresh)
-        found += filter(wanted, fresh.values())
-        level = [inner for item in fresh.values() if not wanted(item) for inner in _references(item)]
-    return found
+        yield from fresh.values()
+        level = [inner for item in fresh.values() if not stops(item) for inner in _references(item)]
 
 
 def _references(value: Any) -> Iterator[Any]:
@@ -99,6 +131,19 @@ def _names(code: types.CodeType) -> Iterator[str]:
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):  # a comprehension or an inner function
             yield from _names(constant)
+
+
+def _sets_attributes(kind: type) -> bool:
+    """Whether a call of such an object runs a method of the user's that sets an attribute of anything."""
+    names = ["__call__", "forward"]
+    for name in names:
+        for base in kind.__mro__:
+            code = getattr(vars(base).get(name), "__code__", None)
+            if code and _library_of(base) not in (*_LIBRARIES, "torch"):
+                if "setattr" in code.co_names or any(op.opname == "STORE_ATTR" for op in dis.Bytecode(code)):
+                    return True
+                names += set(_names(code)).difference(names)
+    return False
 
 
 def _is_users(value: Any) -> bool:

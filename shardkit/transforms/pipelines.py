@@ -15,9 +15,9 @@ from shardkit.images.source import Source
 from shardkit.images.unconverted import Unconverted
 from shardkit.images.view import Moves
 from shardkit.nested import leaves, map_leaves
-from shardkit.transforms import crops
+from shardkit.transforms import crops, held
 from shardkit.transforms.albumentations import Albumentations
-from shardkit.transforms.classic import origin_of
+from shardkit.transforms.classic import for_pillow, makes_tensors, origin_of
 from shardkit.transforms.ending import Ending, split_ending
 from shardkit.transforms.forms import Form, Work, from_pixels, in_form, is_bytes, is_plain_pillow, size_of
 from shardkit.transforms.postponed import Postponed, blank
@@ -32,7 +32,8 @@ Compile = Callable[[list[Any]], list[Step]]
 class Sealed:
     """An undecoded image or an unconverted result, for a class that does nothing but pass it on.
 
-    v2's steps would silently pass such an object by. They look at its type first, so that breaks the seal.
+    v2's steps, a `hasattr` and a `try` would silently pass such an object by. So a look at its type, or for an
+    attribute, breaks the seal.
     """
 
     __slots__ = ("_broken", "_content")
@@ -44,6 +45,10 @@ class Sealed:
     def __class__(self) -> type:
         self._broken = True
         return Sealed
+
+    def __getattr__(self, name: str) -> Any:
+        self._broken = True
+        raise AttributeError(name)
 
 
 @dataclass
@@ -131,8 +136,6 @@ class TorchvisionStandIn(StandIn):
             undecoded or type(given) is torch.Tensor or isinstance(given, Image.Image)
         ):
             return self._original(*inputs, **options)
-        if self._fast is None:
-            vars(self)["_fast"] = _Pipeline(self._original, self._annotations, self._compile)
         if undecoded:
             work, form = Work(given._content), call.form
         elif isinstance(given, Image.Image):
@@ -141,7 +144,9 @@ class TorchvisionStandIn(StandIn):
             # In a class that takes Pillow images, a tensor is one that the class made on purpose.
             free = call.work.free and call.form is Form.TENSOR and is_bytes(given)
             work, form = Work(given, free=free), Form.TENSOR
-        return self._run(given, work, lambda work: self._fast(work, form, call))
+        if self._fast is None or self._fast.form is not form or self._fast.settings.have_changed():
+            vars(self)["_fast"] = _Pipeline(self._original, form, self._annotations, self._compile)
+        return self._run(given, work, lambda work: self._fast(work, call))
 
 
 class AlbumentationsStandIn(StandIn):
@@ -156,8 +161,11 @@ class AlbumentationsStandIn(StandIn):
 
 
 class _Pipeline:
-    def __init__(self, original: Any, annotations: Annotations, compile_steps: Compile) -> None:
-        steps = flatten(original)
+    def __init__(self, original: Any, form: Form, annotations: Annotations, compile_steps: Compile) -> None:
+        """`form` is that of the image that the class gives it."""
+        self.form, self.settings, steps = form, held.Settings(original), flatten(original)
+        if form is Form.PILLOW and not any(map(makes_tensors, steps)):
+            steps = list(map(for_pillow, steps))
         for step in steps if annotations.moved else ():
             refuse_lone_movers(step)
         self._steps, self._draws = compile_steps(steps), TorchDraws()
@@ -169,7 +177,7 @@ class _Pipeline:
         self._between = self._steps[len(self._leading) : self._ahead]
         self._postpones = self._ending.defers and all(step.can_postpone for step in self._between)
 
-    def __call__(self, work: Work, form: Form, call: Call) -> Any:
+    def __call__(self, work: Work, call: Call) -> Any:
         done = 0
         if isinstance(source := work.image, Source):
             moves = self._moves(source)
@@ -182,7 +190,7 @@ class _Pipeline:
             return call.seal(image)
         for step in self._steps[self._ahead :]:
             step(work)
-        return in_form(work.image, form) if work.free else work.image
+        return in_form(work.image, self.form) if work.free else work.image
 
     def _postponed(self, view: Postponed) -> Unconverted:
         """All draws are made now, in their usual order."""

@@ -62,11 +62,11 @@ def picture_like(image: Any, *, same_size: bool) -> Any:
     return map_leaves(noise, image)
 
 
-def attempt(call: Callable[[], Any], form: Form | None) -> Outcome | None:
+def attempt(call: Callable[[], Any], form: Form | None, seeds: int = _SEEDS) -> Outcome | None:
     """None if any seed raises. The user's generators are left as they were."""
     results, drew = [], False
     with restored(), warnings.catch_warnings(action="ignore"), contextlib.suppress(Exception):
-        for seed in range(_SEEDS):
+        for seed in range(seeds):
             seed_all(seed << 32)
             untouched = _next_draws()
             seed_all(seed << 32)
