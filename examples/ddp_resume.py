@@ -24,6 +24,8 @@ parser.add_argument("--size", type=int, default=224)
 parser.add_argument("--save-every", type=int, default=500, metavar="STEPS")
 parser.add_argument("--stop-after", type=int, metavar="STEPS", help="save and exit, as before a time limit")
 args = parser.parse_args()
+if "LOCAL_WORLD_SIZE" not in os.environ:
+    parser.error("start this script with torchrun")
 
 cuda = torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"])
 device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if cuda else torch.device("cpu")

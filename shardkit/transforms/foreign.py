@@ -19,7 +19,7 @@ from shardkit.errors import DamageError, OptionError
 from shardkit.fields.kinds import FOLLOWERS
 from shardkit.images.source import Source
 from shardkit.images.unconverted import Unconverted
-from shardkit.nested import leaves, map_leaves
+from shardkit.nested import CONTAINERS, leaves, map_leaves
 from shardkit.transforms import held, trial
 from shardkit.transforms.albumentations import is_albumentations, reseed
 from shardkit.transforms.classic import makes_tensors, origin_of
@@ -35,6 +35,7 @@ from shardkit.transforms.forms import (
     size_of,
 )
 from shardkit.transforms.pipelines import AlbumentationsStandIn, Call, Compile, TorchvisionStandIn
+from shardkit.transforms.split import OR_WITHOUT_THEM
 from shardkit.transforms.steps import Annotations, Step, StepError, blame, call_v2
 
 _PILLOW_ONLY = "timm.data.auto_augment."  # Its rarest operations could slip through a trial.
@@ -159,9 +160,10 @@ class Foreign(Step):
 
     def _check_annotations(self, work: Work, way: _Way, latest: Any, result: Any) -> None:
         if size_of(result) != size_of(latest):
-            raise OptionError(
-                f"it turned a {size_of(latest)} image into {size_of(result)} and left its {FOLLOWERS} behind. "
-                "Use a v2 step, or move them all in sample_transform."
+            made = "returns several values" if isinstance(result, CONTAINERS) else "changes the image's size"
+            raise StepError(
+                f"The transform step {self.name} {made}, and would leave its {FOLLOWERS} behind. "
+                f"Use v2 steps on one image, move them all in sample_transform, {OR_WITHOUT_THEM}."
             )
         if self._call.pipelines and self._call.followed and result is latest:
             return

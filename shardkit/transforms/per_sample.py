@@ -18,7 +18,7 @@ from shardkit.fields.legend import Flip
 from shardkit.fields.move import MovedRuns
 from shardkit.fields.objects import settle_objects
 from shardkit.images.source import Source
-from shardkit.nested import leaves, map_leaves
+from shardkit.nested import CONTAINERS, leaves, map_leaves
 from shardkit.transforms import held, trial
 from shardkit.transforms.albumentations import Albumentations, is_albumentations
 from shardkit.transforms.classic import (
@@ -139,7 +139,8 @@ class UserSteps:
         self._plan, self._sample_transform = plan, sample_transform
         self._annotations = Annotations.of(fields, flip)
         self._may_defer = may_defer and not (plan.tail or plan.erasing or sample_transform)
-        first = plan.worker[0] if plan.worker and not plan.decoder and not self._annotations.moved else None
+        untouched = plan.free and not plan.decoder and not self._annotations.moved
+        first = plan.worker[0] if plan.worker and untouched else None
         # Whether the image should come as a `Source`, since a user's class may hold its crops.
         self.takes_source = first is not None and held.swapped(first, _mark_pipelines) is not first
         self.notices: list[str] = []
@@ -260,6 +261,7 @@ class UserSteps:
                     result = {n: self._ended(v, defer=True) if v is pair else v for n, v in result.items()}
             self._keeps_image = result.keys() >= {"image", *self._annotations.pairs}
             if "image" in result:
+                self.notices += _views_left_unconverted(image, result)
                 return result
             if _only_renames(sample, result):
                 return {
@@ -292,6 +294,16 @@ def _only_renames(sample: Sample, result: Sample) -> bool:
     kept = {id(value) for name, value in sample.items() if name != "image"}
     made = [leaf for leaf in leaves(others) if getattr(leaf, "ndim", 0) >= 3 and id(leaf) not in kept]
     return len(others) < len(result) and not made
+
+
+def _views_left_unconverted(image: Any, result: Sample) -> list[str]:
+    moved = set(map(id, leaves(image))).difference(map(id, leaves(result["image"])))
+    return [
+        f'sample_transform moved a view to "{name}", and the closing conversion applies to "image" alone. '
+        'To have all views converted, keep them all in "image", or return no such key.'
+        for name, value in result.items()
+        if isinstance(image, CONTAINERS) and isinstance(value, torch.Tensor) and id(value) in moved
+    ]
 
 
 def _repeatable(steps: Sequence[Any]) -> bool:

@@ -23,6 +23,7 @@ _CLASSIC_MOVERS = (
     *(classic.RandomHorizontalFlip, classic.RandomVerticalFlip, classic.Pad, classic.RandomRotation),
     *(classic.RandomAffine, classic.RandomPerspective, classic.ElasticTransform),
 )
+OR_WITHOUT_THEM = 'or load without them: fields=("image", "label"), and no sample_transform, which gets all'
 _POLICIES = tuple(
     getattr(module, name)
     for module in (classic, v2)
@@ -144,17 +145,16 @@ def fixes_size(steps: Sequence[Any], fixed: bool) -> bool:
 
 def refuse_lone_movers(step: Any) -> None:
     name = type(step).__name__
-    labels_only = 'or load without them: fields=("image", "label"), and no sample_transform, which gets all'
     if isinstance(step, _CLASSIC_MOVERS):
         base = next(kind.__name__ for kind in _CLASSIC_MOVERS if isinstance(step, kind))
         raise OptionError(
             f"The classic {name} would move the image and leave its {FOLLOWERS} behind. "
-            f"Use torchvision.transforms.v2.{base}, {labels_only}."
+            f"Use torchvision.transforms.v2.{base}, {OR_WITHOUT_THEM}."
         )
     if isinstance(step, _POLICIES):
         raise OptionError(
             f"{name} moves the image and cannot move {FOLLOWERS}. Use v2 steps that can, such as "
-            f"RandomAffine and RandomPhotometricDistort, {labels_only}."
+            f"RandomAffine and RandomPhotometricDistort, {OR_WITHOUT_THEM}."
         )
     if isinstance(step, v2.ConvertBoundingBoxFormat) and getattr(step.format, "name", step.format) != "XYXY":
         raise OptionError(

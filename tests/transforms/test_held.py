@@ -3,13 +3,16 @@
 import contextlib
 import random
 
+import numpy as np
 import pytest
+import torch
 from PIL import Image
 from torchvision import transforms as T
 from torchvision.transforms import v2
 
 import shardkit as sk
-from tests.transforms.test_recipes import CROP, NEAREST, Views, assert_alike, both
+from shardkit.errors import ShardkitWarning
+from tests.transforms.test_recipes import CROP, NEAREST, V2_FLOATS, Views, assert_alike, both
 
 
 class Guarded:
@@ -105,3 +108,38 @@ def test_draft_reaches_the_resize_of_a_class(shards):
         for draft in (False, True)
     )
     assert 0 < (exact - draft).abs().mean() < 8
+
+
+def test_a_class_behind_to_image_gets_a_tensor(shards, folder):
+    transform = v2.Compose([v2.ToImage(), Views(*[v2.Compose([v2.RandomCrop(20), *V2_FLOATS])] * 2)])
+    assert_alike(*both(shards, folder, transform)[:2])
+
+
+def test_a_class_takes_sixteen_bit_images(tmp_path):
+    sk.write([{"image": np.full((40, 40), 13107, np.uint16)}] * 2, tmp_path / "deep")
+    views = Views(*[v2.Compose([v2.RandomCrop(20), *V2_FLOATS[:2]])] * 2)
+    (batch,) = sk.WebLoader(tmp_path / "deep", 2, transform=views, mode="I;16", num_workers=0)
+    torch.testing.assert_close(batch["image"], [torch.full((2, 1, 20, 20), 0.2)] * 2)
+
+
+def test_a_view_that_misses_the_conversion_is_named(shards):
+    def part(sample):
+        return {"image": sample["image"][0], "key": sample["image"][1]}
+
+    transform = v2.Compose([Views(v2.RandomCrop(9), v2.RandomCrop(9)), *V2_FLOATS])
+    with pytest.warns(ShardkitWarning, match='moved a view to "key"'):
+        next(iter(sk.WebLoader(shards, 4, transform=transform, sample_transform=part, num_workers=0)))
+
+
+def test_views_of_an_image_with_boxes_are_refused_with_the_fix(tmp_path):
+    sk.write(
+        [{"image": np.zeros((40, 40, 3), np.uint8), "boxes": [[1, 2, 9, 8]]}],
+        tmp_path / "s",
+        box_format="xyxy",
+    )
+    loader = sk.WebLoader(tmp_path / "s", transform=Views(v2.RandomCrop(9), v2.RandomCrop(9)), num_workers=0)
+    with pytest.raises(
+        sk.ShardkitError, match=r"Views returns several values.*without them: fields="
+    ) as error:
+        list(loader)
+    assert "ToImage" not in str(error.value)
