@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from shardkit.writer.write import write
 
 __all__ = ["Augment", "Dataset", "ShardkitError", "Stats", "WebLoader", "box_mean", "compute_stats", "write"]
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Imported on first use: torch takes seconds to load, and writing needs none of it.
 _HOMES = {

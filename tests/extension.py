@@ -8,8 +8,17 @@ import sysconfig
 from pathlib import Path
 
 import pytest
+import torch
+import torchvision
 
 from shardkit import native
+
+_RESIZES_IN_FLOATS = torch.backends.cpu.get_cpu_capability() == "AVX512" and (
+    tuple(map(int, torchvision.__version__.split(".")[:2])) < (0, 24)
+)
+needs_uint8_resize = pytest.mark.skipif(
+    _RESIZES_IN_FLOATS, reason="this torchvision resizes in floats on AVX-512; set ATEN_CPU_CAPABILITY=avx2"
+)
 
 
 def switch_off(monkeypatch):

@@ -12,6 +12,7 @@ def main() -> None:
         if floor := re.match(r"([\w.-]+)>=([\d.]+)", requirement):
             name, version = floor.groups()
             print(f"{name}=={version}{'' if '.' in version else '.0'}.*")
+    print("pyarrow<25")  # The tests need it, and the newest do not import beside NumPy 1.
 
 
 if __name__ == "__main__":

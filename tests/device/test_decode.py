@@ -12,6 +12,7 @@ from shardkit.device import decode
 from shardkit.device.decode import decode_batch
 from shardkit.images.view import Encoded, View
 from tests.device.backends import INTERPRETING, noise
+from tests.extension import needs_uint8_resize
 
 VIEWS = [
     View(3, 5, 50, 61, False, 20, 24, 0, 0, 20, 24, True, False),
@@ -51,6 +52,7 @@ def difference(got, expected):
     return (got.cpu().int() - expected.int()).abs().max().item()
 
 
+@needs_uint8_resize
 def test_views_match_torchvision(device):
     pixels = [noise(64, 80, 3, seed=i).numpy() for i in range(len(VIEWS))]
     got = decode_batch([Encoded(*item) for item in zip(pixels, VIEWS)], device)
@@ -113,6 +115,7 @@ def test_only_the_file_that_the_decoder_refuses_goes_to_the_host(monkeypatch):
     assert [difference(i, by_torchvision(by_pillow(data), WHOLE)) for i, data in zip(got, files)] == [0] * 7
 
 
+@needs_uint8_resize
 def test_real_photos(shared):
     files = [
         np.fromfile(path, np.uint8) for path in sorted((shared / "photos").rglob("*.[jJ][pP]*[gG]"))[::40]

@@ -12,6 +12,7 @@ from torchvision.transforms import v2
 import shardkit as sk
 from shardkit.nested import leaves
 from tests.device.backends import no_waiting, noise
+from tests.extension import needs_uint8_resize
 
 CROP = [v2.RandomResizedCrop(48), v2.RandomHorizontalFlip()]
 TAIL = [v2.ToDtype(torch.float32, scale=True), v2.Normalize([0.4, 0.5, 0.6], [0.2, 0.3, 0.25])]
@@ -90,6 +91,7 @@ def test_boxes_follow_augments_crop_and_flip(shards, target, decode):
 
 
 @pytest.mark.parametrize("steps", [CROP, [v2.Resize(64), v2.CenterCrop(56)]], ids=["train", "eval"])
+@needs_uint8_resize
 def test_decoding_on_the_device_gives_the_same_crops(shards, target, steps):
     expected = epoch(loader(shards, steps))
     got = epoch(loader(shards, steps, device=target, decode="device", num_workers=2 * (target == "cuda")))

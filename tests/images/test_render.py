@@ -18,6 +18,7 @@ from shardkit.images.jpeg import build_index
 from shardkit.images.render import Renderer, draft_factor, native_resize_is_exact
 from shardkit.images.sums import image_sums
 from shardkit.images.view import View
+from tests.extension import needs_uint8_resize
 
 needs_avx2 = pytest.mark.skipif(
     not (native.BUILT and native.has_avx2())
@@ -55,11 +56,13 @@ def random_view(rng, image):
 
 
 @needs_avx2
+@needs_uint8_resize
 def test_the_c_resize_is_in_use_where_it_can_be():
     assert native_resize_is_exact()
 
 
 @pytest.mark.parametrize("native_resize", [pytest.param(True, marks=needs_avx2), False])
+@needs_uint8_resize
 def test_any_view_equals_torchvision(native_resize):
     rng, noise = random.Random(0), np.random.default_rng(0)
     for _ in range(1500 if native_resize else 300):
@@ -75,6 +78,7 @@ def test_any_view_equals_torchvision(native_resize):
 
 @needs_avx2
 @pytest.mark.parametrize("how", [InterpolationMode.BILINEAR, InterpolationMode.BICUBIC])
+@needs_uint8_resize
 def test_the_weights_round_as_torchs_do_for_every_usual_size(how):
     line = np.random.default_rng(0).integers(0, 256, (3, 4100, 3), np.uint8)
     for width in (*range(1, 700), *range(700, 4100, 37)):

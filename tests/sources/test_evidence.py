@@ -33,7 +33,7 @@ def scene(seed, scale=1, noise=0):
         ("fotos/{}.jpg", "vorlagen/{}.png", lambda n: ids(0, 3)),
         ("training/images/2{}_training.tif", "training/1st_manual/2{}_manual1.gif", lambda n: ids(0, 255)),
         ("train/{}_sat.jpg", "train/{}_mask.png", lambda n: ids(0, 255)),
-        ("rgb/rgb_000{}.jpg", "depth/sync_depth_000{}.png", lambda n: scene(n + 9)[..., 0] * np.uint16(30)),
+        ("rgb/rgb_000{}.jpg", "depth/sync_depth_000{}.png", lambda n: np.uint16(scene(n + 9)[..., 0]) * 30),
         ("klein/{}.png", "gross/{}.png", lambda n: scene(n, scale=2)),
         ("A/{}.png", "B/{}.png", lambda n: scene(n, noise=20)),
     ],

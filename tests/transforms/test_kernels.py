@@ -13,7 +13,7 @@ from torchvision.transforms.v2 import functional as F
 from shardkit import native
 from shardkit.transforms import kernels
 from shardkit.transforms.kernels import NativeImage, admit, mark, native_steps_are_exact
-from tests.extension import switch_off
+from tests.extension import needs_uint8_resize, switch_off
 from tests.pictures import assert_only_ties_differ, pictures
 
 NEAREST, BILINEAR, BICUBIC = (v2.InterpolationMode[name] for name in ("NEAREST", "BILINEAR", "BICUBIC"))
@@ -94,6 +94,7 @@ def test_a_seed_gives_the_bytes_that_it_gives_on_an_ordinary_image(policy):
 @pytest.mark.parametrize(
     "policy", [*POLICIES[:-1], v2.GaussianBlur(23)], ids=lambda policy: type(policy).__name__
 )
+@needs_uint8_resize
 def test_policies_leave_no_slow_step_to_torchvision(policy):
     image = mark(noise(37, 50, 3).permute(2, 0, 1))
     policy(image), F.rotate(image, 5.0), F.resize(image, [9])

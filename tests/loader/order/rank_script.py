@@ -2,6 +2,7 @@
 
 import json
 import sys
+import time
 from pathlib import Path
 
 import torch
@@ -24,4 +25,5 @@ for batches in epochs:
 stats = sk.compute_stats(sys.argv[1])
 result = {"length": length, "epochs": epochs, "states": states, "stats": [stats.count, stats.mean, stats.std]}
 Path(sys.argv[2], f"{dist.get_rank()}.json").write_text(json.dumps(result))
+time.sleep(1)  # torch 2.6 deadlocks if gloo's thread is still freeing the last collective's tensors.
 dist.destroy_process_group()
