@@ -13,7 +13,7 @@ from shardkit.images.codecs import Pixels
 _CHANNELS = {"L": 1, "RGB": 3}
 _SMOOTH = (Image.Resampling.BILINEAR, Image.Resampling.BICUBIC)
 _UNCOVERED = (TypeError, ValueError, OverflowError)  # Pillow takes more, and has its own words for the rest.
-_CORE = "_im" if "_im" in vars(Image.Image()) else "im"  # where this Pillow keeps an image's memory
+_CORE = "_im"  # where Pillow keeps an image's memory
 
 
 class NativePillow(Image.Image):
