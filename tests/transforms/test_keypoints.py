@@ -186,7 +186,7 @@ class BoxesOnly(v2.Transform):
     [
         ({"transform": v2.RandAugment()}, "RandAugment moves the image and cannot move .*keypoints"),
         ({"transform": v2.SanitizeKeyPoints()}, "Take SanitizeKeyPoints out"),
-        ({"transform": lambda image: image[:, :20]}, "left its .*keypoints"),
+        ({"transform": lambda image: image[:, :20]}, "would leave its .*keypoints"),
         ({"transform": v2.Pad(4, padding_mode="reflect")}, "Pad failed .*not supported"),
         ({"transform": A.PadIfNeeded(200, 200, border_mode=4)}, "PadIfNeeded failed .*repeats keypoints"),
     ],
