@@ -10,10 +10,6 @@ from numpy.typing import NDArray
 
 _Buffer: TypeAlias = bytes | memoryview | NDArray[Any]
 _Pixels: TypeAlias = NDArray[Any]
-# Start, extent, resized, first, count: `extent` pixels from `start` are resized to `resized`, of which
-# `count` from `first` are wanted. Columns add whether to mirror before the resize, and after it.
-_Rows: TypeAlias = tuple[float, float, int, int, int]
-_Columns: TypeAlias = tuple[float, float, int, int, int, bool, bool]
 _Frame: TypeAlias = tuple[int, ...]  # height, width, and whether the channels are planar
 _BoxAxis: TypeAlias = tuple[int, int, int, int, bool]  # length, kernel, stride, padding, count_padding
 
@@ -27,11 +23,6 @@ def splice(
     jpeg: _Buffer, index: _Buffer, top: int, left: int, bottom: int, right: int, /
 ) -> tuple[bytes, int, int, int, int]:
     """A smaller JPEG that covers the region, and the top, left, bottom and right that it holds."""
-
-def resize(
-    pixels: _Buffer, shape: tuple[int, ...], rows: _Rows, columns: _Columns, bicubic: bool, out: _Buffer, /
-) -> None:
-    """Crop, resize and mirror uint8 pixels of `shape` (H, W, C) into `out`, with torch's rounding."""
 
 def channel_sums(pixels: _Buffer, channels: int, /) -> list[tuple[int, int, int, int]]:
     """For each channel of interleaved uint8 pixels: the sum, the sum of squares, the min and the max."""
@@ -87,46 +78,44 @@ def box_mean(
 ) -> None:
     """Write the means whose windows start in the blocks from `first` to `last`, of `kernel` rows each."""
 
-# The steps take uint8 arrays of shape (H, W, 1) or (H, W, 3), and an `out` that does not overlap `pixels`.
-def jitter(pixels: _Pixels, out: _Pixels, steps: Sequence[tuple[int, float]], /) -> None:
-    """Apply each (kind, factor) in order. The kinds 0 to 3 are brightness, contrast, saturation and hue."""
+def run(pixels: _Pixels, ops: Sequence[tuple[Any, ...]], out: _Pixels, /) -> None:
+    """Run the operations on uint8 (H, W, 1 or 3) pixels, into an `out` of their shape that lies apart.
 
-def grayscale(pixels: _Pixels, out: _Pixels, /) -> None:
-    """Write the grey of RGB pixels to every channel of `out`."""
+    These give Pillow's bytes. A fill is three levels, of which a grey image takes the first.
 
-def permute(pixels: _Pixels, out: _Pixels, order: Sequence[int], /) -> None:
-    """Channel i of `out` is channel `order[i]` of RGB pixels."""
+    (0, rows, columns, bicubic, rounding): a view. `rows` is (start, extent, resized, first, count): `extent`
+        pixels from `start` are resized to `resized`, of which `count` from `first` are wanted. `columns` adds
+        whether to mirror before the resize, and after it. The rectangle may lie partly outside the image, if
+        the wanted pixels do not read there. The roundings are 0, Pillow's across first; 1, Pillow's down
+        first; and 2, torch's.
+    (1, top, left, height, width, fill): a border, with the image at (top, left) inside it.
+    (2, method): `Image.transpose`.
+    (3, height, width, matrix, resample, fill): the affine `Image.transform`, with resample 0, 2 or 3.
+    (4, table): `Image.point`, with 256 bytes for each channel.
+    (5 to 8, factor): `ImageEnhance`'s `Brightness`, `Contrast`, `Color` and `Sharpness`.
+    (9, shift): add 0 to 255 to the hue of RGB pixels, through the mode HSV.
+    (10, channels): `convert("L")`, in 1 or 3 channels.
+    (11,) and (12,): `ImageOps`' `autocontrast` and `equalize`.
+    (13, order): channel i becomes channel `order[i]` of RGB pixels.
+    (14, x, y): `ImageFilter.GaussianBlur`, with radii of at most 32.
 
-def interleave(planes: _Pixels, out: _Pixels, /) -> None:
-    """Copy (3, H, W) to (H, W, 3)."""
+    These give the bytes of torchvision v2 on a uint8 tensor.
 
-def autocontrast(pixels: _Pixels, out: _Pixels, /) -> None: ...
-def equalize(pixels: _Pixels, out: _Pixels, /) -> None: ...
-def sharpness(pixels: _Pixels, out: _Pixels, factor: float, /) -> None: ...
-def gaussian_blur(
-    pixels: _Pixels, out: _Pixels, kernel_size: Sequence[int], sigma: Sequence[float], /
-) -> None:
-    """Both pairs are (x, y)."""
+    (15 to 19, factor): brightness, contrast, saturation, sharpness and hue. A contrast is refused if it would
+        depend on which multiply-adds torch fuses.
+    (20, channels): grey.
+    (21,): autocontrast.
+    (22, kernel_size, sigma): Gaussian blur. Both pairs are (x, y).
+    (23, height, width, matrix, bilinear, fill, has_fill, fused_grid): the affine warp. The matrix takes an
+        output's (x, y, 1) to its source, both from the centre. `fused_grid` says whether torch's matrix
+        product fuses its multiply-adds, which decides ties.
+    """
 
-def warp(
-    pixels: _Pixels,
-    out: _Pixels,
-    matrix: Sequence[float],
-    bilinear: bool,
-    fill: Sequence[float],
-    has_fill: bool,
-    fused_grid: bool,
-    /,
-) -> None:
-    """torchvision's affine warp. `fill` has three levels, and `out` may have any height and width."""
+def lookup(pixels: _Pixels, table: _Pixels, out: _Pixels, planar: bool, /) -> None:
+    """Replace each level of a uint8 (N, H, W, 1 or 3) batch by its item of 2, 4 or 8 bytes in a (C, 256) table.
 
-def pillow_warp(
-    pixels: _Pixels, out: _Pixels, matrix: Sequence[float], bicubic: bool, fill: Sequence[int], /
-) -> None:
-    """Pillow's bilinear or bicubic affine transform. `fill` has three levels."""
-
-def pillow_blur(pixels: _Pixels, out: _Pixels, radius: Sequence[float], /) -> None:
-    """Pillow's Gaussian blur, with an (x, y) radius of at most 32."""
+    `out` is (N, H, W, C), or (N, C, H, W) if `planar`.
+    """
 
 def repack(pixels: _Pixels, out: _Pixels, /) -> None:
     """Copy (H, W, 3) to (H, W, 4), as Pillow holds RGB, or back."""

@@ -23,8 +23,7 @@ static inline PyObject *to_none(Error error) { return error ? fail(error) : Py_N
 
 /* In steps/bindings.c. */
 typedef PyObject *Binding(PyObject *module, PyObject *args);
-Binding py_jitter, py_grayscale, py_permute, py_interleave, py_autocontrast, py_equalize, py_sharpness,
-    py_gaussian_blur, py_warp, py_pillow_warp, py_pillow_blur, py_repack;
+Binding py_run, py_lookup, py_repack;
 
 /* In pixels/gather_bindings.c. */
 Binding py_gather, py_render_runs;

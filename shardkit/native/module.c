@@ -56,24 +56,6 @@ static PyObject *py_splice(PyObject *module, PyObject *args) {
     return bytes ? Py_BuildValue("Niiii", bytes, r.top, r.left, r.bottom, r.right) : NULL;
 }
 
-static PyObject *py_resize(PyObject *module, PyObject *args) {
-    Py_buffer pixels, out;
-    Image source;
-    Axis y = {0}, x;
-    int bicubic;
-    if (!PyArg_ParseTuple(args, "y*(iii)(ddiii)(ddiiipp)pw*", &pixels, &source.height, &source.width,
-                          &source.channels, &y.start, &y.extent, &y.resized, &y.first, &y.count, &x.start, &x.extent,
-                          &x.resized, &x.first, &x.count, &x.mirror_before, &x.mirror_after, &bicubic, &out))
-        return NULL;
-    source.data = pixels.buf;
-    Error error = WRONG_SIZE;
-    if (source.channels <= 4 && holds(&pixels, source.height, source.width, source.channels, 1) &&
-        holds(&out, y.count, x.count, source.channels, 1))
-        WITHOUT_GIL(error = resize_image(source, y, x, bicubic, out.buf));
-    RELEASE(&pixels, &out);
-    return to_none(error);
-}
-
 static PyObject *py_channel_sums(PyObject *module, PyObject *args) {
     Py_buffer pixels;
     int channels;
@@ -136,24 +118,14 @@ static PyMethodDef methods[] = {
     {"build_index", py_build_index, METH_VARARGS, NULL},
     {"jpeg_size", py_jpeg_size, METH_O, NULL},
     {"splice", py_splice, METH_VARARGS, NULL},
-    {"resize", py_resize, METH_VARARGS, NULL},
     {"channel_sums", py_channel_sums, METH_VARARGS, NULL},
     {"augment", py_augment, METH_VARARGS, NULL},
     {"gather", py_gather, METH_VARARGS, NULL},
     {"render_runs", py_render_runs, METH_VARARGS, NULL},
     {"scan_raw", py_scan_raw, METH_VARARGS, NULL},
     {"box_mean", py_box_mean, METH_VARARGS, NULL},
-    {"jitter", py_jitter, METH_VARARGS, NULL},
-    {"grayscale", py_grayscale, METH_VARARGS, NULL},
-    {"permute", py_permute, METH_VARARGS, NULL},
-    {"interleave", py_interleave, METH_VARARGS, NULL},
-    {"autocontrast", py_autocontrast, METH_VARARGS, NULL},
-    {"equalize", py_equalize, METH_VARARGS, NULL},
-    {"sharpness", py_sharpness, METH_VARARGS, NULL},
-    {"gaussian_blur", py_gaussian_blur, METH_VARARGS, NULL},
-    {"warp", py_warp, METH_VARARGS, NULL},
-    {"pillow_warp", py_pillow_warp, METH_VARARGS, NULL},
-    {"pillow_blur", py_pillow_blur, METH_VARARGS, NULL},
+    {"run", py_run, METH_VARARGS, NULL},
+    {"lookup", py_lookup, METH_VARARGS, NULL},
     {"repack", py_repack, METH_VARARGS, NULL},
     {"has_avx2", py_has_avx2, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},

@@ -30,8 +30,8 @@ INLINE void read_run(const uint8_t *image, const FusedOps *ops, size_t pixel, in
 INLINE void jitter(Run *p, int count, const float *draw, int jitters, float mean) {
     for (int j = 0; j < jitters; j++) {
         float factor = draw[FACTOR + j];
-        float own = draw[ORDER + j] == SATURATION ? 1 - factor : 0;
-        float flat = draw[ORDER + j] == CONTRAST ? (1 - factor) * mean : 0;
+        float own = draw[ORDER + j] == DRAWN_SATURATION ? 1 - factor : 0;
+        float flat = draw[ORDER + j] == DRAWN_CONTRAST ? (1 - factor) * mean : 0;
         for (int i = 0; i < count; i++) {
             float blend = luma(p, i) * own + flat;
             p->r[i] = unit(p->r[i] * factor + blend);
@@ -92,7 +92,7 @@ INLINE void convert(const uint8_t *image, const FusedOps *ops, const float *draw
     size_t corner = (size_t)draw[TOP] * (size_t)ops->in.width + (size_t)draw[LEFT];
     float mean = 0;
     for (int j = 0; j < ops->jitters; j++)
-        if (draw[ORDER + j] == CONTRAST) mean = mean_luma(image, ops, corner, draw, j);
+        if (draw[ORDER + j] == DRAWN_CONTRAST) mean = mean_luma(image, ops, corner, draw, j);
     Run run, mirrored;
     for (int y = 0; y < ops->out.height; y++)
         for (int x = 0; x < width; x += RUN) {

@@ -6,19 +6,13 @@
 
 typedef struct { uint8_t *data; int height, width, channels; } Image;
 
-/* Along one axis: `extent` source pixels from `start` are resized to `resized`, of which `count` from
- * `first` are wanted. The source may lie partly outside the image, if the wanted pixels do not read it. */
-typedef struct { double start, extent; int resized, first, count, mirror_before, mirror_after; } Axis;
-
-Error resize_image(Image source, Axis rows, Axis columns, int bicubic, uint8_t *out);
-
 typedef struct { uint64_t sum, squares; uint8_t least, greatest; } Sums;
 
 void channel_sums(Span pixels, int channels, Sums *out);
 
 /* Columns of a row of draws, and the kinds of jitter, as the Python FusedOps lays them out. */
 enum { TOP, LEFT, FLIP, GRAY, ORDER, FACTOR = ORDER + 3, COLUMNS = FACTOR + 3 };
-enum { BRIGHTNESS, CONTRAST, SATURATION };
+enum { DRAWN_BRIGHTNESS, DRAWN_CONTRAST, DRAWN_SATURATION };
 
 typedef struct { int height, width, planar; } Frame; /* of three channels */
 typedef struct { Frame in, out; int jitters; float scale, gain[3], bias[3]; } FusedOps;

@@ -4,154 +4,160 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "steps.h"
+#include "program.h"
 
-/* What a step lets differ between its image and its result, and what else it asks or allows: an image
- * that is RGB, an image in planes, and pixels that are padded to four bytes. */
-enum { SAME_SHAPE = 0, ANY_SIZE = 1, ANY_CHANNELS = 2, RGB_ONLY = 4, PLANAR = 8, PADDED = 16 };
-
-typedef struct { Py_buffer buffers[2]; Image in, out; } Call;
-
-static Error describe(const Py_buffer *buffer, int rules, Image *image) {
-    int planar = !!(rules & PLANAR);
-    if (buffer->ndim != 3 || !buffer->format || strcmp(buffer->format, "B"))
-        return "an image must be uint8, with 3 axes";
-    Py_ssize_t height = buffer->shape[planar], width = buffer->shape[planar + 1];
-    Py_ssize_t channels = buffer->shape[planar ? 0 : 2];
-    if (channels != 1 && channels != 3 && !(channels == 4 && rules & PADDED))
-        return "an image must have 1 or 3 channels";
-    if (height < 1 || width < 1 || height > LONGEST_SIDE || width > LONGEST_SIDE || height > MOST_PIXELS / width)
-        return "the image is empty or too large";
-    *image = (Image){buffer->buf, (int)height, (int)width, (int)channels};
-    return NULL;
-}
-
-static Error check(Call *call, int rules) {
-    Error error = describe(&call->buffers[0], rules, &call->in);
-    if (error || (error = describe(&call->buffers[1], rules & ~PLANAR, &call->out))) return error;
-    Image in = call->in, out = call->out;
-    if (rules & RGB_ONLY && in.channels != 3) return "the image must have 3 channels";
-    if ((!(rules & ANY_SIZE) && (in.height != out.height || in.width != out.width)) ||
-        (!(rules & ANY_CHANNELS) && in.channels != out.channels))
-        return "the result's shape does not match the image's";
-    uintptr_t from = (uintptr_t)in.data, to = (uintptr_t)out.data;
-    if (from < to + (size_t)call->buffers[1].len && to < from + (size_t)call->buffers[0].len)
-        return "the result overlaps the image";
-    return NULL;
-}
-
-static PyObject *finish(Call *call, Error error) {
-    RELEASE(&call->buffers[0], &call->buffers[1]);
-    return to_none(error);
-}
-
-/* Returns 0 with an exception set, or else the caller must finish the call. */
-static int begin(Call *call, PyObject *pixels, PyObject *out, int rules) {
-    int flags = PyBUF_C_CONTIGUOUS | PyBUF_FORMAT;
-    if (PyObject_GetBuffer(pixels, &call->buffers[0], flags)) return 0;
-    if (PyObject_GetBuffer(out, &call->buffers[1], flags | PyBUF_WRITABLE)) {
-        RELEASE(&call->buffers[0]);
+/* Takes C-contiguous buffers, of which the last is written. Returns 0 with an exception set, and none held. */
+static int acquire(PyObject **objects, int count, Py_buffer *buffers) {
+    for (int i = 0; i < count; i++) {
+        int flags = PyBUF_C_CONTIGUOUS | (i == count - 1 ? PyBUF_WRITABLE : 0) | PyBUF_FORMAT;
+        if (!PyObject_GetBuffer(objects[i], buffers + i, flags)) continue;
+        while (i--) PyBuffer_Release(buffers + i);
         return 0;
     }
-    Error error = check(call, rules);
-    if (error) finish(call, error);
-    return !error;
+    return 1;
 }
 
-/* The body of a binding: parses (pixels, out, ...) by `format`, and runs `statement`, which may set `error`. */
-#define STEP(rules, statement, format, ...) \
-    PyObject *pixels, *out; \
-    Call call; \
-    Error error = NULL; \
-    if (!PyArg_ParseTuple(args, format, __VA_ARGS__) || !begin(&call, pixels, out, rules)) return NULL; \
-    WITHOUT_GIL(statement); \
-    return finish(&call, error)
+static int holds_levels(const Py_buffer *buffer, int axes) {
+    return buffer->ndim == axes && buffer->format && !strcmp(buffer->format, "B");
+}
 
-/* Returns NULL with an exception set, or else the caller frees the steps. */
-static Jitter *parse_jitters(PyObject *sequence, size_t *count) {
+static int overlap(const Py_buffer *a, const Py_buffer *b) {
+    uintptr_t first = (uintptr_t)a->buf, second = (uintptr_t)b->buf;
+    return a->len && b->len && first < second + (size_t)b->len && second < first + (size_t)a->len;
+}
+
+/* An image and its result. Each has 3 channels, or `other_channels`. */
+static Error describe(const Py_buffer buffers[2], int other_channels, Image images[2]) {
+    for (int i = 0; i < 2; i++) {
+        const Py_ssize_t *shape = buffers[i].shape;
+        if (!holds_levels(buffers + i, 3)) return "an image must be uint8, with 3 axes";
+        if (shape[2] != 3 && shape[2] != other_channels) return "an image has the wrong number of channels";
+        if (!has_valid_size(shape[0], shape[1])) return "the image is empty or too large";
+        images[i] = (Image){buffers[i].buf, (int)shape[0], (int)shape[1], (int)shape[2]};
+    }
+    return overlap(buffers, buffers + 1) ? "the result overlaps the image" : NULL;
+}
+
+#define PARSE(format, ...) PyArg_ParseTuple(item, "i" format, &op->code, __VA_ARGS__)
+#define THREE(array) (array), (array) + 1, (array) + 2
+
+/* A table that is too long is left out, and then refused for its length. */
+static int parse_table(PyObject *item, Op *op) {
+    Py_buffer table;
+    if (!PARSE("y*", &table)) return 0;
+    if ((size_t)table.len <= sizeof op->as.table) memcpy(op->as.table, table.buf, (size_t)(op->option = (int)table.len));
+    RELEASE(&table);
+    return 1;
+}
+
+/* Returns 0 with an exception set. */
+static int parse_fields(PyObject *item, long code, Op *op) {
+    Axis *y = &op->as.view.rows, *x = &op->as.view.columns;
+    Warp *w = &op->as.warp;
+    int *height = &op->result.height, *width = &op->result.width;
+    double *sigma = op->as.blur.sigma;
+    switch (code) {
+    case VIEW:
+        return PARSE("(ddiii)(ddiiipp)pi", &y->start, &y->extent, &y->resized, &y->first, &y->count, &x->start,
+                     &x->extent, &x->resized, &x->first, &x->count, &x->mirror_before, &x->mirror_after,
+                     &op->as.view.bicubic, &op->as.view.rounding);
+    case PAD: return PARSE("iiii(bbb)", &op->as.pad.top, &op->as.pad.left, height, width, THREE(op->as.pad.fill));
+    case WARP:
+        return PARSE("ii(dddddd)i(ddd)", height, width, THREE(w->matrix), THREE(w->matrix + 3), &w->resample,
+                     THREE(w->fill));
+    case TORCH_WARP:
+        return PARSE("ii(dddddd)p(ddd)pp", height, width, THREE(w->matrix), THREE(w->matrix + 3), &w->resample,
+                     THREE(w->fill), &w->has_fill, &w->fused_grid);
+    case TABLE: return parse_table(item, op);
+    case PERMUTE: return PARSE("(iii)", THREE(op->as.order));
+    case BLUR: return PARSE("dd", sigma, sigma + 1);
+    case TORCH_BLUR: return PARSE("(ii)(dd)", op->as.blur.size, op->as.blur.size + 1, sigma, sigma + 1);
+    case TRANSPOSE: case HUE: case GREY: case TORCH_GREY: return PARSE("i", &op->option);
+    case AUTOCONTRAST: case EQUALIZE: case TORCH_AUTOCONTRAST: return PyArg_ParseTuple(item, "i", &op->code);
+    default: return PARSE("d", &op->as.factor);
+    }
+}
+
+static int parse_op(PyObject *item, Op *op) {
+    /* An int, since any other object could give another code when it is read again. */
+    PyObject *first = PyTuple_Check(item) && PyTuple_Size(item) ? PyTuple_GetItem(item, 0) : NULL;
+    long code = first && PyLong_Check(first) ? PyLong_AsLong(first) : -1;
+    if (code >= 0 && code < CODES) return parse_fields(item, code, op);
+    if (!PyErr_Occurred()) fail("an operation must be a tuple that starts with a known code");
+    return 0;
+}
+
+/* Returns NULL with an exception set, or else the caller frees the operations. */
+static Op *parse_ops(PyObject *sequence, size_t *count) {
     PyObject *items = PySequence_Tuple(sequence);
     if (!items) return NULL;
     *count = (size_t)PyTuple_Size(items);
-    Jitter *steps = calloc(*count + 1, sizeof(Jitter));
-    if (!steps) PyErr_NoMemory();
-    for (size_t i = 0; steps && i < *count; i++)
-        if (!PyArg_Parse(PyTuple_GetItem(items, (Py_ssize_t)i), "(id)", &steps[i].kind, &steps[i].factor)) {
-            free(steps);
-            steps = NULL;
+    Op *ops = calloc(MAX(*count, 1), sizeof(Op));
+    if (!ops) PyErr_NoMemory();
+    for (size_t i = 0; ops && i < *count; i++)
+        if (!parse_op(PyTuple_GetItem(items, (Py_ssize_t)i), ops + i)) {
+            free(ops);
+            ops = NULL;
         }
     Py_DECREF(items);
-    return steps;
+    return ops;
 }
 
-PyObject *py_jitter(PyObject *module, PyObject *args) {
-    PyObject *pixels, *out, *sequence, *result = NULL;
+PyObject *py_run(PyObject *module, PyObject *args) {
+    PyObject *arrays[2], *sequence, *result = NULL;
+    Py_buffer buffers[2];
+    Image images[2];
     size_t count;
-    Call call;
-    if (!PyArg_ParseTuple(args, "OOO", &pixels, &out, &sequence)) return NULL;
-    Jitter *steps = parse_jitters(sequence, &count);
-    if (steps && begin(&call, pixels, out, SAME_SHAPE)) {
-        Error error;
-        WITHOUT_GIL(error = jitter(call.in, steps, count, call.out.data));
-        result = finish(&call, error);
+    if (!PyArg_ParseTuple(args, "OOO", arrays, &sequence, arrays + 1)) return NULL;
+    Op *ops = parse_ops(sequence, &count);
+    if (ops && acquire(arrays, 2, buffers)) {
+        Error error = describe(buffers, 1, images);
+        if (!error) WITHOUT_GIL(error = run_program(images[0], ops, count, images[1]));
+        RELEASE(buffers, buffers + 1);
+        result = to_none(error);
     }
-    free(steps);
+    free(ops);
     return result;
 }
 
-PyObject *py_grayscale(PyObject *module, PyObject *args) {
-    STEP(RGB_ONLY | ANY_CHANNELS, grayscale(call.in, call.out), "OO", &pixels, &out);
+static Error describe_batch(const Py_buffer *pixels, const Py_buffer *table, const Py_buffer *out, Batch *batch) {
+    const Py_ssize_t *shape = pixels->shape;
+    if (!holds_levels(pixels, 4) || (shape[3] != 1 && shape[3] != 3))
+        return "a batch must be uint8, with 4 axes and 1 or 3 channels";
+    Py_ssize_t item = table->itemsize;
+    if (table->ndim != 2 || table->shape[0] != shape[3] || table->shape[1] != 256 ||
+        (item != 2 && item != 4 && item != 8))
+        return "a table must have 256 items of 2, 4 or 8 bytes for each channel";
+    int matches = out->ndim == 4 && out->itemsize == item;
+    for (int axis = 0; matches && axis < 4; axis++)
+        matches = out->shape[axis] == shape[batch->planar && axis ? (axis + 1) % 3 + 1 : axis];
+    if (!matches) return "the result's shape or items do not match the batch and the table";
+    if (overlap(out, pixels) || overlap(out, table)) return "the result overlaps the batch or the table";
+    batch->count = pixels->len ? (size_t)shape[0] : 0;
+    batch->pixels = (size_t)shape[1] * (size_t)shape[2];
+    batch->item = (size_t)item;
+    batch->channels = (int)shape[3];
+    return NULL;
 }
 
-PyObject *py_permute(PyObject *module, PyObject *args) {
-    int order[3];
-    STEP(RGB_ONLY, error = permute(call.in, order, call.out.data), "OO(iii)", &pixels, &out, order, order + 1,
-         order + 2);
-}
-
-PyObject *py_interleave(PyObject *module, PyObject *args) {
-    STEP(RGB_ONLY | PLANAR, interleave(call.in.data, pixel_count(call.in), call.out.data), "OO", &pixels, &out);
-}
-
-PyObject *py_autocontrast(PyObject *module, PyObject *args) {
-    STEP(SAME_SHAPE, autocontrast(call.in, call.out.data), "OO", &pixels, &out);
-}
-
-PyObject *py_equalize(PyObject *module, PyObject *args) {
-    STEP(SAME_SHAPE, equalize(call.in, call.out.data), "OO", &pixels, &out);
-}
-
-PyObject *py_sharpness(PyObject *module, PyObject *args) {
-    double factor;
-    STEP(SAME_SHAPE, error = sharpness(call.in, factor, call.out.data), "OOd", &pixels, &out, &factor);
-}
-
-PyObject *py_gaussian_blur(PyObject *module, PyObject *args) {
-    int size[2];
-    double sigma[2];
-    STEP(SAME_SHAPE, error = gaussian_blur(call.in, size, sigma, call.out.data), "OO(ii)(dd)", &pixels, &out, size,
-         size + 1, sigma, sigma + 1);
-}
-
-PyObject *py_warp(PyObject *module, PyObject *args) {
-    Warp how;
-    double *m = how.matrix, *fill = how.fill;
-    STEP(ANY_SIZE, error = warp(call.in, &how, call.out), "OO(dddddd)p(ddd)pp", &pixels, &out, m, m + 1, m + 2, m + 3,
-         m + 4, m + 5, &how.bilinear, fill, fill + 1, fill + 2, &how.has_fill, &how.fused_grid);
-}
-
-PyObject *py_pillow_warp(PyObject *module, PyObject *args) {
-    double m[6];
-    int bicubic;
-    uint8_t fill[3];
-    STEP(ANY_SIZE, error = pillow_warp(call.in, m, bicubic, fill, call.out), "OO(dddddd)p(bbb)", &pixels, &out, m,
-         m + 1, m + 2, m + 3, m + 4, m + 5, &bicubic, fill, fill + 1, fill + 2);
-}
-
-PyObject *py_pillow_blur(PyObject *module, PyObject *args) {
-    double sigma[2];
-    STEP(SAME_SHAPE, error = pillow_blur(call.in, sigma, call.out.data), "OO(dd)", &pixels, &out, sigma, sigma + 1);
+PyObject *py_lookup(PyObject *module, PyObject *args) {
+    PyObject *arrays[3];
+    Py_buffer buffers[3];
+    Batch batch;
+    if (!PyArg_ParseTuple(args, "OOOp", THREE(arrays), &batch.planar) || !acquire(arrays, 3, buffers)) return NULL;
+    Error error = describe_batch(THREE(buffers), &batch);
+    if (!error) WITHOUT_GIL(look_up(buffers[0].buf, batch, buffers[1].buf, buffers[2].buf));
+    RELEASE(THREE(buffers));
+    return to_none(error);
 }
 
 PyObject *py_repack(PyObject *module, PyObject *args) {
-    STEP(ANY_CHANNELS | PADDED, error = repack(call.in, call.out), "OO", &pixels, &out);
+    PyObject *arrays[2];
+    Py_buffer buffers[2];
+    Image images[2];
+    if (!PyArg_ParseTuple(args, "OO", arrays, arrays + 1) || !acquire(arrays, 2, buffers)) return NULL;
+    Error error = describe(buffers, 4, images);
+    if (!error) WITHOUT_GIL(error = repack(images[0], images[1]));
+    RELEASE(buffers, buffers + 1);
+    return to_none(error);
 }

@@ -1,11 +1,12 @@
-/* Pillow's bilinear and bicubic affine transforms. Pillow drops a result's fraction, and round shears put many
+/* Pillow's affine transforms. Pillow drops an interpolated result's fraction, and round shears put many
  * results on a whole number, so only doubles in Pillow's order of operations give its bytes. */
 #include <stdlib.h>
 #include <string.h>
 
+#include "../pixels/gather.h"
 #include "steps.h"
 
-enum { BORDER = 2, RUN = 128 }; /* The border repeats the edge, as far as a bicubic reads. */
+enum { MARGIN = 2, RUN = 128 }; /* The margin repeats the edge, as far as a bicubic reads. */
 
 typedef struct { const uint32_t *words; int stride, height, width; const double *matrix; uint32_t fill; } Source;
 typedef struct { double channel[3][RUN]; } Values;
@@ -108,20 +109,85 @@ INLINE void transform_rows(const Source *s, int bicubic, Image out) {
 }
 AVX2_COPY(transform_rows, (const Source *s, int bicubic, Image out), (s, bicubic, out))
 
-Error pillow_warp(Image image, const double matrix[6], int bicubic, const uint8_t fill[3], Image out) {
+/* For the nearest pixel, Pillow steps along each axis in 16.16 fixed point. The word before the first is the fill. */
+INLINE void nearest_rows(const Source *s, Image out) {
+    const double *m = s->matrix;
+    double exact[6] = {m[0], m[1], m[2] + m[0] * 0.5 + m[1] * 0.5, m[3], m[4], m[5] + m[3] * 0.5 + m[4] * 0.5};
+    uint32_t f[6], words[BLOCK], width = (uint32_t)s->width, height = (uint32_t)s->height;
+    for (int i = 0; i < 6; i++) f[i] = (uint32_t)(int64_t)floor(exact[i] * 65536.0 + 0.5);
+    int offsets[BLOCK], stride = s->stride;
+    for (int row = 0; row < out.height; row++)
+        for (int column = 0; column < out.width; column += BLOCK) {
+            int count = MIN(out.width - column, BLOCK);
+            uint32_t x = f[0] * column + f[1] * row + f[2], y = f[3] * column + f[4] * row + f[5];
+            for (int i = 0; i < count; i++, x += f[0], y += f[3]) { /* vectorised */
+                uint32_t left = (uint32_t)((int32_t)x >> 16), top = (uint32_t)((int32_t)y >> 16);
+                offsets[i] = (int32_t)(top * stride + left) | -((left >= width) | (top >= height));
+            }
+            for (int i = 0; i < count; i++) words[i] = s->words[offsets[i]];
+            from_words(words, count, out.channels, out.data + row * row_size(out) + (size_t)column * out.channels);
+        }
+}
+AVX2_COPY(nearest_rows, (const Source *s, Image out), (s, out))
+
+/* Past 32768 at a corner Pillow takes doubles, and just short of that its steps may overflow. */
+static int fits_fixed_point(const double *m, Image out) {
+    for (int i = 0; i < 8; i++) {
+        const double *row = m + i / 4 * 3;
+        double place = i % 2 * out.width * row[0] + i / 2 % 2 * out.height * row[1] + row[2];
+        if (fabs(place) > 32000 || fabs(row[i % 2]) > 32000) return 0;
+    }
+    return 1;
+}
+
+/* With no turn or shear, Pillow finds the nearest pixels by adding up doubles. */
+static Lookup scaled_axis(double scale, double offset, int count, int length, int32_t *from) {
+    double place = offset + scale * 0.5;
+    for (int i = 0; i < count; i++, place += scale) from[i] = place >= 0 && place < length ? (int)place : BORDER;
+    return (Lookup){from, count, length};
+}
+
+static Error scale_nearest(Image image, const double *m, const uint8_t fill[3], Image out) {
+    int32_t *from = malloc(((size_t)out.height + out.width) * sizeof(int32_t));
+    if (!from) return NO_MEMORY;
+    gather(image.data, scaled_axis(m[4], m[5], out.height, image.height, from),
+           scaled_axis(m[0], m[2], out.width, image.width, from + out.height), (Span){fill, (size_t)out.channels},
+           out.data);
+    free(from);
+    return NULL;
+}
+
+Error pillow_warp(Image image, const Warp *how, Image out) {
+    const double *matrix = how->matrix;
+    uint8_t fill[3];
     for (int i = 0; i < 6; i++)
         if (!(fabs(matrix[i]) <= 1e9)) return "the matrix must hold numbers from -1e9 to 1e9";
-    int stride = image.width + 2 * BORDER;
-    uint32_t *words = malloc((size_t)stride * (image.height + 2 * BORDER) * sizeof(uint32_t));
-    if (!words) return NO_MEMORY;
-    for (int y = -BORDER; y < image.height + BORDER; y++) {
-        uint32_t *line = words + (size_t)(y + BORDER) * stride + BORDER;
-        to_words(image.data + MIN(MAX(y, 0), image.height - 1) * row_size(image), image.width, image.channels, 0, line);
-        for (int x = 0; x < BORDER; x++) line[-1 - x] = line[0], line[image.width + x] = line[image.width - 1];
+    for (int c = 0; c < 3; c++) {
+        if (!(how->fill[c] >= 0 && how->fill[c] <= 255)) return "a fill must be from 0 to 255";
+        fill[c] = (uint8_t)how->fill[c];
     }
-    Source s = {words + BORDER * stride + BORDER, stride, image.height, image.width, matrix, 0};
+    if (how->resample == NEAREST) {
+        if (matrix[1] == 0 && matrix[3] == 0) return scale_nearest(image, matrix, fill, out);
+        if (!fits_fixed_point(matrix, out)) return "the matrix reaches too far for the nearest pixel";
+    } else if (how->resample != BILINEAR && how->resample != BICUBIC) {
+        return "there is no such resampling";
+    }
+    int stride = image.width + 2 * MARGIN;
+    uint32_t *words = malloc((size_t)stride * (image.height + 2 * MARGIN) * sizeof(uint32_t));
+    if (!words) return NO_MEMORY;
+    for (int y = -MARGIN; y < image.height + MARGIN; y++) {
+        uint32_t *line = words + (size_t)(y + MARGIN) * stride + MARGIN;
+        to_words(image.data + MIN(MAX(y, 0), image.height - 1) * row_size(image), image.width, image.channels, 0, line);
+        for (int x = 0; x < MARGIN; x++) line[-1 - x] = line[0], line[image.width + x] = line[image.width - 1];
+    }
+    Source s = {words + MARGIN * stride + MARGIN, stride, image.height, image.width, matrix, 0};
     to_words(fill, 1, 3, 0, &s.fill);
-    DISPATCHED(transform_rows, &s, bicubic, out);
+    if (how->resample == NEAREST) {
+        words[MARGIN * stride + MARGIN - 1] = s.fill;
+        DISPATCHED(nearest_rows, &s, out);
+    } else {
+        DISPATCHED(transform_rows, &s, how->resample == BICUBIC, out);
+    }
     free(words);
     return NULL;
 }

@@ -127,30 +127,8 @@ void from_words(const uint32_t *words, int count, int channels, uint8_t *out) {
     else for (int i = 0; i < count; i++) out[i] = (uint8_t)words[i];
 }
 
-INLINE void interleave_rgb(const uint8_t *planes, size_t count, uint8_t *__restrict out) {
-    for (size_t i = 0; i < count; i++) { /* vectorised */
-        out[3 * i] = planes[i];
-        out[3 * i + 1] = planes[count + i];
-        out[3 * i + 2] = planes[2 * count + i];
-    }
-}
-AVX2_COPY(interleave_rgb, (const uint8_t *planes, size_t count, uint8_t *out), (planes, count, out))
-
-void interleave(const uint8_t *planes, size_t count, uint8_t *out) { DISPATCHED(interleave_rgb, planes, count, out); }
-
-Error permute(Image image, const int order[3], uint8_t *out) {
-    for (int c = 0; c < 3; c++)
-        if (order[c] < 0 || order[c] > 2) return "a channel's number must be 0, 1 or 2";
-    Planes p;
-    for (size_t at = 0, total = pixel_count(image); at < total; at += BLOCK) {
-        int count = (int)MIN(total - at, BLOCK);
-        split(image.data + 3 * at, count, 3, &p);
-        join(p.channel[order[0]], p.channel[order[1]], p.channel[order[2]], count, 3, out + 3 * at);
-    }
-    return NULL;
-}
-
 Error repack(Image image, Image out) {
+    if (image.height != out.height || image.width != out.width) return "the result's shape is not the image's";
     if (image.channels + out.channels != 7) return "one array must have 3 channels, and the other 4";
     const uint32_t one = 1;
     void *words = image.channels == 4 ? image.data : out.data;

@@ -1,5 +1,6 @@
 /* The steps of a transform, on interleaved pixels of 1 or 3 channels, with torchvision's or Pillow's rounding.
- * The caller has checked the shapes, and that `out` lies apart from the image. Each step checks its other arguments.
+ * The caller has checked the shapes, and that `out` lies apart from the image. A step that returns an Error
+ * checks its other arguments itself.
  *
  * A step is a few plain loops over short arrays, which compilers vectorise. tools/arm holds them to that
  * where a loop is marked "vectorised". */
@@ -8,10 +9,7 @@
 
 #include <math.h>
 
-#include "../pixels/pixels.h"
-
-/* Floats hold every coordinate and its half exactly, and an int holds every offset. */
-enum { LONGEST_SIDE = 1 << 20, MOST_PIXELS = 1 << 29 };
+#include "program.h"
 
 /* a * b + c, rounded once. Without the instruction fmaf is a slow call, so doubles stand in: they hold the
  * product exactly, and their own rounding changes about one sum in 2^29. */
@@ -49,32 +47,63 @@ void to_levels(const float *values, int count, uint8_t *out);
 /* A word holds a pixel, with its first channel in the lowest byte. `fourth` goes in the highest. */
 void to_words(const uint8_t *pixels, int count, int channels, uint8_t fourth, uint32_t *words);
 void from_words(const uint32_t *words, int count, int channels, uint8_t *out);
-void interleave(const uint8_t *planes, size_t count, uint8_t *out);
-Error repack(Image image, Image out); /* From 3 bytes a pixel to 4, or back. */
-Error permute(Image image, const int order[3], uint8_t *out);
 
-/* jitter.c */
-enum { HUE = SATURATION + 1 };
-typedef struct { int kind; double factor; } Jitter;
+#if HAVE_AVX2
+#define LOAD(pointer) _mm256_loadu_si256((const __m256i *)(pointer))
+#define STORE(pointer, vector) _mm256_storeu_si256((__m256i *)(pointer), vector)
+#define BOTH_HALVES(...) _mm256_setr_epi8(__VA_ARGS__, __VA_ARGS__)
 
-Error jitter(Image image, const Jitter *steps, size_t count, uint8_t *out);
-void grayscale(Image image, Image out);
+AVX2 INLINE __m256i load_halves(const uint8_t *low, const uint8_t *high) {
+    return _mm256_loadu2_m128i((const __m128i *)high, (const __m128i *)low);
+}
 
-/* tables.c */
-void autocontrast(Image image, uint8_t *out);
-void equalize(Image image, uint8_t *out);
+AVX2 INLINE void store_halves(uint8_t *low, uint8_t *high, __m256i both) {
+    _mm256_storeu2_m128i((__m128i *)high, (__m128i *)low, both);
+}
+#endif
 
-/* blur.c. Pairs are (x, y). */
-Error sharpness(Image image, double factor, uint8_t *out);
-Error gaussian_blur(Image image, const int kernel_size[2], const double sigma[2], uint8_t *out);
+/* levels.c */
+typedef struct { uint8_t channel[3][BLOCK]; } Levels;
 
-/* warp.c. `fused_grid` says whether torch's matrix product fuses its multiply-adds. */
-typedef struct { double matrix[6], fill[3]; int bilinear, has_fill, fused_grid; } Warp;
+void split_levels(const uint8_t *pixels, int count, int channels, Levels *p);
+void join_levels(const Levels *p, int count, int channels, uint8_t *out);
+void blend_levels(const uint8_t *from, const uint8_t *to, float factor, int count, uint8_t *out); /* `out` may be `to` */
 
-Error warp(Image image, const Warp *how, Image out);
+/* tables.c. `changes` is each sixteen levels XOR the sixteen before, in each half of the table. */
+typedef struct { uint8_t levels[256], changes[256]; } Table;
 
-/* pillow_warp.c and pillow_blur.c */
-Error pillow_warp(Image image, const double matrix[6], int bicubic, const uint8_t fill[3], Image out);
+/* With `folds`, the operation follows what the tables already do. */
+void add_table(Image image, const Op *op, int folds, Table tables[3]);
+void apply_table(const Table *table, const uint8_t *in, size_t count, uint8_t *out); /* `out` may be `in` */
+
+/* colour.c. Only a pass's first operation may read the whole image. `out` may be the image, if its channels stay. */
+enum { LONGEST_PASS = 8 };
+
+INLINE int reads_whole_image(int code) {
+    return code == CONTRAST || code == AUTOCONTRAST || code == EQUALIZE || code == TORCH_AUTOCONTRAST;
+}
+
+void recolour(Image image, const Op *ops, size_t count, Image out);
+int mean_grey(Image image);
+
+/* torch_jitter.c. The jitter's `out` may be the image. */
+Error torch_jitter(Image image, const Op *ops, size_t count, uint8_t *out);
+void torch_grey(Image image, Image out);
+
+/* moves.c */
+INLINE int swaps_axes(int method) { return method == ROTATE_90 || method >= ROTATE_270; }
+
+/* `down` and `across` are the bytes from a pixel of the source to those that become its neighbours. */
+void copy_pixels(const uint8_t *corner, ptrdiff_t down, ptrdiff_t across, Image out);
+void transpose(Image image, int method, Image out);
+void paste(Image image, int top, int left, const uint8_t fill[3], Image out); /* What falls outside is lost. */
+
+/* Each of these has a file of its name. Pairs are (x, y). */
+Error resize(Image image, const View *view, Image out);
+void sharpness(Image image, double factor, int like_torch, uint8_t *out);
 Error pillow_blur(Image image, const double sigma[2], uint8_t *out);
+Error torch_blur(Image image, const int kernel_size[2], const double sigma[2], uint8_t *out);
+Error pillow_warp(Image image, const Warp *how, Image out);
+Error torch_warp(Image image, const Warp *how, Image out);
 
 #endif

@@ -1,65 +1,107 @@
-/* The steps that map each channel's levels by what the whole channel holds. */
+/* The operations that map each channel's levels through a table: how each makes its own, and how one is applied. */
 #include <string.h>
 
 #include "steps.h"
 
 enum { RUN = 96 }; /* Whole pixels and whole vectors, so that a place in a run is always the same channel. */
 
-INLINE void stretch(Image image, uint8_t *__restrict out) {
+INLINE void find_extremes(Image image, uint8_t *__restrict least, uint8_t *__restrict most) {
     const uint8_t *in = image.data;
-    size_t size = pixel_count(image) * image.channels;
-    uint8_t least[RUN], most[RUN];
+    size_t size = pixel_count(image) * image.channels, at = 0;
+    for (; at + RUN <= size; at += RUN)
+        for (size_t i = 0; i < RUN; i++) least[i] = MIN(least[i], in[at + i]), most[i] = MAX(most[i], in[at + i]);
+    for (size_t i = 0; at + i < size; i++) least[i] = MIN(least[i], in[at + i]), most[i] = MAX(most[i], in[at + i]);
+}
+AVX2_COPY(find_extremes, (Image image, uint8_t *least, uint8_t *most), (image, least, most))
+
+static void stretching_tables(Image image, int like_torch, uint8_t tables[3][256]) {
+    uint8_t least[RUN], most[RUN] = {0};
     memset(least, 255, RUN);
-    memset(most, 0, RUN);
-    for (size_t at = 0; at < size; at += RUN)
-        for (size_t i = 0, count = MIN(size - at, RUN); i < count; i++) { /* vectorised */
-            least[i] = MIN(least[i], in[at + i]);
-            most[i] = MAX(most[i], in[at + i]);
-        }
-    float start[BLOCK * 3], step[BLOCK * 3], values[BLOCK * 3];
+    DISPATCHED(find_extremes, image, least, most);
     for (int c = 0; c < image.channels; c++) {
         int low = 255, high = 0;
         for (int i = c; i < RUN; i += image.channels) low = MIN(low, least[i]), high = MAX(high, most[i]);
-        for (int i = c; i < BLOCK * 3; i += image.channels) {
-            start[i] = low == high ? 0.0f : (float)low;
-            step[i] = low == high ? 1.0f : (float)(high - low) * (float)(1.0 / 255);
+        double scale = 255.0 / MAX(high - low, 1), offset = -low * scale;
+        float step = (float)MAX(high - low, 1) * (float)(1.0 / 255);
+        for (int i = 0; i < 256; i++) {
+            int level = like_torch ? (int)((float)(i - low) / step) : (int)(i * scale + offset);
+            tables[c][i] = (uint8_t)(low == high ? i : to_level(level));
         }
     }
-    for (size_t at = 0; at < size; at += BLOCK * 3) {
-        int count = (int)MIN(size - at, BLOCK * 3);
-        for (int i = 0; i < count; i++) values[i] = clamp((in[at + i] - start[i]) / step[i], 0, 255); /* vectorised */
-        to_levels(values, count, out + at);
-    }
 }
-AVX2_COPY(stretch, (Image image, uint8_t *out), (image, out))
-
-void autocontrast(Image image, uint8_t *out) { DISPATCHED(stretch, image, out); }
 
 /* Neighbours often share a level, and would wait for one counter. So each place in a run of 12 has its own. */
 enum { PLACES = 12 };
 
-static void equalizing_table(uint32_t counts[PLACES][256], int channel, int channels, size_t total, uint8_t *table) {
-    uint32_t histogram[256] = {0};
-    for (int place = channel; place < PLACES; place += channels)
-        for (int level = 0; level < 256; level++) histogram[level] += counts[place][level];
-    int top = 255;
-    while (top && !histogram[top]) top--;
-    uint32_t step = ((uint32_t)total - histogram[top]) / 255, below = step / 2;
-    for (int level = 0; level < 256; below += histogram[level++])
-        table[level] = (uint8_t)(step ? MIN(below / step, 255) : (uint32_t)level);
-}
-
-void equalize(Image image, uint8_t *out) {
+static void equalizing_tables(Image image, uint8_t tables[3][256]) {
     const uint8_t *in = image.data;
     size_t size = pixel_count(image) * image.channels, at;
     uint32_t counts[PLACES][256] = {{0}};
     for (at = 0; at + PLACES <= size; at += PLACES)
         for (int place = 0; place < PLACES; place++) counts[place][in[at + place]]++;
     for (; at < size; at++) counts[at % PLACES][in[at]]++;
-    uint8_t tables[3][256];
-    for (int c = 0; c < 3; c++)
-        equalizing_table(counts, c % image.channels, image.channels, pixel_count(image), tables[c]);
-    for (at = 0; at + PLACES <= size; at += PLACES)
-        for (int place = 0; place < PLACES; place++) out[at + place] = tables[place % 3][in[at + place]];
-    for (; at < size; at++) out[at] = tables[at % 3][in[at]];
+    for (int c = 0; c < image.channels; c++) {
+        uint32_t *histogram = counts[c];
+        for (int place = c + image.channels; place < PLACES; place += image.channels)
+            for (int level = 0; level < 256; level++) histogram[level] += counts[place][level];
+        int top = 255;
+        while (top && !histogram[top]) top--;
+        uint32_t step = ((uint32_t)pixel_count(image) - histogram[top]) / 255, below = step / 2;
+        for (int level = 0; level < 256; below += histogram[level++])
+            tables[c][level] = (uint8_t)(step ? MIN(below / step, 255) : (uint32_t)level);
+    }
+}
+
+static void blending_tables(int from, float factor, uint8_t tables[3][256]) {
+    uint8_t flat[256];
+    for (int i = 0; i < 256; i++) flat[i] = (uint8_t)from, tables[0][i] = (uint8_t)i;
+    blend_levels(flat, tables[0], factor, 256, tables[0]);
+    for (int c = 1; c < 3; c++) memcpy(tables[c], tables[0], 256);
+}
+
+void add_table(Image image, const Op *op, int folds, Table tables[3]) {
+    uint8_t own[3][256];
+    if (op->code == TABLE) memcpy(own, op->as.table, sizeof own);
+    else if (op->code == BRIGHTNESS) blending_tables(0, (float)op->as.factor, own);
+    else if (op->code == CONTRAST) blending_tables(mean_grey(image), (float)op->as.factor, own);
+    else if (op->code == EQUALIZE) equalizing_tables(image, own);
+    else stretching_tables(image, op->code == TORCH_AUTOCONTRAST, own);
+    for (int c = 0; c < op->result.channels; c++) {
+        uint8_t *levels = tables[c].levels;
+        if (folds) for (int i = 0; i < 256; i++) levels[i] = own[c][levels[i]];
+        else memcpy(levels, own[c], 256);
+        memcpy(tables[c].changes, levels, 256);
+        for (int i = 16; i < 128; i++) {
+            tables[c].changes[i] ^= levels[i - 16];
+            tables[c].changes[i + 128] ^= levels[i + 112];
+        }
+    }
+}
+
+static void map_levels(const Table *table, const uint8_t *in, size_t count, uint8_t *out) {
+    for (size_t i = 0; i < count; i++) out[i] = table->levels[in[i]];
+}
+
+#if HAVE_AVX2
+/* A shuffle looks up 16 levels, and gives 0 for a negative index. So as 16 is taken from the index again and again,
+ * the changes up to the level's own sixteen add up to its entry. Each half of the table is done so. */
+AVX2 static void map_levels_avx2(const Table *table, const uint8_t *in, size_t count, uint8_t *out) {
+    const __m128i *changes = (const __m128i *)table->changes;
+    size_t i = 0;
+    for (; i + 32 <= count; i += 32) {
+        __m256i levels = LOAD(in + i), index = _mm256_and_si256(levels, _mm256_set1_epi8(127));
+        __m256i halves[2] = {_mm256_setzero_si256(), _mm256_setzero_si256()};
+        for (int k = 0; k < 8; k++, index = _mm256_sub_epi8(index, _mm256_set1_epi8(16)))
+            for (int half = 0; half < 2; half++) {
+                __m256i sixteen = _mm256_broadcastsi128_si256(_mm_loadu_si128(changes + 8 * half + k));
+                halves[half] = _mm256_xor_si256(halves[half], _mm256_shuffle_epi8(sixteen, index));
+            }
+        STORE(out + i, _mm256_blendv_epi8(halves[0], halves[1], levels));
+    }
+    map_levels(table, in + i, count - i, out + i);
+}
+#endif
+
+void apply_table(const Table *table, const uint8_t *in, size_t count, uint8_t *out) {
+    DISPATCHED(map_levels, table, in, count, out);
 }

@@ -82,7 +82,7 @@ INLINE void warp_rows(const Source *s, Image out) {
             uint8_t *pixels = out.data + row * row_size(out) + (size_t)column * out.channels;
             if (s->how->fused_grid) locate(s->x, x, y, count, 1, xs), locate(s->y, x, y, count, 1, ys);
             else locate(s->x, x, y, count, 0, xs), locate(s->y, x, y, count, 0, ys);
-            if (s->how->bilinear) sample_bilinear(s, xs, ys, count, out.channels, pixels);
+            if (s->how->resample) sample_bilinear(s, xs, ys, count, out.channels, pixels);
             else sample_nearest(s, xs, ys, count, out.channels, pixels);
         }
 }
@@ -96,17 +96,7 @@ static int moves_whole_pixels(Image image, const Warp *how, Image out) {
            fill[0] == floor(fill[0]) && fill[1] == floor(fill[1]) && fill[2] == floor(fill[2]);
 }
 
-static void shift(Image image, int right, int down, uint32_t fill, uint8_t *out) {
-    size_t size = row_size(image), c = (size_t)image.channels;
-    for (size_t i = 0; i < size; i++) out[i] = (uint8_t)(fill >> (c == 3 ? 8 * (i % 3) : 0));
-    for (int y = 1; y < image.height; y++) memcpy(out + y * size, out, size);
-    if (abs(right) >= image.width) return;
-    for (int y = MAX(down, 0); y < image.height + MIN(down, 0); y++)
-        memcpy(out + y * size + MAX(right, 0) * c, image.data + (y - down) * size + MAX(-right, 0) * c,
-               size - abs(right) * c);
-}
-
-Error warp(Image image, const Warp *how, Image out) {
+Error torch_warp(Image image, const Warp *how, Image out) {
     for (int i = 0; i < 6; i++)
         if (!(fabs(how->matrix[i]) <= 1e9)) return "the matrix must hold numbers from -1e9 to 1e9";
     int stride = image.width + 2 * BORDER;
@@ -118,10 +108,12 @@ Error warp(Image image, const Warp *how, Image out) {
         if (how->has_fill) fill |= (uint32_t)rounded(s.fill[c]) << 8 * c;
     }
     if (moves_whole_pixels(image, how, out)) {
-        shift(image, -(int)how->matrix[2], -(int)how->matrix[5], fill, out.data);
+        uint8_t levels[3];
+        from_words(&fill, 1, 3, levels);
+        paste(image, -(int)how->matrix[5], -(int)how->matrix[2], levels, out);
         return NULL;
     }
-    uint32_t border = how->bilinear ? 0 : fill;
+    uint32_t border = how->resample ? 0 : fill;
     /* A word's fourth byte is 1 inside the image, and is blended into the share that is not fill. */
     uint32_t *words = malloc((size_t)stride * (image.height + 2 * BORDER) * sizeof(uint32_t));
     if (!words) return NO_MEMORY;

@@ -1,39 +1,7 @@
-/* torchvision's sharpness and Gaussian blur. A row is a flat run of values, whose neighbours lie a pixel apart. */
+/* torchvision's Gaussian blur. A row is a flat run of values, whose neighbours lie a pixel apart. */
 #include <stdlib.h>
-#include <string.h>
 
 #include "steps.h"
-
-INLINE void sharpen(Image image, float weight, uint8_t *out) {
-    enum { PIECE = 3 * BLOCK };
-    ptrdiff_t size = (ptrdiff_t)row_size(image), c = image.channels;
-    uint16_t columns[PIECE + 6];
-    int16_t change[PIECE];
-    float values[PIECE];
-    for (ptrdiff_t y = 1; y < image.height - 1; y++)
-        for (ptrdiff_t x = c; x < size - c; x += PIECE) {
-            const uint8_t *in = image.data + y * size + x;
-            int count = (int)MIN(size - c - x, PIECE);
-            for (ptrdiff_t i = -c; i < count + c; i++) /* vectorised */
-                columns[i + c] = (uint16_t)(in[i - size] + in[i] + in[i + size]);
-            /* A thirteenth is never near a half, so integers round as torch's floats do. */
-            for (ptrdiff_t i = 0; i < count; i++) { /* vectorised */
-                uint16_t sum = (uint16_t)(columns[i] + columns[i + c] + columns[i + 2 * c] + 4 * in[i] + 6);
-                change[i] = (int16_t)(sum / 13 - in[i]);
-            }
-            for (int i = 0; i < count; i++) /* vectorised */
-                values[i] = clamp(FUSED((float)change[i], weight, (float)in[i]), 0, 255);
-            to_levels(values, count, out + y * size + x);
-        }
-}
-AVX2_COPY(sharpen, (Image image, float weight, uint8_t *out), (image, weight, out))
-
-Error sharpness(Image image, double factor, uint8_t *out) {
-    if (!(factor >= 0 && factor <= 1e30)) return "a factor must be from 0 to 1e30";
-    memcpy(out, image.data, pixel_count(image) * image.channels); /* The outermost pixels stay. */
-    DISPATCHED(sharpen, image, (float)(1.0 - factor), out);
-    return NULL;
-}
 
 /* weights[k] is for both pixels at a distance of k. A zero follows the last. */
 typedef struct { float *weights; int radius; } Taps;
@@ -107,7 +75,7 @@ INLINE void blur_rows(Image image, const Blur *b, uint8_t *out) {
 }
 AVX2_COPY(blur_rows, (Image image, const Blur *b, uint8_t *out), (image, b, out))
 
-Error gaussian_blur(Image image, const int kernel_size[2], const double sigma[2], uint8_t *out) {
+Error torch_blur(Image image, const int kernel_size[2], const double sigma[2], uint8_t *out) {
     for (int axis = 0; axis < 2; axis++) {
         if (kernel_size[axis] < 1 || kernel_size[axis] % 2 == 0) return "a kernel's size must be odd and positive";
         if (kernel_size[axis] / 2 >= (axis ? image.height : image.width))

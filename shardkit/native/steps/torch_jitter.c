@@ -1,5 +1,7 @@
 /* Brightness, contrast, saturation, hue and grey, in torchvision's order of float32 operations.
  * A block of pixels goes through all the steps while it is in the cache, and each step leaves whole numbers. */
+#include <string.h>
+
 #include "steps.h"
 
 /* torch sums floats in 4 vectors of 8 lanes. Past 2^24 the total is rounded, so the order shows in the mean. */
@@ -95,42 +97,51 @@ static float mean_of(const GreySum *sum, size_t count) {
 
 /* One pass over the image, which may be `out`. Only the first step may be a contrast, about `mean`.
  * With a `sum`, the result's grey is added to it. */
-INLINE void jitter_pass(Image image, const Jitter *steps, size_t length, float mean, GreySum *sum, uint8_t *out) {
+INLINE void jitter_pass(Image image, const Op *steps, size_t length, float mean, GreySum *sum, uint8_t *out) {
     Planes p;
     int channels = image.channels;
     for (size_t at = 0, total = pixel_count(image); at < total; at += BLOCK) {
         int count = (int)MIN(total - at, BLOCK);
         split(image.data + channels * at, count, channels, &p);
-        for (const Jitter *step = steps; step < steps + length; step++) {
-            float factor = (float)step->factor, rest = (float)(1.0 - step->factor);
+        for (const Op *step = steps; step < steps + length; step++) {
+            float factor = (float)step->as.factor, rest = (float)(1.0 - step->as.factor);
             for (int c = 0; c < channels; c++) {
-                if (step->kind == BRIGHTNESS) brighten(p.channel[c], count, factor);
-                if (step->kind == CONTRAST) contrast(p.channel[c], count, factor, rest, mean);
+                if (step->code == TORCH_BRIGHTNESS) brighten(p.channel[c], count, factor);
+                if (step->code == TORCH_CONTRAST) contrast(p.channel[c], count, factor, rest, mean);
             }
-            if (step->kind == SATURATION && channels == 3) saturate(&p, count, factor, rest);
-            if (step->kind == HUE && channels == 3) turn_hue(&p, count, factor);
+            if (step->code == TORCH_SATURATION && channels == 3) saturate(&p, count, factor, rest);
+            if (step->code == TORCH_HUE && channels == 3) turn_hue(&p, count, factor);
         }
         if (sum) add_grey(&p, count, channels, sum);
         if (length || !sum) join(p.channel[0], p.channel[1], p.channel[2], count, channels, out + channels * at);
     }
 }
-AVX2_COPY(jitter_pass, (Image image, const Jitter *steps, size_t length, float mean, GreySum *sum, uint8_t *out),
+AVX2_COPY(jitter_pass, (Image image, const Op *steps, size_t length, float mean, GreySum *sum, uint8_t *out),
           (image, steps, length, mean, sum, out))
 
-Error jitter(Image image, const Jitter *steps, size_t count, uint8_t *out) {
-    for (const Jitter *step = steps; step < steps + count; step++) {
-        if (step->kind < BRIGHTNESS || step->kind > HUE) return "there is no such kind of jitter";
-        if (step->kind == HUE && !(fabs(step->factor) <= 0.5)) return "a hue's factor must be from -0.5 to 0.5";
-        if (step->kind != HUE && !(step->factor >= 0 && step->factor <= 1e6)) return "a factor must be from 0 to 1e6";
+/* torch fuses a contrast's multiply-add for most values, but not always for the last few. */
+static int depends_on_fusing(Image image, double amount, float mean) {
+    float factor = (float)amount, rest = (float)(1.0 - amount);
+    for (int i = 0; i < 256; i++) {
+        float own = (float)i * factor;
+        if (level(FUSED(mean, rest, own)) != level(own + mean * rest) &&
+            memchr(image.data, i, pixel_count(image) * image.channels))
+            return 1;
     }
+    return 0;
+}
+
+Error torch_jitter(Image image, const Op *steps, size_t count, uint8_t *out) {
     /* A contrast needs the mean of the whole image before it, so it starts a pass. */
     float mean = 0;
     for (size_t first = 0, last = 0; last <= count; first = last++) {
-        while (last < count && steps[last].kind != CONTRAST) last++;
+        while (last < count && steps[last].code != TORCH_CONTRAST) last++;
         GreySum sum = {{0}, 0};
         DISPATCHED(jitter_pass, image, steps + first, last - first, mean, last < count ? &sum : NULL, out);
         mean = mean_of(&sum, pixel_count(image));
         if (last > first) image.data = out;
+        if (last < count && depends_on_fusing(image, steps[last].as.factor, mean))
+            return "this contrast depends on which of its multiply-adds torch fuses";
     }
     return NULL;
 }
@@ -147,4 +158,7 @@ INLINE void grey_pass(Image image, Image out) {
 }
 AVX2_COPY(grey_pass, (Image image, Image out), (image, out))
 
-void grayscale(Image image, Image out) { DISPATCHED(grey_pass, image, out); }
+void torch_grey(Image image, Image out) {
+    if (image.channels == 3) DISPATCHED(grey_pass, image, out);
+    else recolour(image, &(Op){GREY, out.channels}, 1, out);
+}

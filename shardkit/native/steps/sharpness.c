@@ -1,0 +1,38 @@
+/* Pillow's and torchvision's sharpness, which smooth alike and blend differently.
+ * A row is a flat run of values, whose neighbours lie a pixel apart. */
+#include <string.h>
+
+#include "steps.h"
+
+enum { PIECE = 3 * BLOCK };
+
+INLINE void blend_like_torch(const uint8_t *smooth, const uint8_t *in, float weight, int count, uint8_t *out) {
+    float values[PIECE];
+    for (int i = 0; i < count; i++) /* vectorised */
+        values[i] = clamp(FUSED((float)(smooth[i] - in[i]), weight, (float)in[i]), 0, 255);
+    to_levels(values, count, out);
+}
+
+INLINE void sharpen(Image image, double factor, int like_torch, uint8_t *out) {
+    ptrdiff_t size = (ptrdiff_t)row_size(image), c = image.channels;
+    uint16_t columns[PIECE + 6];
+    uint8_t smooth[PIECE];
+    for (ptrdiff_t y = 1; y < image.height - 1; y++)
+        for (ptrdiff_t x = c; x < size - c; x += PIECE) {
+            const uint8_t *in = image.data + y * size + x;
+            int count = (int)MIN(size - c - x, PIECE);
+            for (ptrdiff_t i = -c; i < count + c; i++) /* vectorised */
+                columns[i + c] = (uint16_t)(in[i - size] + in[i] + in[i + size]);
+            /* A thirteenth is never near a half, so integers round as their floats do. */
+            for (ptrdiff_t i = 0; i < count; i++) /* vectorised */
+                smooth[i] = (uint8_t)((uint16_t)(columns[i] + columns[i + c] + columns[i + 2 * c] + 4 * in[i] + 6) / 13);
+            if (like_torch) blend_like_torch(smooth, in, (float)(1.0 - factor), count, out + y * size + x);
+            else blend_levels(smooth, in, (float)factor, count, out + y * size + x);
+        }
+}
+AVX2_COPY(sharpen, (Image image, double factor, int like_torch, uint8_t *out), (image, factor, like_torch, out))
+
+void sharpness(Image image, double factor, int like_torch, uint8_t *out) {
+    memcpy(out, image.data, pixel_count(image) * image.channels); /* The outermost pixels stay. */
+    DISPATCHED(sharpen, image, factor, like_torch, out);
+}
