@@ -4,26 +4,23 @@ import pytest
 from shardkit import native
 
 pytestmark = pytest.mark.usefixtures("either_build")
-SHAPES = [(0, 4, 5), (2, 0, 5), (1, 1, 1), (3, 5, 7), (2, 33, 70), (5, 224, 225)]
-
-
-def assert_looks_up(table, planar):
-    rng, channels = np.random.default_rng(0), len(table)
-    for shape in SHAPES:
-        pixels = rng.integers(0, 256, (*shape, channels), np.uint8)
-        wanted = table[np.arange(channels), pixels]
-        wanted = wanted.transpose(0, 3, 1, 2) if planar else wanted
-        memory = np.zeros(wanted.size + 2, table.dtype)
-        native.lookup(pixels, table, memory[1:-1].reshape(wanted.shape), planar)
-        assert memory.tobytes() == bytes(table.itemsize) + wanted.tobytes() + bytes(table.itemsize)
+SHAPES = [(0, 4, 5), (2, 0, 5), (1, 1, 1), (3, 5, 7), (2, 33, 70), (11, 223, 225)]
 
 
 @pytest.mark.parametrize("planar", [False, True])
 @pytest.mark.parametrize("channels", [1, 3])
 @pytest.mark.parametrize("dtype", [np.float16, np.int16, np.float32, np.float64])
 def test_any_bits_are_copied(dtype, channels, planar):
-    bits = np.random.default_rng(0).bytes(channels * 256 * np.dtype(dtype).itemsize)
-    assert_looks_up(np.frombuffer(bits, dtype).reshape(channels, 256), planar)
+    rng = np.random.default_rng(0)
+    bits = rng.bytes(channels * 256 * np.dtype(dtype).itemsize)
+    table = np.frombuffer(bits, dtype).reshape(channels, 256)
+    for shape in SHAPES:
+        pixels = rng.integers(0, 256, (*shape, channels), np.uint8)
+        wanted = table[np.arange(channels), pixels].transpose((0, 3, 1, 2) if planar else range(4))
+        for margin in (1, 8):  # A large result that is aligned is written past the caches.
+            memory, untouched = np.zeros(wanted.size + 2 * margin, dtype), bytes(margin * table.itemsize)
+            native.lookup(pixels, table, memory[margin:-margin].reshape(wanted.shape), planar)
+            assert memory.tobytes() == untouched + wanted.tobytes() + untouched
 
 
 @pytest.mark.parametrize(

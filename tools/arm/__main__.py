@@ -12,9 +12,9 @@ import tempfile
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
-SOURCES = [
-    path for path in sorted(HERE.parents[1].glob("shardkit/native/steps/*.c")) if path.stem != "bindings"
-]
+NATIVE = HERE.parents[1] / "shardkit/native"
+SOURCES = [path for path in sorted(NATIVE.glob("steps/*.c")) if path.stem != "bindings"]
+SOURCES.append(NATIVE / "pixels/gather.c")
 FLAGS = ["-O3", "-fwrapv", "-ffp-contract=off", "-fno-trapping-math"]  # those of Python and of setup.py
 BUILDS = {  # the compiler, the emulator, and the bytes in a vector
     "x86, AVX2": (["gcc"], [], 32),

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import io
 import itertools
-import math
 
 import numpy as np
 import simplejpeg
@@ -28,7 +27,6 @@ def targets(images):
     return {
         "build_index": functools.partial(build_index, jpegs),
         "splice": functools.partial(splice, [jpeg for jpeg in jpegs if _index(jpeg, 0)]),
-        "resize": resize,
         "sums": sums,
     }
 
@@ -64,22 +62,6 @@ def splice(jpegs, rng):
     if rng.random() < 0.5:
         jpeg = _damaged(rng, jpeg)
     return _splice(jpeg, index, [integer(rng, edge, odds=0.03) for edge in _region(rng, *size)])
-
-
-def resize(rng):
-    shape = (rng.choice((1, 2, 7, 33, 150)), rng.choice((1, 2, 3, 5, 8, 31, 64, 300)), rng.randint(1, 4))
-    y, x = (_axis(rng, side) for side in shape[:2])
-    mirrors = (rng.random() < 0.5, rng.random() < 0.5)
-    size = y[4] * x[4] * shape[2]
-    out = np.empty(size if 0 <= size < 1 << 20 else 1, np.uint8)
-    level = rng.randrange(256)
-    stated = tuple(integer(rng, side, odds=0.01) for side in shape)
-    try:
-        native.resize(np.full(shape, level, np.uint8), stated, y, (*x, *mirrors), rng.random() < 0.5, out)
-    except (ValueError, MemoryError):
-        return False
-    assert np.abs(out.astype(int) - level).max() <= 2, "a flat image did not stay flat"
-    return True
 
 
 def sums(rng):
@@ -149,21 +131,3 @@ def _splice(jpeg, index, region):
 def _region(rng, height, width):
     top, left = rng.randrange(height), rng.randrange(width)
     return top, left, rng.randint(top + 1, height), rng.randint(left + 1, width)
-
-
-def _axis(rng, side):
-    start = rng.choice((0, rng.randrange(side), rng.uniform(0, side)))
-    extent = rng.choice((side - start, rng.uniform(0, side - start)))
-    if rng.random() < 0.05:
-        odd = rng.choice((math.nan, math.inf, -math.inf, -1.0, 0.0, 1e-300, 1e300, side + 0.5))
-        start, extent = rng.choice(((odd, extent), (start, odd)))
-    resized = integer(rng, rng.choice((1, 2, 3, 9, side, 40, 100)))
-    first = rng.randrange(min(max(resized, 1), 200)) * rng.randrange(2)
-    count = rng.randint(1, min(max(resized - first, 1), 120))
-    return (
-        float(start),
-        float(extent),
-        resized,
-        integer(rng, first, odds=0.02),
-        integer(rng, count, odds=0.02),
-    )

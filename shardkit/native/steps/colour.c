@@ -12,40 +12,52 @@ INLINE void to_grey(const Levels *p, int count, uint8_t *__restrict out) {
     }
 }
 
+/* Floats are made from four bytes of a word in turn, which keeps each in its lane. Widening bytes moves them across. */
+INLINE float byte_of(uint32_t four, int k) { return (float)(int)(four >> 8 * k & 255); }
+
 /* convert("HSV"), whose floats decide the hues that fall on a whole number. Only the middle channel needs a division:
  * the hue, in sixths of a turn, is an odd number plus or minus that channel's share of the range. */
 INLINE void to_hsv(Levels *p, int count) {
-    uint8_t *red = p->channel[0], *green = p->channel[1], *blue = p->channel[2], range[BLOCK], below[BLOCK];
-    int8_t odd[BLOCK], sign[BLOCK];
-    for (int i = 0; i < count; i++) { /* vectorised */
-        uint8_t r = red[i], g = green[i], b = blue[i], upper = MAX(r, g), lower = MIN(r, g);
+    enum { RANGE, BELOW, SIXTHS }; /* The last is that odd number plus 2, and 128 more for a minus. */
+    Levels parts;
+    for (int i = 0; i < (count + 3) / 4 * 4; i++) { /* vectorised */
+        uint8_t r = p->channel[0][i], g = p->channel[1][i], b = p->channel[2][i], upper = MAX(r, g), lower = MIN(r, g);
         uint8_t most = MAX(upper, b), least = MIN(lower, b), middle = r ^ g ^ b ^ most ^ least;
-        int8_t sixths = r == most ? -1 : 5;
-        sixths = r == least ? 3 : sixths;
-        odd[i] = b == least ? 1 : sixths;
-        /* The hue lies short of that number if the channel after the lowest is the highest. */
+        uint8_t sixths = r == most ? 1 : 7;
+        sixths = r == least ? 5 : sixths, sixths = b == least ? 3 : sixths;
+        /* It is a minus if the channel after the lowest is the highest. */
         uint8_t after = r == least ? g : b;
         after = b == least ? r : after;
-        sign[i] = after == most ? -1 : 1;
-        range[i] = most - least, below[i] = most - middle, blue[i] = most;
+        parts.channel[SIXTHS][i] = sixths | (after == most ? 128 : 0);
+        parts.channel[RANGE][i] = most - least, parts.channel[BELOW][i] = most - middle, p->channel[2][i] = most;
     }
-    for (int i = 0; i < count; i++) { /* vectorised */
-        float spread = range[i], most = blue[i], h = odd[i] + (float)(sign[i] * below[i]) / MAX(spread, 1.0f);
-        float turn = h < 0 ? FUSED(h, 1.0f / 6, 1.0f) : h / 6;
-        red[i] = (uint8_t)(int)(turn * 255);
-        green[i] = (uint8_t)(int)(spread / MAX(most, 1.0f) * 255);
+    for (int i = 0; i < (count + 3) / 4; i++) { /* vectorised */
+        uint32_t hues = 0, saturations = 0;
+        for (int k = 0; k < 4; k++) {
+            float range = byte_of(parts.fours[RANGE][i], k), most = byte_of(p->fours[2][i], k);
+            union { float value; uint32_t bits; } share = {byte_of(parts.fours[BELOW][i], k) / MAX(range, 1.0f)};
+            share.bits |= parts.fours[SIXTHS][i] << 8 * (3 - k) & 0x80000000;
+            float h = (byte_of(parts.fours[SIXTHS][i] & 0x07070707, k) - 2) + share.value;
+            float turn = FUSED(h, 1.0f / 6, h < 0 ? 1.0f : h * (float)(1.0 / 6 - (float)(1.0 / 6)));
+            hues |= (uint32_t)(int)(turn * 255) << 8 * k;
+            saturations |= (uint32_t)(int)(range * 255 / MAX(most, 1.0f)) << 8 * k;
+        }
+        p->fours[0][i] = hues, p->fours[1][i] = saturations;
     }
 }
 
+/* No result is near a half, so integers round as Pillow's floats do. */
 INLINE void from_hsv(Levels *p, int count, uint8_t shift) {
     uint8_t *red = p->channel[0], *green = p->channel[1], *blue = p->channel[2];
     uint8_t sectors[BLOCK], lows[BLOCK], middles[BLOCK];
     for (int i = 0; i < count; i++) { /* vectorised */
-        uint16_t thirds = (uint16_t)(2 * (uint8_t)(red[i] + shift)), sector = thirds / 85, part = thirds % 85;
+        uint16_t place = (uint16_t)(2 * (uint8_t)(red[i] + shift)), sector = place / 85, part = place % 85;
         uint16_t drop = (uint16_t)(green[i] * blue[i]), share = sector & 1 ? part : 85 - part;
+        /* drop * share / 85 + 127.5, within 16 bits. */
+        uint16_t less = (uint16_t)(drop / 85 * share + (uint16_t)(drop % 85 * share + 10837) / 85);
         sectors[i] = (uint8_t)sector;
         lows[i] = (uint8_t)(blue[i] - (uint16_t)(drop + 127) / 255);
-        middles[i] = (uint8_t)(blue[i] - (int)((float)(drop * share + 10837) / 21675));
+        middles[i] = (uint8_t)(blue[i] - less / 255);
     }
     for (int i = 0; i < count; i++) { /* vectorised */
         uint8_t sector = sectors[i], top = blue[i], low = lows[i], swap = (top ^ middles[i]) & -(sector & 1);
@@ -85,7 +97,7 @@ INLINE int apply(const Step *step, Levels *p, int count, int channels) {
 }
 
 INLINE void colour_pass(Image image, const Step *steps, int length, Image out) {
-    Levels p;
+    Levels p = {0};
     for (size_t at = 0, total = pixel_count(image); at < total; at += BLOCK) {
         int count = (int)MIN(total - at, BLOCK), channels = image.channels;
         split_levels(image.data + channels * at, count, channels, &p);
@@ -99,11 +111,12 @@ INLINE void sum_grey(Image image, uint64_t *total) {
     Levels p;
     uint8_t greys[BLOCK];
     for (size_t at = 0, size = pixel_count(image); at < size; at += BLOCK) {
-        int count = (int)MIN(size - at, BLOCK), sum = 0;
+        int count = (int)MIN(size - at, BLOCK);
+        uint16_t sum = 0;
         if (image.channels == 3) split_levels(image.data + 3 * at, count, 3, &p), to_grey(&p, count, greys);
         const uint8_t *levels = image.channels == 3 ? greys : image.data + at;
         for (int i = 0; i < count; i++) sum += levels[i]; /* vectorised */
-        *total += (uint32_t)sum;
+        *total += sum;
     }
 }
 AVX2_COPY(sum_grey, (Image image, uint64_t *total), (image, total))

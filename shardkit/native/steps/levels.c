@@ -36,7 +36,7 @@ AVX2 static void split_from_avx2(const uint8_t *pixels, int i, int count, Levels
         for (int c = 0; c < 3; c++)
             STORE(p->channel[c] + i, _mm256_shuffle_epi8(by_thirds(v[c], v[(c + 2) % 3], v[(c + 1) % 3]), EVERY(3, c)));
     }
-    split_from(pixels, i, count, p);
+    if (i < count) split_from(pixels, i, count, p);
 }
 
 AVX2 static void join_from_avx2(const Levels *p, int i, int count, uint8_t *out) {
@@ -47,25 +47,29 @@ AVX2 static void join_from_avx2(const Levels *p, int i, int count, uint8_t *out)
             store_halves(out + 3 * i + 16 * k, out + 3 * i + 16 * k + 48,
                          by_thirds(v[k], v[(k + 1) % 3], v[(k + 2) % 3]));
     }
-    join_from(p, i, count, out);
+    if (i < count) join_from(p, i, count, out);
 }
 
-AVX2 INLINE __m256i blend_eight(const uint8_t *from, const uint8_t *to, __m256 factor) {
-    __m256i start = _mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i *)from));
-    __m256i change = _mm256_sub_epi32(_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i *)to)), start);
-    __m256 moved = _mm256_mul_ps(_mm256_cvtepi32_ps(change), factor);
-    return _mm256_cvttps_epi32(_mm256_add_ps(_mm256_cvtepi32_ps(start), moved));
+/* As floats that are 2^23 more, in the order that two packs undo. */
+AVX2 INLINE void raise_levels(const uint8_t *levels, __m256 floats[4]) {
+    __m256i bytes = LOAD(levels), zero = _mm256_setzero_si256(), exponent = _mm256_set1_epi16(0x4B00);
+    for (int k = 0; k < 4; k += 2) {
+        __m256i half = k ? _mm256_unpackhi_epi8(bytes, zero) : _mm256_unpacklo_epi8(bytes, zero);
+        floats[k] = _mm256_castsi256_ps(_mm256_unpacklo_epi16(half, exponent));
+        floats[k + 1] = _mm256_castsi256_ps(_mm256_unpackhi_epi16(half, exponent));
+    }
 }
 
 AVX2 static void blend_avx2(const uint8_t *from, const uint8_t *to, float factor, int count, uint8_t *out) {
     int i = 0;
     for (; i + 32 <= count; i += 32) {
+        __m256 a[4], b[4];
         __m256i v[4];
-        for (int k = 0; k < 4; k++) v[k] = blend_eight(from + i + 8 * k, to + i + 8 * k, _mm256_set1_ps(factor));
-        __m256i bytes = _mm256_packus_epi16(_mm256_packs_epi32(v[0], v[1]), _mm256_packs_epi32(v[2], v[3]));
-        STORE(out + i, _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
+        raise_levels(from + i, a), raise_levels(to + i, b);
+        for (int k = 0; k < 4; k++) v[k] = _mm256_cvttps_epi32((a[k] - 8388608.0f) + (b[k] - a[k]) * factor);
+        STORE(out + i, _mm256_packus_epi16(_mm256_packs_epi32(v[0], v[1]), _mm256_packs_epi32(v[2], v[3])));
     }
-    blend(from + i, to + i, factor, count - i, out + i);
+    if (i < count) blend(from + i, to + i, factor, count - i, out + i);
 }
 #endif
 

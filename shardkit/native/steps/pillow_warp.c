@@ -4,11 +4,10 @@
 #include <string.h>
 
 #include "../pixels/gather.h"
-#include "steps.h"
+#include "warp.h"
 
-enum { MARGIN = 2, RUN = 128 }; /* The margin repeats the edge, as far as a bicubic reads. */
+enum { MARGIN = 2 }; /* as far as a bicubic reads */
 
-typedef struct { const uint32_t *words; int stride, height, width; const double *matrix; uint32_t fill; } Source;
 typedef struct { double channel[3][RUN]; } Values;
 
 /* `taps` are the n words around a point, `step` apart. The point lies `d` past the first of the middle two. */
@@ -86,28 +85,40 @@ INLINE void sample(const Source *s, int n, double *xs, double *ys, int count, in
         out[i] = level(rows->channel[0][i]) | level(rows->channel[1][i]) << 8 | level(rows->channel[2][i]) << 16;
 }
 
-INLINE int is_inside(const Source *s, double x, double y) { return x >= 0 && x < s->width && y >= 0 && y < s->height; }
+INLINE int is_inside(const Source *s, int column, int row) {
+    double x = source_place(s->matrix, column, row), y = source_place(s->matrix + 3, column, row);
+    return x >= 0 && x < s->width && y >= 0 && y < s->height;
+}
 
-INLINE void transform_rows(const Source *s, int bicubic, Image out) {
-    const double *m = s->matrix;
+INLINE void transform_run(const Source *s, int x, int y, int count, int channels, uint32_t *words) {
     double xs[RUN], ys[RUN];
-    uint32_t words[RUN];
-    for (int row = 0; row < out.height; row++)
-        for (int column = 0; column < out.width; column += RUN) {
-            int count = MIN(out.width - column, RUN), first = 0, last = count;
-            for (int i = 0; i < count; i++) { /* vectorised */
-                xs[i] = m[0] * (column + i + 0.5) + m[1] * (row + 0.5) + m[2];
-                ys[i] = m[3] * (column + i + 0.5) + m[4] * (row + 0.5) + m[5];
-            }
+    int doubtful[RUN];
+    uint32_t exact[RUN];
+    if (!(count = estimate(s, x, y, count, words, doubtful))) return;
+    for (int i = 0; i < count; i++) { /* vectorised */
+        xs[i] = source_place(s->matrix, x + doubtful[i], y);
+        ys[i] = source_place(s->matrix + 3, x + doubtful[i], y);
+    }
+    if (MAX(s->taps_across, s->taps_down) == 4) sample(s, 4, xs, ys, count, channels, exact);
+    else sample(s, 2, xs, ys, count, channels, exact);
+    for (int i = 0; i < count; i++) words[doubtful[i]] = exact[i];
+}
+
+INLINE void transform_rows(const Source *s, Image out) {
+    uint32_t words[RUN + 8];
+    for (int y = 0; y < out.height; y++)
+        for (int x = 0; x < out.width; x += RUN) {
+            int count = MIN(out.width - x, RUN), first = 0, last = count;
             /* Rounding keeps a line's points in order, so all that lie between two inside are inside. */
-            while (first < last && !is_inside(s, xs[first], ys[first])) words[first++] = s->fill;
-            while (first < last && !is_inside(s, xs[last - 1], ys[last - 1])) words[--last] = s->fill;
-            if (bicubic) sample(s, 4, xs + first, ys + first, last - first, out.channels, words + first);
-            else sample(s, 2, xs + first, ys + first, last - first, out.channels, words + first);
-            from_words(words, count, out.channels, out.data + row * row_size(out) + (size_t)column * out.channels);
+            while (first < last && !is_inside(s, x + first, y)) first++;
+            while (first < last && !is_inside(s, x + last - 1, y)) last--;
+            transform_run(s, x + first, y, last - first, out.channels, words + first);
+            for (int i = 0; i < first; i++) words[i] = s->fill;
+            for (int i = last; i < count; i++) words[i] = s->fill;
+            from_words(words, count, out.channels, out.data + y * row_size(out) + (size_t)x * out.channels);
         }
 }
-AVX2_COPY(transform_rows, (const Source *s, int bicubic, Image out), (s, bicubic, out))
+AVX2_COPY(transform_rows, (const Source *s, Image out), (s, out))
 
 /* For the nearest pixel, Pillow steps along each axis in 16.16 fixed point. The word before the first is the fill. */
 INLINE void nearest_rows(const Source *s, Image out) {
@@ -158,35 +169,43 @@ static Error scale_nearest(Image image, const double *m, const uint8_t fill[3], 
 }
 
 Error pillow_warp(Image image, const Warp *how, Image out) {
-    const double *matrix = how->matrix;
+    const double *m = how->matrix;
     uint8_t fill[3];
     for (int i = 0; i < 6; i++)
-        if (!(fabs(matrix[i]) <= 1e9)) return "the matrix must hold numbers from -1e9 to 1e9";
+        if (!(fabs(m[i]) <= 1e9)) return "the matrix must hold numbers from -1e9 to 1e9";
     for (int c = 0; c < 3; c++) {
         if (!(how->fill[c] >= 0 && how->fill[c] <= 255)) return "a fill must be from 0 to 255";
         fill[c] = (uint8_t)how->fill[c];
     }
-    if (how->resample == NEAREST) {
-        if (matrix[1] == 0 && matrix[3] == 0) return scale_nearest(image, matrix, fill, out);
-        if (!fits_fixed_point(matrix, out)) return "the matrix reaches too far for the nearest pixel";
-    } else if (how->resample != BILINEAR && how->resample != BICUBIC) {
+    if (how->resample != NEAREST && how->resample != BILINEAR && how->resample != BICUBIC)
         return "there is no such resampling";
+    int taps = how->resample == BICUBIC ? 4 : 2, stride = image.width + 2 * MARGIN;
+    Source s = {NULL, stride, image.height, image.width, taps, taps, m, 0};
+    if (m[0] == 1 && m[1] == 0 && m[2] == floor(m[2])) s.taps_across = 1;
+    if (m[3] == 0 && m[4] == 1 && m[5] == floor(m[5])) s.taps_down = 1;
+    if (s.taps_across == 1 && s.taps_down == 1) {
+        paste(image, -(int)m[5], -(int)m[2], fill, out);
+        return NULL;
     }
-    int stride = image.width + 2 * MARGIN;
-    uint32_t *words = malloc((size_t)stride * (image.height + 2 * MARGIN) * sizeof(uint32_t));
+    if (how->resample == NEAREST && m[1] == 0 && m[3] == 0) return scale_nearest(image, m, fill, out);
+    if (how->resample == NEAREST && !fits_fixed_point(m, out)) return "the matrix reaches too far for the nearest pixel";
+
+    /* A word more, since the estimate loads four whatever the taps. */
+    uint32_t *words = malloc(((size_t)stride * (image.height + 2 * MARGIN) + 1) * sizeof(uint32_t));
     if (!words) return NO_MEMORY;
     for (int y = -MARGIN; y < image.height + MARGIN; y++) {
         uint32_t *line = words + (size_t)(y + MARGIN) * stride + MARGIN;
-        to_words(image.data + MIN(MAX(y, 0), image.height - 1) * row_size(image), image.width, image.channels, 0, line);
+        const uint8_t *row = image.data + MIN(MAX(y, 0), image.height - 1) * row_size(image);
+        to_words(row, image.width, image.channels, EXPONENT, line);
         for (int x = 0; x < MARGIN; x++) line[-1 - x] = line[0], line[image.width + x] = line[image.width - 1];
     }
-    Source s = {words + MARGIN * stride + MARGIN, stride, image.height, image.width, matrix, 0};
+    s.words = words + MARGIN * stride + MARGIN;
     to_words(fill, 1, 3, 0, &s.fill);
     if (how->resample == NEAREST) {
         words[MARGIN * stride + MARGIN - 1] = s.fill;
         DISPATCHED(nearest_rows, &s, out);
     } else {
-        DISPATCHED(transform_rows, &s, how->resample == BICUBIC, out);
+        DISPATCHED(transform_rows, &s, out);
     }
     free(words);
     return NULL;

@@ -63,7 +63,7 @@ AVX2 INLINE void store_halves(uint8_t *low, uint8_t *high, __m256i both) {
 #endif
 
 /* levels.c */
-typedef struct { uint8_t channel[3][BLOCK]; } Levels;
+typedef union { uint8_t channel[3][BLOCK]; uint32_t fours[3][BLOCK / 4]; } Levels;
 
 void split_levels(const uint8_t *pixels, int count, int channels, Levels *p);
 void join_levels(const Levels *p, int count, int channels, uint8_t *out);

@@ -88,15 +88,18 @@ static void map_levels(const Table *table, const uint8_t *in, size_t count, uint
 AVX2 static void map_levels_avx2(const Table *table, const uint8_t *in, size_t count, uint8_t *out) {
     const __m128i *changes = (const __m128i *)table->changes;
     size_t i = 0;
-    for (; i + 32 <= count; i += 32) {
-        __m256i levels = LOAD(in + i), index = _mm256_and_si256(levels, _mm256_set1_epi8(127));
-        __m256i halves[2] = {_mm256_setzero_si256(), _mm256_setzero_si256()};
-        for (int k = 0; k < 8; k++, index = _mm256_sub_epi8(index, _mm256_set1_epi8(16)))
-            for (int half = 0; half < 2; half++) {
-                __m256i sixteen = _mm256_broadcastsi128_si256(_mm_loadu_si128(changes + 8 * half + k));
-                halves[half] = _mm256_xor_si256(halves[half], _mm256_shuffle_epi8(sixteen, index));
+    for (; i + 64 <= count; i += 64) {
+        __m256i index[2], sums[2][2] = {0};
+        for (int v = 0; v < 2; v++) index[v] = LOAD(in + i + 32 * v) & _mm256_set1_epi8(127);
+#pragma GCC unroll 1 /* Unrolled, GCC makes every index first and runs out of registers. */
+        for (int k = 0; k < 8; k++)
+            for (int v = 0; v < 2; v++) {
+                for (int half = 0; half < 2; half++)
+                    sums[v][half] ^= _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(changes + 8 * half + k)), index[v]);
+                index[v] = _mm256_sub_epi8(index[v], _mm256_set1_epi8(16));
             }
-        STORE(out + i, _mm256_blendv_epi8(halves[0], halves[1], levels));
+        for (int v = 0; v < 2; v++)
+            STORE(out + i + 32 * v, _mm256_blendv_epi8(sums[v][0], sums[v][1], LOAD(in + i + 32 * v)));
     }
     map_levels(table, in + i, count - i, out + i);
 }
