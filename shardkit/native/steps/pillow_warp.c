@@ -60,7 +60,8 @@ INLINE int to_fractions(double *places, int count, int step, int *offsets) {
 
 /* A shear or a shift along one axis has no fraction along the other, and needs one interpolation in five. */
 INLINE void sample(const Source *s, int n, double *xs, double *ys, int count, int channels, uint32_t *out) {
-    int offsets[RUN] = {0}, stride = s->stride, before = n / 2 - 1;
+    int offsets[RUN], stride = s->stride, before = n / 2 - 1;
+    memset(offsets, 0, count * sizeof(int));
     int across = to_fractions(xs, count, 1, offsets), down = to_fractions(ys, count, stride, offsets);
     uint32_t taps[4 * RUN];
     Values rows[4];
@@ -95,6 +96,7 @@ INLINE void transform_run(const Source *s, int x, int y, int count, int channels
     int doubtful[RUN];
     uint32_t exact[RUN];
     if (!(count = estimate(s, x, y, count, words, doubtful))) return;
+    for (; count % 8; count++) doubtful[count] = doubtful[0]; /* A whole vector costs less than a part of one. */
     for (int i = 0; i < count; i++) { /* vectorised */
         xs[i] = source_place(s->matrix, x + doubtful[i], y);
         ys[i] = source_place(s->matrix + 3, x + doubtful[i], y);

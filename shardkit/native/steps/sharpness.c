@@ -1,5 +1,5 @@
 /* Pillow's and torchvision's sharpness, which smooth alike and blend differently.
- * A row is a flat run of values, whose neighbours lie a pixel apart. */
+ * The image is one flat run of values, whose neighbours lie a pixel apart. */
 #include <string.h>
 
 #include "steps.h"
@@ -14,25 +14,29 @@ INLINE void blend_like_torch(const uint8_t *smooth, const uint8_t *in, float wei
 }
 
 INLINE void sharpen(Image image, double factor, int like_torch, uint8_t *out) {
-    ptrdiff_t size = (ptrdiff_t)row_size(image), c = image.channels;
+    ptrdiff_t size = (ptrdiff_t)row_size(image), c = image.channels, stop = (image.height - 1) * size - c;
     uint16_t columns[PIECE + 6];
     uint8_t smooth[PIECE];
-    for (ptrdiff_t y = 1; y < image.height - 1; y++)
-        for (ptrdiff_t x = c; x < size - c; x += PIECE) {
-            const uint8_t *in = image.data + y * size + x;
-            int count = (int)MIN(size - c - x, PIECE);
-            for (ptrdiff_t i = -c; i < count + c; i++) /* vectorised */
-                columns[i + c] = (uint16_t)(in[i - size] + in[i] + in[i + size]);
-            /* A thirteenth is never near a half, so integers round as their floats do. */
-            for (ptrdiff_t i = 0; i < count; i++) /* vectorised */
-                smooth[i] = (uint8_t)((uint16_t)(columns[i] + columns[i + c] + columns[i + 2 * c] + 4 * in[i] + 6) / 13);
-            if (like_torch) blend_like_torch(smooth, in, (float)(1.0 - factor), count, out + y * size + x);
-            else blend_levels(smooth, in, (float)factor, count, out + y * size + x);
-        }
+    for (ptrdiff_t at = size + c; at < stop; at += PIECE) {
+        const uint8_t *in = image.data + at;
+        int count = (int)MIN(stop - at, PIECE);
+        for (ptrdiff_t i = -c; i < count + c; i++) /* vectorised */
+            columns[i + c] = (uint16_t)(in[i - size] + in[i] + in[i + size]);
+        /* A thirteenth is never near a half, so integers round as their floats do. */
+        for (ptrdiff_t i = 0; i < count; i++) /* vectorised */
+            smooth[i] = (uint8_t)((uint16_t)(columns[i] + columns[i + c] + columns[i + 2 * c] + 4 * in[i] + 6) / 13);
+        if (like_torch) blend_like_torch(smooth, in, (float)(1.0 - factor), count, out + at);
+        else blend_levels(smooth, in, (float)factor, count, out + at);
+    }
 }
 AVX2_COPY(sharpen, (Image image, double factor, int like_torch, uint8_t *out), (image, factor, like_torch, out))
 
 void sharpness(Image image, double factor, int like_torch, uint8_t *out) {
-    memcpy(out, image.data, pixel_count(image) * image.channels); /* The outermost pixels stay. */
     DISPATCHED(sharpen, image, factor, like_torch, out);
+    /* The outermost pixels stay. */
+    size_t size = row_size(image), c = (size_t)image.channels, last = (image.height - 1) * size;
+    memcpy(out, image.data, size);
+    memcpy(out + last, image.data + last, size);
+    for (size_t at = size; at <= last; at += size)
+        for (size_t i = at - c; i < at + c; i++) out[i] = image.data[i];
 }

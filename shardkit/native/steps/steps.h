@@ -63,11 +63,14 @@ AVX2 INLINE void store_halves(uint8_t *low, uint8_t *high, __m256i both) {
 #endif
 
 /* levels.c */
-typedef union { uint8_t channel[3][BLOCK]; uint32_t fours[3][BLOCK / 4]; } Levels;
+typedef struct { uint8_t channel[3][BLOCK]; } Levels;
 
 void split_levels(const uint8_t *pixels, int count, int channels, Levels *p);
 void join_levels(const Levels *p, int count, int channels, uint8_t *out);
 void blend_levels(const uint8_t *from, const uint8_t *to, float factor, int count, uint8_t *out); /* `out` may be `to` */
+
+/* hue.c */
+void shift_hue(Levels *p, int count, uint8_t shift);
 
 /* tables.c. `changes` is each sixteen levels XOR the sixteen before, in each half of the table. */
 typedef struct { uint8_t levels[256], changes[256]; } Table;
