@@ -28,12 +28,7 @@ def main():
         name for name in ("gcc", "aarch64-linux-gnu-gcc", "qemu-aarch64") if not shutil.which(name)
     ]:
         return f"{', '.join(missing)} not found. {__doc__.splitlines()[-1]}"
-    loops = [
-        f"{path}:{number}:"
-        for path in SOURCES
-        for number, line in enumerate(path.read_text().splitlines(), 1)
-        if "/* vectorised */" in line
-    ]
+    loops, arm_loops = _marked("/* vectorised */"), _marked("/* vectorised on Arm */")
     faults, wanted = [], None
     with tempfile.TemporaryDirectory() as scratch:
         for name, (compiler, emulator, width) in BUILDS.items():
@@ -53,12 +48,25 @@ def main():
                 return built.stderr
             if width:
                 done = "\n".join(line for line in built.stderr.splitlines() if f"using {width} byte" in line)
-                faults += [f"{name}: {loop} is not vectorised" for loop in loops if loop not in done]
+                marked = loops + arm_loops if name == "Arm" else loops
+                faults += [f"{name}: {loop} is not vectorised" for loop in marked if loop not in done]
             digests = subprocess.check_output([*emulator, program], text=True).splitlines()
             wanted = wanted or digests
             faults += [f"{name}: {a}, not {b}" for a, b in zip(digests, wanted, strict=True) if a != b]
-    print("\n".join(faults) or f"{len(loops)} loops vectorise, and {len(wanted)} steps give the same bytes.")
+    print(
+        "\n".join(faults)
+        or f"{len(loops + arm_loops)} loops vectorise, and {len(wanted)} steps give the same bytes."
+    )
     return 1 if faults else 0
+
+
+def _marked(mark):
+    return [
+        f"{path}:{number}:"
+        for path in SOURCES
+        for number, line in enumerate(path.read_text().splitlines(), 1)
+        if mark in line
+    ]
 
 
 if __name__ == "__main__":

@@ -45,7 +45,8 @@ static Error describe(const Py_buffer buffers[2], int other_channels, Image imag
 static int parse_table(PyObject *item, Op *op) {
     Py_buffer table;
     if (!PARSE("y*", &table)) return 0;
-    if ((size_t)table.len <= sizeof op->as.table) memcpy(op->as.table, table.buf, (size_t)(op->option = (int)table.len));
+    op->option = (size_t)table.len <= sizeof op->as.table ? (int)table.len : 0;
+    if (op->option) memcpy(op->as.table, table.buf, (size_t)op->option);
     RELEASE(&table);
     return 1;
 }

@@ -1,63 +1,53 @@
 /* Pillow's operations on single pixels. A block of pixels goes through all of a pass while it is in the cache. */
+#include <stdlib.h>
 #include <string.h>
 
 #include "steps.h"
 
-INLINE void to_grey(const Levels *p, int count, uint8_t *__restrict out) {
-    for (int i = 0; i < count; i++) { /* vectorised */
-        /* The weights 19595, 38470 and 7471 by their bytes, as 16-bit lanes are twice as many. */
-        uint16_t r = p->channel[0][i], g = p->channel[1][i], b = p->channel[2][i];
-        uint16_t low = (uint16_t)(r * 139 + g * 70 + b * 47), high = (uint16_t)(r * 76 + g * 150 + b * 29 + 128);
-        out[i] = (uint8_t)((uint16_t)(high + (low >> 8)) >> 8);
-    }
-}
-
 /* An operation, or with none the tables of several. */
-typedef struct { const Op *op; Table tables[3]; } Step;
+typedef struct { const Op *op; Blend blend; Table tables[3]; } Step;
 
-INLINE int apply(const Step *step, Levels *p, int count, int channels) {
+static int apply(const Step *step, Levels *p, int count, int channels) {
     const Op *op = step->op;
-    uint8_t grey[BLOCK];
+    uint8_t grey[LEVELS];
     if (!op) {
         for (int c = 0; c < channels; c++) apply_table(step->tables + c, p->channel[c], count, p->channel[c]);
     } else if (op->code == HUE) {
         shift_hue(p, count, (uint8_t)op->option);
     } else if (op->code == PERMUTE) {
         Levels before = *p;
-        for (int c = 0; c < 3; c++) memcpy(p->channel[c], before.channel[op->as.order[c]], BLOCK);
+        for (int c = 0; c < 3; c++) memcpy(p->channel[c], before.channel[op->as.order[c]], LEVELS);
     } else if (op->code == GREY) {
-        if (channels == 3) to_grey(p, count, grey);
-        else memcpy(grey, p->channel[0], BLOCK);
-        for (int c = 0; c < op->option; c++) memcpy(p->channel[c], grey, BLOCK);
+        if (channels == 3) grey_levels(p, count, grey), memcpy(p->channel[0], grey, LEVELS);
+        for (int c = 1; c < op->option; c++) memcpy(p->channel[c], p->channel[0], LEVELS);
         return op->option;
     } else if (channels == 3) {
-        to_grey(p, count, grey);
-        for (int c = 0; c < 3; c++) blend_levels(grey, p->channel[c], (float)op->as.factor, count, p->channel[c]);
+        grey_levels(p, count, grey);
+        for (int c = 0; c < 3; c++) blend_levels(grey, p->channel[c], step->blend, count, p->channel[c]);
     }
     return channels;
 }
 
-INLINE void colour_pass(Image image, const Step *steps, int length, Image out) {
+static void colour_pass(Image image, const Step *steps, int length, Image out) {
     Levels p = {0};
-    for (size_t at = 0, total = pixel_count(image); at < total; at += BLOCK) {
-        int count = (int)MIN(total - at, BLOCK), channels = image.channels;
+    for (size_t at = 0, total = pixel_count(image); at < total; at += LEVELS) {
+        int count = (int)MIN(total - at, LEVELS), channels = image.channels;
         split_levels(image.data + channels * at, count, channels, &p);
         for (int i = 0; i < length; i++) channels = apply(steps + i, &p, count, channels);
         join_levels(&p, count, channels, out.data + channels * at);
     }
 }
-AVX2_COPY(colour_pass, (Image image, const Step *steps, int length, Image out), (image, steps, length, out))
 
 INLINE void sum_grey(Image image, uint64_t *total) {
     Levels p;
-    uint8_t greys[BLOCK];
-    for (size_t at = 0, size = pixel_count(image); at < size; at += BLOCK) {
-        int count = (int)MIN(size - at, BLOCK);
-        uint16_t sum = 0;
-        if (image.channels == 3) split_levels(image.data + 3 * at, count, 3, &p), to_grey(&p, count, greys);
+    uint8_t greys[LEVELS], zeros[LEVELS] = {0}; /* A sum of differences is one instruction. */
+    for (size_t at = 0, size = pixel_count(image); at < size; at += LEVELS) {
+        int count = (int)MIN(size - at, LEVELS);
+        int sum = 0;
+        if (image.channels == 3) split_levels(image.data + 3 * at, count, 3, &p), grey_levels(&p, count, greys);
         const uint8_t *levels = image.channels == 3 ? greys : image.data + at;
-        for (int i = 0; i < count; i++) sum += levels[i]; /* vectorised */
-        *total += sum;
+        for (int i = 0; i < count; i++) sum += abs(levels[i] - zeros[i]); /* vectorised */
+        *total += (uint64_t)sum;
     }
 }
 AVX2_COPY(sum_grey, (Image image, uint64_t *total), (image, total))
@@ -75,11 +65,12 @@ void recolour(Image image, const Op *ops, size_t count, Image out) {
         int is_table = op->code != SATURATION && op->code != HUE && op->code != GREY && op->code != PERMUTE;
         int folds = is_table && length && !steps[length - 1].op;
         if (!folds) steps[length++].op = is_table ? NULL : op;
+        if (op->code == SATURATION) steps[length - 1].blend = make_blend(op->as.factor);
         if (is_table) add_table(image, op, folds, steps[length - 1].tables);
     }
     const Table *t = steps->tables;
     int alike = length == 1 && !steps->op && (image.channels == 1 || (!memcmp(t[0].levels, t[1].levels, 256) &&
                                                                       !memcmp(t[0].levels, t[2].levels, 256)));
     if (alike) apply_table(t, image.data, pixel_count(image) * image.channels, out.data);
-    else DISPATCHED(colour_pass, image, steps, length, out);
+    else colour_pass(image, steps, length, out);
 }

@@ -12,9 +12,9 @@
 
 static void turn(Levels *p, int count, uint8_t shift) {
     uint8_t *red = p->channel[0], *green = p->channel[1], *blue = p->channel[2];
-    uint8_t ranges[BLOCK], belows[BLOCK], sectors[BLOCK], lows[BLOCK], middles[BLOCK];
-    int8_t odds[BLOCK], signs[BLOCK];
-    for (int i = 0; i < count; i++) {
+    uint8_t ranges[LEVELS], belows[LEVELS], sectors[LEVELS], lows[LEVELS], middles[LEVELS];
+    int8_t odds[LEVELS], signs[LEVELS];
+    for (int i = 0; i < count; i++) { /* vectorised on Arm */
         uint8_t r = red[i], g = green[i], b = blue[i], upper = MAX(r, g), lower = MIN(r, g);
         uint8_t most = MAX(upper, b), least = MIN(lower, b), after = r == least ? g : b;
         int8_t odd = r == most ? -1 : 5;
@@ -22,12 +22,12 @@ static void turn(Levels *p, int count, uint8_t shift) {
         after = b == least ? r : after, signs[i] = after == most ? -1 : 1;
         ranges[i] = most - least, belows[i] = most - (r ^ g ^ b ^ most ^ least), blue[i] = most;
     }
-    for (int i = 0; i < count; i++) {
+    for (int i = 0; i < count; i++) { /* vectorised on Arm */
         float range = ranges[i], h = odds[i] + (float)(signs[i] * belows[i]) / (range + TINY);
         red[i] = (uint8_t)(int)(FUSED(h, SIXTH, h * SIXTH_REST + (h < 0 ? 1.0f : 0.0f)) * 255);
         green[i] = (uint8_t)(int)(range * 255 / (blue[i] + TINY));
     }
-    for (int i = 0; i < count; i++) {
+    for (int i = 0; i < count; i++) { /* vectorised on Arm */
         uint16_t place = (uint16_t)(2 * (uint8_t)(red[i] + shift)), sector = place / 85, part = place % 85;
         uint16_t drop = (uint16_t)(green[i] * blue[i]), share = sector & 1 ? part : 85 - part;
         /* drop * share / 85 + 127.5, within 16 bits. */
@@ -36,7 +36,7 @@ static void turn(Levels *p, int count, uint8_t shift) {
         lows[i] = (uint8_t)(blue[i] - (uint16_t)(drop + 127) / 255);
         middles[i] = (uint8_t)(blue[i] - less / 255);
     }
-    for (int i = 0; i < count; i++) {
+    for (int i = 0; i < count; i++) { /* vectorised on Arm */
         uint8_t sector = sectors[i], top = blue[i], low = lows[i], swap = (top ^ middles[i]) & -(sector & 1);
         /* Each pair of sectors has these two and the lowest in the same order, from red, green or blue on. */
         uint8_t first = top ^ swap, second = middles[i] ^ swap, pair = sector & 6;
@@ -51,7 +51,7 @@ static void turn(Levels *p, int count, uint8_t shift) {
 #define BYTES(value) _mm256_set1_epi8((char)(value))
 #define SHORTS(value) _mm256_set1_epi16((short)(value))
 
-AVX2 INLINE __m256i choose(__m256i condition, __m256i yes, __m256i no) { return _mm256_blendv_epi8(no, yes, condition); }
+AVX2 INLINE __m256i choose(__m256i mask, __m256i yes, __m256i no) { return _mm256_blendv_epi8(no, yes, mask); }
 
 /* The k-th four bytes of each half, each at the bottom or the top of a word, in the order that two packs undo. */
 AVX2 INLINE __m256i spread(const uint8_t *bytes, int k, int at_top) {
@@ -70,7 +70,7 @@ AVX2 INLINE __m256i over_85(__m256i x) { return _mm256_srli_epi16(_mm256_mulhi_e
  * one more than a number is its 255th, and that of 1543 times a hue is its sector. */
 AVX2 static void turn_avx2(Levels *p, int count, uint8_t shift) {
     uint8_t *red = p->channel[0], *green = p->channel[1], *blue = p->channel[2];
-    uint8_t ranges[BLOCK], belows[BLOCK], odds[BLOCK], signs[BLOCK], sectors[BLOCK], lows[BLOCK], middles[BLOCK];
+    uint8_t ranges[LEVELS], belows[LEVELS], odds[LEVELS], signs[LEVELS], sectors[LEVELS], lows[LEVELS], middles[LEVELS];
     for (int i = 0; i < count; i += 32) {
         __m256i r = LOAD(red + i), g = LOAD(green + i), b = LOAD(blue + i);
         __m256i most = _mm256_max_epu8(_mm256_max_epu8(r, g), b), least = _mm256_min_epu8(_mm256_min_epu8(r, g), b);
@@ -98,10 +98,8 @@ AVX2 static void turn_avx2(Levels *p, int count, uint8_t shift) {
     for (int i = 0; i < count; i += 32) {
         __m256i sector[2], low[2], middle[2];
         for (int k = 0; k < 2; k++) {
-            __m256i zero = _mm256_setzero_si256(), hsv[3];
-            for (int c = 0; c < 3; c++)
-                hsv[c] = k ? _mm256_unpackhi_epi8(LOAD(p->channel[c] + i), zero)
-                           : _mm256_unpacklo_epi8(LOAD(p->channel[c] + i), zero);
+            __m256i hsv[3];
+            for (int c = 0; c < 3; c++) hsv[c] = widen(LOAD(p->channel[c] + i), k);
             sector[k] = _mm256_mulhi_epu16(hsv[0], SHORTS(1543));
             __m256i peak = _mm256_mullo_epi16(sector[k] | SHORTS(1), SHORTS(85));
             __m256i share = _mm256_abs_epi16(_mm256_sub_epi16(_mm256_add_epi16(hsv[0], hsv[0]), peak));

@@ -1,20 +1,25 @@
-/* Pixels as planes of bytes, which Pillow's colour operations work on: there and back, and Pillow's blend. */
+/* Pixels as planes of bytes, which Pillow's colour operations work on: there and back, and their grey. */
 #include <string.h>
 
 #include "steps.h"
 
 static void split_from(const uint8_t *__restrict pixels, int first, int count, Levels *__restrict p) {
-    for (ptrdiff_t i = first; i < count; i++)
+    for (ptrdiff_t i = first; i < count; i++) /* vectorised on Arm */
         p->channel[0][i] = pixels[3 * i], p->channel[1][i] = pixels[3 * i + 1], p->channel[2][i] = pixels[3 * i + 2];
 }
 
 static void join_from(const Levels *__restrict p, int first, int count, uint8_t *__restrict out) {
-    for (ptrdiff_t i = first; i < count; i++)
+    for (ptrdiff_t i = first; i < count; i++) /* vectorised on Arm */
         out[3 * i] = p->channel[0][i], out[3 * i + 1] = p->channel[1][i], out[3 * i + 2] = p->channel[2][i];
 }
 
-static void blend(const uint8_t *from, const uint8_t *to, float factor, int count, uint8_t *out) {
-    for (int i = 0; i < count; i++) out[i] = (uint8_t)to_level((int)(from[i] + factor * (float)(to[i] - from[i])));
+/* The weights 19595, 38470 and 7471 by their bytes, as 16-bit lanes are twice as many. */
+static void grey_from(const Levels *__restrict p, int first, int count, uint8_t *__restrict out) {
+    for (int i = first; i < count; i++) { /* vectorised on Arm */
+        uint16_t r = p->channel[0][i], g = p->channel[1][i], b = p->channel[2][i];
+        uint16_t low = (uint16_t)(r * 139 + g * 70 + b * 47), high = (uint16_t)(r * 76 + g * 150 + b * 29 + 128);
+        out[i] = (uint8_t)((uint16_t)(high + (low >> 8)) >> 8);
+    }
 }
 
 #if HAVE_AVX2
@@ -50,26 +55,22 @@ AVX2 static void join_from_avx2(const Levels *p, int i, int count, uint8_t *out)
     if (i < count) join_from(p, i, count, out);
 }
 
-/* As floats that are 2^23 more, in the order that two packs undo. */
-AVX2 INLINE void raise_levels(const uint8_t *levels, __m256 floats[4]) {
-    __m256i bytes = LOAD(levels), zero = _mm256_setzero_si256(), exponent = _mm256_set1_epi16(0x4B00);
-    for (int k = 0; k < 4; k += 2) {
-        __m256i half = k ? _mm256_unpackhi_epi8(bytes, zero) : _mm256_unpacklo_epi8(bytes, zero);
-        floats[k] = _mm256_castsi256_ps(_mm256_unpacklo_epi16(half, exponent));
-        floats[k + 1] = _mm256_castsi256_ps(_mm256_unpackhi_epi16(half, exponent));
-    }
-}
-
-AVX2 static void blend_avx2(const uint8_t *from, const uint8_t *to, float factor, int count, uint8_t *out) {
-    int i = 0;
+/* The weights add up to 2^16, so grey is green plus shares of the other channels' differences from it. */
+AVX2 static void grey_from_avx2(const Levels *p, int i, int count, uint8_t *out) {
     for (; i + 32 <= count; i += 32) {
-        __m256 a[4], b[4];
-        __m256i v[4];
-        raise_levels(from + i, a), raise_levels(to + i, b);
-        for (int k = 0; k < 4; k++) v[k] = _mm256_cvttps_epi32((a[k] - 8388608.0f) + (b[k] - a[k]) * factor);
-        STORE(out + i, _mm256_packus_epi16(_mm256_packs_epi32(v[0], v[1]), _mm256_packs_epi32(v[2], v[3])));
+        __m256i halves[2], weights = _mm256_set1_epi32(19595 | 7471 << 16);
+        for (int k = 0; k < 2; k++) {
+            __m256i g = widen(LOAD(p->channel[1] + i), k);
+            __m256i r = _mm256_sub_epi16(widen(LOAD(p->channel[0] + i), k), g);
+            __m256i b = _mm256_sub_epi16(widen(LOAD(p->channel[2] + i), k), g);
+            __m256i low = _mm256_srai_epi32(_mm256_madd_epi16(_mm256_unpacklo_epi16(r, b), weights), 15);
+            __m256i high = _mm256_srai_epi32(_mm256_madd_epi16(_mm256_unpackhi_epi16(r, b), weights), 15);
+            __m256i twice = _mm256_add_epi16(_mm256_packs_epi32(low, high), _mm256_add_epi16(g, g));
+            halves[k] = _mm256_avg_epu16(twice, _mm256_setzero_si256());
+        }
+        STORE(out + i, _mm256_packus_epi16(halves[0], halves[1]));
     }
-    if (i < count) blend(from + i, to + i, factor, count - i, out + i);
+    if (i < count) grey_from(p, i, count, out);
 }
 #endif
 
@@ -83,7 +84,4 @@ void join_levels(const Levels *p, int count, int channels, uint8_t *out) {
     else memcpy(out, p->channel[0], (size_t)count);
 }
 
-/* Past 256, a factor takes every change to 0 or 255. */
-void blend_levels(const uint8_t *from, const uint8_t *to, float factor, int count, uint8_t *out) {
-    DISPATCHED(blend, from, to, clamp(factor, -256, 256), count, out);
-}
+void grey_levels(const Levels *p, int count, uint8_t *out) { DISPATCHED(grey_from, p, 0, count, out); }

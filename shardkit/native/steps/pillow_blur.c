@@ -38,9 +38,10 @@ static void box_line(const uint8_t *const *lines, Box box, size_t size, uint8_t 
         for (size_t i = 0; i < count; i++) sums[i] = middle[x + i];
         for (int k = 1; k <= box.radius; k++) {
             const uint8_t *before = lines[-k] + x, *after = lines[k] + x;
-            for (size_t i = 0; i < count; i++) sums[i] += before[i] + after[i];
+            for (size_t i = 0; i < count; i++) sums[i] += before[i] + after[i]; /* vectorised on Arm */
         }
-        for (size_t i = 0; i < count; i++) out[x + i] = weigh(sums[i], first[x + i] + last[x + i], box);
+        for (size_t i = 0; i < count; i++) /* vectorised on Arm */
+            out[x + i] = weigh(sums[i], first[x + i] + last[x + i], box);
     }
 }
 

@@ -190,7 +190,7 @@ Error pillow_warp(Image image, const Warp *how, Image out) {
         return NULL;
     }
     if (how->resample == NEAREST && m[1] == 0 && m[3] == 0) return scale_nearest(image, m, fill, out);
-    if (how->resample == NEAREST && !fits_fixed_point(m, out)) return "the matrix reaches too far for the nearest pixel";
+    if (how->resample == NEAREST && !fits_fixed_point(m, out)) return "the matrix reaches too far for fixed point";
 
     /* A word more, since the estimate loads four whatever the taps. */
     uint32_t *words = malloc(((size_t)stride * (image.height + 2 * MARGIN) + 1) * sizeof(uint32_t));

@@ -21,7 +21,8 @@ enum { FLIP_LEFT_RIGHT, FLIP_TOP_BOTTOM, ROTATE_90, ROTATE_180, ROTATE_270, MAIN
 typedef struct { double start, extent; int resized, first, count, mirror_before, mirror_after; } Axis;
 typedef struct { Axis rows, columns; int bicubic, rounding; } View;
 
-/* For torch, any `resample` but 0 is bilinear, and `fused_grid` says whether torch's matrix product fuses its multiply-adds. */
+/* For torch, any `resample` but 0 is bilinear, and `fused_grid` says whether torch's matrix product
+ * fuses its multiply-adds. */
 typedef struct { double matrix[6], fill[3]; int resample, has_fill, fused_grid; } Warp;
 
 typedef struct {

@@ -26,9 +26,9 @@ static void resize_across(const Resize *r, Lines in, int first, int stop, Lines 
         from[y] = line_at(in, MIN(first + y, stop - 1));
         to[y] = line_at(out, MIN(first + y, stop - 1));
     }
-    to_columns(from, 0, (int)r->in_size, r->in_columns.data);
+    to_columns(from, (int)r->in_size, r->in_columns.data);
     blend_lines(&r->across, 0, r->across.count, r->in_columns, (size_t)BAND * r->channels, r->out_columns);
-    from_columns(to, 0, (int)r->out_size, r->out_columns.data);
+    from_columns(to, (int)r->out_size, r->out_columns.data);
 }
 
 static void across_then_down(const Resize *r) {

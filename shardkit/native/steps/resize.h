@@ -29,8 +29,8 @@ INLINE uint8_t *line_at(Lines lines, int line) { return lines.data + (line - lin
 /* Makes `size` bytes of each output line from `first` to `stop`. */
 void blend_lines(const Filter *filter, int first, int stop, Lines in, size_t size, Lines out);
 
-/* Byte x of row y is byte y of column x. Both take the bytes from `first` to `stop`, and may take earlier ones again. */
-void to_columns(uint8_t *const rows[BAND], int first, int stop, uint8_t *columns);
-void from_columns(uint8_t *const rows[BAND], int first, int stop, uint8_t *columns);
+/* Byte x of row y is byte y of column x. Both take `size` bytes of each row. */
+void to_columns(uint8_t *const rows[BAND], int size, uint8_t *columns);
+void from_columns(uint8_t *const rows[BAND], int size, uint8_t *columns);
 
 #endif

@@ -15,18 +15,18 @@ static void blend(const Filter *filter, int first, int stop, Lines in, size_t si
             for (int tap = 0; tap < filter->taps[output]; tap++) {
                 const uint8_t *line = line_at(in, filter->firsts[output] + tap * filter->direction) + x;
                 int32_t weight = weight_of(filter, output, tap);
-                for (int i = 0; i < count; i++) sums[i] += line[i] * weight;
+                for (int i = 0; i < count; i++) sums[i] += line[i] * weight; /* vectorised on Arm */
             }
             uint8_t *to = line_at(out, output) + x;
-            for (int i = 0; i < count; i++) to[i] = (uint8_t)to_level(sums[i] >> PRECISION);
+            for (int i = 0; i < count; i++) to[i] = (uint8_t)to_level(sums[i] >> PRECISION); /* vectorised on Arm */
         }
 }
 
-static void transpose_band(uint8_t *const *rows, int first, int stop, uint8_t *columns, int back) {
+static void transpose_band(uint8_t *const *rows, int size, uint8_t *columns, int back) {
     for (int y = 0; y < BAND; y++) {
         uint8_t *row = rows[y], *column = columns + y;
-        if (back) for (ptrdiff_t x = first; x < stop; x++) row[x] = column[x * BAND];
-        else for (ptrdiff_t x = first; x < stop; x++) column[x * BAND] = row[x];
+        if (back) for (ptrdiff_t x = 0; x < size; x++) row[x] = column[x * BAND];
+        else for (ptrdiff_t x = 0; x < size; x++) column[x * BAND] = row[x];
     }
 }
 
@@ -113,23 +113,24 @@ AVX2 INLINE void transpose_tile(uint8_t *const *rows, size_t x, uint8_t *columns
     }
 #pragma GCC unroll 16
     for (int i = 0; i < 16; i++) {
-        __m256i line = i % 2 ? _mm256_unpackhi_epi64(v[i / 2], v[i / 2 + 8]) : _mm256_unpacklo_epi64(v[i / 2], v[i / 2 + 8]);
+        __m256i upper = v[i / 2], lower = v[i / 2 + 8];
+        __m256i line = i % 2 ? _mm256_unpackhi_epi64(upper, lower) : _mm256_unpacklo_epi64(upper, lower);
         if (back) store_halves(rows[i] + x, rows[i + 16] + x, line);
         else STORE(columns + i * BAND, line);
     }
 }
 
-AVX2 INLINE void transpose_tiles(uint8_t *const *rows, int first, int stop, uint8_t *columns, int back) {
-    for (int next = first; next < stop; next += 16) {
-        size_t x = (size_t)MIN(next, stop - 16);
+AVX2 INLINE void transpose_tiles(uint8_t *const *rows, int size, uint8_t *columns, int back) {
+    for (int next = 0; next < size; next += 16) {
+        size_t x = (size_t)MIN(next, size - 16);
         transpose_tile(rows, x, columns + x * BAND, back);
     }
 }
 
-AVX2 static void transpose_band_avx2(uint8_t *const *rows, int first, int stop, uint8_t *columns, int back) {
-    if (stop < 16) transpose_band(rows, first, stop, columns, back);
-    else if (back) transpose_tiles(rows, first, stop, columns, 1);
-    else transpose_tiles(rows, first, stop, columns, 0);
+AVX2 static void transpose_band_avx2(uint8_t *const *rows, int size, uint8_t *columns, int back) {
+    if (size < 16) transpose_band(rows, size, columns, back);
+    else if (back) transpose_tiles(rows, size, columns, 1);
+    else transpose_tiles(rows, size, columns, 0);
 }
 #endif
 
@@ -137,10 +138,10 @@ void blend_lines(const Filter *filter, int first, int stop, Lines in, size_t siz
     DISPATCHED(blend, filter, first, stop, in, size, out);
 }
 
-void to_columns(uint8_t *const rows[BAND], int first, int stop, uint8_t *columns) {
-    DISPATCHED(transpose_band, rows, first, stop, columns, 0);
+void to_columns(uint8_t *const rows[BAND], int size, uint8_t *columns) {
+    DISPATCHED(transpose_band, rows, size, columns, 0);
 }
 
-void from_columns(uint8_t *const rows[BAND], int first, int stop, uint8_t *columns) {
-    DISPATCHED(transpose_band, rows, first, stop, columns, 1);
+void from_columns(uint8_t *const rows[BAND], int size, uint8_t *columns) {
+    DISPATCHED(transpose_band, rows, size, columns, 1);
 }

@@ -35,7 +35,7 @@ INLINE void weigh(Kernel k, int first, int step, int count, int *__restrict lows
         else for (int i = 0; i < count; i++) row[i] = cubic(row[i], 0); /* vectorised */
         for (int i = 0; i < count; i++) totals[i] += row[i]; /* vectorised */
     }
-    /* Only the nearest pixels count in an enlargement, so no total is under a half unless a centre lies outside. */
+    /* Every centre lies within half a pixel of a tap, so this bound only keeps a hostile size from dividing by 0. */
     for (int tap = 0; tap < k.room; tap++) {
         double *__restrict row = weights + (size_t)tap * count;
         for (int i = 0; i < count; i++) row[i] /= MAX(totals[i], 0.25); /* vectorised */
@@ -49,6 +49,7 @@ INLINE int torch_precision(const double *weights, size_t count) {
         int weight = (int)(weights[i] * (1 << 29));
         heaviest = MAX(heaviest, weight);
     }
+    /* Rounded, the weight must stay under 2^15 with one bit more. */
     while (precision < PRECISION && heaviest < 65535.0 * (1 << 27 >> precision)) precision++;
     return precision;
 }
@@ -104,7 +105,7 @@ Error make_filter(Axis axis, int bicubic, int like_torch, Filter *filter) {
     k.size = (int)ceil(axis.start + axis.extent) - k.origin;
     k.lead = axis.mirror_before ? k.size - (axis.start - k.origin) - axis.extent : axis.start - k.origin;
     k.support = (bicubic ? 2 : 1) * MAX(k.scale, 1);
-    k.room = 2 * (int)ceil(k.support);
+    k.room = 2 * (int)ceil(k.support); /* Even, for the pairs. */
 
     size_t count = (size_t)axis.count, weighed = like_torch ? (size_t)axis.resized : count;
     double *weights = calloc(weighed, ((size_t)k.room + 3) * sizeof(double));

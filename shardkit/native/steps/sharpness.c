@@ -15,6 +15,7 @@ INLINE void blend_like_torch(const uint8_t *smooth, const uint8_t *in, float wei
 
 INLINE void sharpen(Image image, double factor, int like_torch, uint8_t *out) {
     ptrdiff_t size = (ptrdiff_t)row_size(image), c = image.channels, stop = (image.height - 1) * size - c;
+    Blend blend = make_blend(factor);
     uint16_t columns[PIECE + 6];
     uint8_t smooth[PIECE];
     for (ptrdiff_t at = size + c; at < stop; at += PIECE) {
@@ -26,7 +27,7 @@ INLINE void sharpen(Image image, double factor, int like_torch, uint8_t *out) {
         for (ptrdiff_t i = 0; i < count; i++) /* vectorised */
             smooth[i] = (uint8_t)((uint16_t)(columns[i] + columns[i + c] + columns[i + 2 * c] + 4 * in[i] + 6) / 13);
         if (like_torch) blend_like_torch(smooth, in, (float)(1.0 - factor), count, out + at);
-        else blend_levels(smooth, in, (float)factor, count, out + at);
+        else blend_levels(smooth, in, blend, count, out + at);
     }
 }
 AVX2_COPY(sharpen, (Image image, double factor, int like_torch, uint8_t *out), (image, factor, like_torch, out))

@@ -3,7 +3,7 @@
  * checks its other arguments itself.
  *
  * A step is a few plain loops over short arrays, which compilers vectorise. tools/arm holds them to that
- * where a loop is marked "vectorised". */
+ * where a loop is marked "vectorised", or "vectorised on Arm" if x86 has intrinsics in its place. */
 #ifndef SHARDKIT_STEPS_H
 #define SHARDKIT_STEPS_H
 
@@ -57,23 +57,37 @@ AVX2 INLINE __m256i load_halves(const uint8_t *low, const uint8_t *high) {
     return _mm256_loadu2_m128i((const __m128i *)high, (const __m128i *)low);
 }
 
+/* The first or last eight bytes of each half, in the order that a pack undoes. */
+AVX2 INLINE __m256i widen(__m256i bytes, int last) {
+    __m256i zero = _mm256_setzero_si256();
+    return last ? _mm256_unpackhi_epi8(bytes, zero) : _mm256_unpacklo_epi8(bytes, zero);
+}
+
 AVX2 INLINE void store_halves(uint8_t *low, uint8_t *high, __m256i both) {
     _mm256_storeu2_m128i((__m128i *)high, (__m128i *)low, both);
 }
 #endif
 
 /* levels.c */
-typedef struct { uint8_t channel[3][BLOCK]; } Levels;
+enum { LEVELS = 4 * BLOCK }; /* As bytes, that many more pixels fit the cache. */
+typedef struct { uint8_t channel[3][LEVELS]; } Levels;
 
 void split_levels(const uint8_t *pixels, int count, int channels, Levels *p);
 void join_levels(const Levels *p, int count, int channels, uint8_t *out);
-void blend_levels(const uint8_t *from, const uint8_t *to, float factor, int count, uint8_t *out); /* `out` may be `to` */
+void grey_levels(const Levels *p, int count, uint8_t *out);
+
+/* blend.c. `fixed` is the factor in 16.16 fixed point, if that gives the same levels. `out` may be `to`. */
+typedef struct { float factor; int fixed, has_fixed; } Blend;
+
+Blend make_blend(double factor);
+void blend_levels(const uint8_t *from, const uint8_t *to, Blend blend, int count, uint8_t *out);
 
 /* hue.c */
 void shift_hue(Levels *p, int count, uint8_t shift);
 
-/* tables.c. `changes` is each sixteen levels XOR the sixteen before, in each half of the table. */
-typedef struct { uint8_t levels[256], changes[256]; } Table;
+/* tables.c. `changes` is each sixteen levels XOR the sixteen before, in each half of the table. A table that is one
+ * blend from a `flat` level in fixed point is faster as that. */
+typedef struct { uint8_t levels[256], changes[256], flat[LEVELS]; Blend blend; } Table;
 
 /* With `folds`, the operation follows what the tables already do. */
 void add_table(Image image, const Op *op, int folds, Table tables[3]);

@@ -9,7 +9,8 @@ INLINE void find_extremes(Image image, uint8_t *__restrict least, uint8_t *__res
     const uint8_t *in = image.data;
     size_t size = pixel_count(image) * image.channels, at = 0;
     for (; at + RUN <= size; at += RUN)
-        for (size_t i = 0; i < RUN; i++) least[i] = MIN(least[i], in[at + i]), most[i] = MAX(most[i], in[at + i]);
+        for (size_t i = 0; i < RUN; i++) /* vectorised */
+            least[i] = MIN(least[i], in[at + i]), most[i] = MAX(most[i], in[at + i]);
     for (size_t i = 0; at + i < size; i++) least[i] = MIN(least[i], in[at + i]), most[i] = MAX(most[i], in[at + i]);
 }
 AVX2_COPY(find_extremes, (Image image, uint8_t *least, uint8_t *most), (image, least, most))
@@ -52,29 +53,31 @@ static void equalizing_tables(Image image, uint8_t tables[3][256]) {
     }
 }
 
-static void blending_tables(int from, float factor, uint8_t tables[3][256]) {
+static Blend blending_tables(int from, double factor, uint8_t tables[3][256]) {
     uint8_t flat[256];
+    Blend blend = make_blend(factor);
     for (int i = 0; i < 256; i++) flat[i] = (uint8_t)from, tables[0][i] = (uint8_t)i;
-    blend_levels(flat, tables[0], factor, 256, tables[0]);
+    blend_levels(flat, tables[0], blend, 256, tables[0]);
     for (int c = 1; c < 3; c++) memcpy(tables[c], tables[0], 256);
+    return blend;
 }
 
 void add_table(Image image, const Op *op, int folds, Table tables[3]) {
     uint8_t own[3][256];
+    Blend blend = {0}, none = {0};
+    int from = op->code == CONTRAST ? mean_grey(image) : 0;
     if (op->code == TABLE) memcpy(own, op->as.table, sizeof own);
-    else if (op->code == BRIGHTNESS) blending_tables(0, (float)op->as.factor, own);
-    else if (op->code == CONTRAST) blending_tables(mean_grey(image), (float)op->as.factor, own);
+    else if (op->code == BRIGHTNESS || op->code == CONTRAST) blend = blending_tables(from, op->as.factor, own);
     else if (op->code == EQUALIZE) equalizing_tables(image, own);
     else stretching_tables(image, op->code == TORCH_AUTOCONTRAST, own);
     for (int c = 0; c < op->result.channels; c++) {
-        uint8_t *levels = tables[c].levels;
-        if (folds) for (int i = 0; i < 256; i++) levels[i] = own[c][levels[i]];
-        else memcpy(levels, own[c], 256);
-        memcpy(tables[c].changes, levels, 256);
-        for (int i = 16; i < 128; i++) {
-            tables[c].changes[i] ^= levels[i - 16];
-            tables[c].changes[i + 128] ^= levels[i + 112];
-        }
+        Table *t = tables + c;
+        if (folds) for (int i = 0; i < 256; i++) t->levels[i] = own[c][t->levels[i]];
+        else memcpy(t->levels, own[c], 256);
+        memcpy(t->changes, t->levels, 256);
+        for (int i = 16; i < 128; i++) t->changes[i] ^= t->levels[i - 16], t->changes[i + 128] ^= t->levels[i + 112];
+        memset(t->flat, from, LEVELS);
+        t->blend = folds ? none : blend;
     }
 }
 
@@ -94,8 +97,10 @@ AVX2 static void map_levels_avx2(const Table *table, const uint8_t *in, size_t c
 #pragma GCC unroll 1 /* Unrolled, GCC makes every index first and runs out of registers. */
         for (int k = 0; k < 8; k++)
             for (int v = 0; v < 2; v++) {
-                for (int half = 0; half < 2; half++)
-                    sums[v][half] ^= _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(changes + 8 * half + k)), index[v]);
+                for (int half = 0; half < 2; half++) {
+                    __m256i sixteen = _mm256_broadcastsi128_si256(_mm_loadu_si128(changes + 8 * half + k));
+                    sums[v][half] ^= _mm256_shuffle_epi8(sixteen, index[v]);
+                }
                 index[v] = _mm256_sub_epi8(index[v], _mm256_set1_epi8(16));
             }
         for (int v = 0; v < 2; v++)
@@ -106,5 +111,8 @@ AVX2 static void map_levels_avx2(const Table *table, const uint8_t *in, size_t c
 #endif
 
 void apply_table(const Table *table, const uint8_t *in, size_t count, uint8_t *out) {
-    DISPATCHED(map_levels, table, in, count, out);
+    if (!table->blend.has_fixed) DISPATCHED(map_levels, table, in, count, out);
+    else
+        for (size_t at = 0; at < count; at += LEVELS)
+            blend_levels(table->flat, in + at, table->blend, (int)MIN(count - at, LEVELS), out + at);
 }
