@@ -31,8 +31,11 @@ static void transpose_band(uint8_t *const *rows, int size, uint8_t *columns, int
 }
 
 #if HAVE_AVX2
-/* The weights' high bytes multiply into 16 bits, and their low halves into 32, for even and odd bytes apart. */
-typedef struct { __m256i high[2], even[2], odd[2]; } Sum;
+/* The weights' high bytes multiply into 16 bits, and their low halves into 32, for even and odd bytes apart.
+ * With sums of the type __m256i, GCC would copy each between registers on every turn. */
+typedef uint16_t Shorts __attribute__((vector_size(32)));
+typedef uint32_t Words __attribute__((vector_size(32)));
+typedef struct { Shorts high[2]; Words even[2], odd[2]; } Sum;
 
 AVX2 INLINE void add_pair(Sum *sum, const uint8_t *line, const uint8_t *next, uint32_t low, uint32_t high) {
     const __m256i evens = BOTH_HALVES(0, -1, 1, -1, 4, -1, 5, -1, 8, -1, 9, -1, 12, -1, 13, -1);
@@ -40,16 +43,15 @@ AVX2 INLINE void add_pair(Sum *sum, const uint8_t *line, const uint8_t *next, ui
     __m256i a = LOAD(line), b = LOAD(next), mixed[2] = {_mm256_unpacklo_epi8(a, b), _mm256_unpackhi_epi8(a, b)};
     __m256i lows = _mm256_set1_epi32((int)low), highs = _mm256_set1_epi32((int)high);
     for (int k = 0; k < 2; k++) {
-        sum->high[k] = _mm256_add_epi16(sum->high[k], _mm256_maddubs_epi16(mixed[k], highs));
-        sum->even[k] = _mm256_add_epi32(sum->even[k], _mm256_madd_epi16(_mm256_shuffle_epi8(mixed[k], evens), lows));
-        sum->odd[k] = _mm256_add_epi32(sum->odd[k], _mm256_madd_epi16(_mm256_shuffle_epi8(mixed[k], odds), lows));
+        sum->high[k] += (Shorts)_mm256_maddubs_epi16(mixed[k], highs);
+        sum->even[k] += (Words)_mm256_madd_epi16(_mm256_shuffle_epi8(mixed[k], evens), lows);
+        sum->odd[k] += (Words)_mm256_madd_epi16(_mm256_shuffle_epi8(mixed[k], odds), lows);
     }
 }
 
 AVX2 INLINE __m256i levels_of(const Sum *sum, int k) {
-    __m256i carried = _mm256_blend_epi16(_mm256_srli_epi32(sum->even[k], 16), sum->odd[k], 0xAA);
-    __m256i total = _mm256_add_epi16(_mm256_add_epi16(sum->high[k], carried), _mm256_set1_epi16(1 << (PRECISION - 17)));
-    return _mm256_srai_epi16(total, PRECISION - 16);
+    Shorts carried = (Shorts)_mm256_blend_epi16((__m256i)(sum->even[k] >> 16), (__m256i)sum->odd[k], 0xAA);
+    return _mm256_srai_epi16((__m256i)(sum->high[k] + carried + (1 << (PRECISION - 17))), PRECISION - 16);
 }
 
 /* `last` goes from the last pair's first line to its second. For an odd tap it is 0, since no line may follow. */
