@@ -15,9 +15,20 @@ if TYPE_CHECKING:
     from shardkit.shards.dataset import Dataset
     from shardkit.stats.accumulator import Stats
     from shardkit.stats.fold import compute_stats
+    from shardkit.transforms.keeps import keeps_geometry
     from shardkit.writer.write import write
 
-__all__ = ["Augment", "Dataset", "ShardkitError", "Stats", "WebLoader", "box_mean", "compute_stats", "write"]
+__all__ = [
+    "Augment",
+    "Dataset",
+    "ShardkitError",
+    "Stats",
+    "WebLoader",
+    "box_mean",
+    "compute_stats",
+    "keeps_geometry",
+    "write",
+]
 __version__ = "0.2.0"
 
 # Imported on first use: torch takes seconds to load, and writing needs none of it.
@@ -28,6 +39,7 @@ _HOMES = {
     "WebLoader": "loader.webloader",
     "box_mean": "device.box_mean",
     "compute_stats": "stats.fold",
+    "keeps_geometry": "transforms.keeps",
     "write": "writer.write",
 }
 

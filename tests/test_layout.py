@@ -24,7 +24,7 @@ ORDER = {
     "shardkit": "cli stats loader transforms device writer sources shards fields images storage native "
     "nested finalisers executors cores draws options errors",
     "shardkit.loader": "trial webloader sampler weights epoch prefetch stages tasks reader advice config "
-    "report workers order",
+    "preview report workers order",
     "shardkit.sources": "open finish formats interpret collected options values files sample",
     "shardkit.shards": "subsets dataset columns verify catalog cache locate foreign format",
     "shardkit.storage": "remote scratch parallel lock local folder options urls cancel",

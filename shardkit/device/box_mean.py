@@ -10,8 +10,10 @@ from collections.abc import Sequence
 from numbers import Integral
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from PIL import Image
 
 from shardkit import native
 from shardkit.device import host, kernels
@@ -49,8 +51,8 @@ def box_mean(
     """`avg_pool2d`'s shapes and values for any kernel, on x's own device, and differentiable.
 
     Args:
-        x: (N, C, H, W), (C, H, W) or (H, W), or a list of those. Integers give float32 on their own scale, and
-            floats keep their type.
+        x: (N, C, H, W), (C, H, W) or (H, W), a Pillow image, or a list of those. Integers give float32 on their own
+            scale, and floats keep their type.
         kernel_size: The window's side, or (height, width).
         stride: The step between windows. Unlike `avg_pool2d`'s, it is 1 unless given.
         padding: The zeros added at each edge, up to half the kernel.
@@ -60,6 +62,8 @@ def box_mean(
         return [
             box_mean(item, kernel_size, stride, padding, count_include_pad=count_include_pad) for item in x
         ]
+    if isinstance(x, Image.Image):  # as a step of a transform
+        x = torch.from_numpy(np.atleast_3d(np.array(x))).permute(2, 0, 1)
     if not isinstance(x, torch.Tensor) or x.ndim not in (2, 3, 4) or x.is_complex() or 0 in x.shape[-3:]:
         found = f"{x.dtype} of shape {tuple(x.shape)}" if isinstance(x, torch.Tensor) else type(x).__name__
         raise OptionError(f"box_mean takes a real (N, C, H, W), (C, H, W) or (H, W) tensor, and got {found}.")

@@ -1,15 +1,12 @@
-"""A transform's trailing ToDtype and Normalize steps, folded into one fused pass."""
+"""A transform's trailing ToDtype and Normalize steps, folded into `Augment`'s pass, or into one for 16-bit images."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from shardkit.device.fused import apply_fused
 from shardkit.device.ops import FLOATS, FULL_SCALE, FusedOps, check_channels, normalisation
 from shardkit.errors import OptionError
-from shardkit.images.unconverted import Unconverted
 
 
 class Conversion:
@@ -20,7 +17,6 @@ class Conversion:
             for i, step in enumerate(self.steps)
             if hasattr(step, "std")
         }
-        self.normalises = bool(self._norms)
 
     def check(self, channels: int) -> None:
         for mean, std in self._norms.values():
@@ -61,26 +57,3 @@ class Conversion:
 
 def describe_conversion(steps: Sequence[Any]) -> list[str]:
     return [repr(s) if hasattr(s, "std") else f"ToDtype({s.dtype}, scale={s.scale})" for s in steps]
-
-
-def finish(unconverted: Unconverted, memory_format: torch.memory_format) -> torch.Tensor:
-    """The floats that a worker left to the device, with their rectangles erased."""
-    images, start = unconverted.images, 0
-    batch = images if images.ndim == 4 else images[None]
-    out = apply_fused(batch, unconverted.ops, None, memory_format)
-    assert isinstance(out, torch.Tensor)
-    if unconverted.patches:
-        target, values = out, unconverted.values
-        if (
-            out.is_cpu
-        ):  # torch would wake its threads for each large patch, and they spin on the workers' cores.
-            target, values = _bits(out), _bits(values)
-        for row, top, left, height, width, shape in unconverted.patches:
-            patch = values[start : (start := start + math.prod(shape))]
-            target[row, :, top : top + height, left : left + width] = patch.reshape(shape)
-    return out if images.ndim == 4 else out[0]
-
-
-def _bits(floats: torch.Tensor) -> Any:
-    """The same memory as NumPy's integers, since NumPy has no bfloat16."""
-    return floats.view(getattr(torch, f"int{8 * floats.itemsize}")).numpy()

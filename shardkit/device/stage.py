@@ -11,10 +11,11 @@ import torch
 from numpy.typing import NDArray
 
 from shardkit.device.augment import Augment
-from shardkit.device.convert import Conversion, describe_conversion, finish
+from shardkit.device.convert import Conversion, describe_conversion
 from shardkit.device.decode import decode_batch
 from shardkit.device.fused import apply_fused, describe_images
 from shardkit.device.generators import generators_for, restored, seed_all
+from shardkit.device.levels import finish, only_scales
 from shardkit.device.objects import move_annotations, pair_multiple
 from shardkit.device.ops import COLUMNS, LEFT, TOP
 from shardkit.device.transfer import checked_device, upload_all
@@ -23,7 +24,8 @@ from shardkit.errors import OptionError, warn
 from shardkit.fields.keypoints import NO_SIDES
 from shardkit.fields.kinds import FOLLOWERS, Kind
 from shardkit.fields.legend import Flip
-from shardkit.images.unconverted import Unconverted
+from shardkit.images.codecs import MOST_CHANNELS
+from shardkit.images.unconverted import Levels, Unconverted
 from shardkit.images.view import Encoded
 from shardkit.nested import map_leaves
 
@@ -55,10 +57,12 @@ class DeviceStage:
         device: str | torch.device | None,
         memory_format: torch.memory_format = torch.channels_last,
         tail: Sequence[Any],
+        levels: Levels | None = None,
         augment: Callable[[Any], Any] | None,
         fields: Mapping[str, Kind],
         flip: Flip = None,
     ) -> None:
+        """`levels` are what `tail` makes of uint8. They are exact, and serve unless `Augment` can fuse the tail."""
         self.device = checked_device(device)
         if memory_format not in (torch.channels_last, torch.contiguous_format):
             raise OptionError(
@@ -71,25 +75,13 @@ class DeviceStage:
         fused = isinstance(augment, Augment) and type(augment).__call__ is Augment.__call__
         self._augment = augment if fused and isinstance(augment, Augment) else None
         self._hook = None if fused else augment
+        self._levels = None if fused else levels
         self.augments = augment is not None
         self._fields, self._flip = dict(fields), flip
         self._pairs = [name for name, kind in fields.items() if kind is Kind.PAIR]
         if self._augment and self._augment._flip and flip is None and Kind.KEYPOINTS in fields.values():
             warn(NO_SIDES)
-        if self._hook is not None and (
-            left := [name for name, kind in fields.items() if kind in (Kind.KEYPOINTS, Kind.PAIR)]
-        ):
-            warn(
-                f'augment gets only the images, so "{left[0]}" misses what it does. To move both, use sk.Augment, '
-                "or v2 steps in transform."
-            )
         self._stream: torch.cuda.Stream | None = None
-        if self._augment and self._tail.normalises and (self._augment._colours or self._augment._normalises):
-            fault = "jitter colours" if self._augment._colours else "normalise again"
-            raise OptionError(
-                f"augment runs after transform, so it would {fault} after Normalize. "
-                "Take Normalize out of transform, and give Augment its mean= and std=."
-            )
 
     def check(self, channels: int | None, size: Sequence[int] | None) -> None:
         """Refuse now what images with these channels and this (height, width) would make fail later."""
@@ -98,14 +90,13 @@ class DeviceStage:
         if self._augment:
             self._augment._check(channels, size)
 
-    def describe(self, deferred: Sequence[str] = ()) -> list[str]:
-        """`deferred` names the steps that the workers leave to this stage."""
+    def describe(self) -> list[str]:
         lines = []
         if self.device.type == "cuda":
             lines.append(f"copy to {self.device} through pinned memory, on a side stream")
         elif self.device.type != "cpu":
             lines.append(f"copy to {self.device}")
-        lines += [*describe_conversion(self._tail.steps), *deferred]
+        lines += describe_conversion(self._tail.steps)
         if self._augment or self._hook is not None:
             shown = getattr(self._hook, "__name__", None) or repr(self._augment or self._hook)
             lines.append(" ".join(shown.split()))
@@ -157,7 +148,10 @@ class DeviceStage:
 
     def _plan(self, augment: Augment, pending: Pending, seeds: NDArray[np.uint64]) -> None:
         """Draw Augment's parameters, and move the annotations while dropping a box needs no device."""
-        images, moves = pending.batch["image"], bool(augment._crop or augment._flip)
+        for name in ("image", *self._pairs):  # Augment scales uint8 in its own pass.
+            if name in pending.batch:
+                pending.batch[name] = _each(pending.batch[name], _unless_only_scaled, Unconverted)
+        images, moves = _unconverted(pending.batch["image"]), bool(augment._crop or augment._flip)
         if _is_encoded(images):
             sizes = np.array([(item.view.out_height, item.view.out_width) for item in images])
         elif _is_plain(images):
@@ -175,14 +169,18 @@ class DeviceStage:
             pairs = self._paired_images(pending.batch)  # These are cropped on the device, as the images are.
             for name in pairs if augment._crop else ():
                 pending.multiples[name] = pair_multiple(
-                    name, (x.shape[-2:] for x in pending.batch[name]), each
+                    name, (x.shape[-2:] for x in _unconverted(pending.batch[name])), each
                 )
             fields = {name: kind for name, kind in self._fields.items() if name not in pairs}
             move_annotations(pending.batch, fields, pending.draws, each, augment._crop, self._flip)
 
     def _paired_images(self, batch: dict[str, Any]) -> list[str]:
         """The batch's pairs, but for those that are 16-bit grey."""
-        return [name for name in self._pairs if _is_plain(batch.get(name)) and _has_images(batch, name)]
+        return [
+            name
+            for name in self._pairs
+            if _is_plain(_unconverted(batch.get(name))) and _has_images(batch, name)
+        ]
 
     def _transfer(self, pending: Pending) -> None:
         batch = pending.batch
@@ -196,6 +194,11 @@ class DeviceStage:
 
     def _convert(self, pending: Pending) -> None:
         batch = pending.batch
+        for name in ("image", *self._pairs):
+            if name in batch:
+                batch[name] = _each(
+                    batch[name], lambda images: finish(images, self._memory_format), Unconverted
+                )
         if pending.draws is not None:
             batch["image"] = self._converted(batch["image"], pending.draws, pending.table)
         elif _has_images(batch):
@@ -210,15 +213,14 @@ class DeviceStage:
                 )
             else:
                 batch[name] = _each(batch[name], lambda pairs: self._views(pairs, pending.seed, 0))
-        for name, value in batch.items():
-            if name == "image" or isinstance(value, Unconverted):
-                batch[name] = _each(value, lambda images: finish(images, self._memory_format), Unconverted)
         for name, kind in self._fields.items():
             if kind is Kind.MASK and name in batch:
                 batch[name] = _each(batch[name], lambda m: m if m.is_floating_point() else m.long())
 
     def _views(self, views: torch.Tensor, seed: int, number: int) -> torch.Tensor:
         """One tensor of a batch of any structure: a transform may give many views of each sample."""
+        if self._levels is not None:
+            return finish(Unconverted(views, self._levels), self._memory_format)
         if not (self._augment or self._tail.steps):
             return self._laid_out(views)
         if views.ndim < 3:
@@ -256,8 +258,20 @@ class DeviceStage:
         return apply_fused(images, fused_ops, draws, self._memory_format, table)
 
     def _laid_out(self, images: torch.Tensor) -> torch.Tensor:
-        applies = images.ndim == 4 or self._memory_format == torch.contiguous_format
+        applies = (
+            images.ndim == 4 and images.shape[1] <= MOST_CHANNELS
+        ) or self._memory_format == torch.contiguous_format
         return images.contiguous(memory_format=self._memory_format) if applies else images
+
+
+def _unconverted(value: Any) -> Any:
+    return _each(value, lambda waiting: waiting.images, Unconverted)
+
+
+def _unless_only_scaled(waiting: Unconverted) -> Any:
+    return (
+        waiting.images if waiting.levels and only_scales(waiting.levels) and not waiting.patches else waiting
+    )
 
 
 def _has_images(batch: dict[str, Any], name: str = "image") -> bool:

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from shardkit.fields.legend import Flip
 from shardkit.images.pillow import UPRIGHT
-from shardkit.images.view import Moves, Padding, UpsideDown
+from shardkit.images.view import Moves, Padding, UpsideDown, Warp
 
 Points = NDArray[Any]
 NO_SIDES = (
@@ -25,6 +25,11 @@ def move_keypoints(points: Points, moves: Moves, flip: Flip = None) -> Points:
             points[..., :2] += move.left, move.top
         elif isinstance(move, UpsideDown):
             mirrors += _mirror(points, _Y, move.out_height)
+        elif isinstance(move, Warp):
+            xy = move.of_points(points[..., :2] + 0.5) - 0.5
+            points[..., :2] = np.where(xy > -1, np.maximum(xy, 0), xy)  # See `_mirror`.
+            hide_outside(points, move.out_height, move.out_width)
+            mirrors += move.reflects
         else:
             _crop(points, move.top, move.left, move.height, move.width)
             mirrors += move.mirror_before and _mirror(points, _X, move.width)

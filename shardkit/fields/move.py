@@ -15,7 +15,7 @@ from shardkit.fields.kinds import Kind
 from shardkit.fields.legend import Flip
 from shardkit.fields.rle import Runs, from_runs
 from shardkit.images.pillow import UPRIGHT, turn_upright
-from shardkit.images.view import Moves, Padding, UpsideDown, View
+from shardkit.images.view import Moves, Padding, UpsideDown, View, Warp
 
 Array = NDArray[Any]
 _X, _Y = range(2)
@@ -42,6 +42,9 @@ def move_boxes(boxes: Array, moves: Moves) -> Array:
             continue
         if isinstance(move, UpsideDown):
             boxes = _mirror_boxes(boxes, _Y, move.out_height)
+            continue
+        if isinstance(move, Warp):
+            boxes = _warp_boxes(boxes, move)
             continue
         boxes = clip_boxes(boxes - _corners(move.left, move.top), move.height, move.width)
         boxes = _mirror_boxes(boxes, _X, move.width) if move.mirror_before else boxes
@@ -125,6 +128,8 @@ def _lookups(moves: Moves, size: tuple[int, int], dtype: np.dtype[Any]) -> tuple
             rows, columns = rows[ys], columns[xs]
         elif isinstance(move, UpsideDown):
             rows = rows[::-1]
+        elif isinstance(move, Warp) or move.border.mode != "constant":
+            return None
         else:
             rows = _bordered(rows, move.top, move.out_height)
             columns = _bordered(columns, move.left, move.out_width)
@@ -182,6 +187,14 @@ def fit_ids(ids: Array, orientation: int, size: tuple[int, int]) -> Array:
 
 def _corners(x: float, y: float) -> Array:
     return np.array([x, y, x, y], np.float32)
+
+
+def _warp_boxes(boxes: Array, warp: Warp) -> Array:
+    """The box around each one's corners. One that a crop has flattened must not gain an area by turning."""
+    corners = warp.of_points(boxes[:, [[0, 1], [2, 1], [2, 3], [0, 3]]])
+    around = np.concatenate((corners.min(1), corners.max(1)), 1, dtype=np.float32)
+    around[(boxes[:, 2:] <= boxes[:, :2]).any(1)] = 0
+    return clip_boxes(around, warp.out_height, warp.out_width)
 
 
 def _mirror_boxes(boxes: Array, axis: int, side: int) -> Array:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from shardkit.images.view import Moves, Padding, UpsideDown, View
+from shardkit.images.view import Moves, Padding, UpsideDown, View, Warp
 
 
 class Paired(NamedTuple):
@@ -36,6 +36,10 @@ def scaled(moves: Moves, times: int) -> Moves:
             larger.append(Padding._make((*(times * side for side in move[:4]), move.border)))
         elif isinstance(move, UpsideDown):
             larger.append(UpsideDown(times * move.out_height, times * move.out_width))
+        elif isinstance(move, Warp):
+            factors = (1, 1, times, 1, 1, times, 1 / times, 1 / times)
+            matrix = tuple(number * factor for number, factor in zip(move.matrix, factors))
+            larger.append(Warp(times * move.out_height, times * move.out_width, matrix))
         else:
             larger.append(View._make(value if type(value) is bool else times * value for value in move))
     return larger

@@ -15,6 +15,7 @@ from shardkit.images import pillow
 from shardkit.images.jpeg import Buffer, decode_jpeg, plain_header, with_end_marker
 
 Pixels = NDArray[Any]  # (H, W, C), uint8 or uint16
+MOST_CHANNELS = 4  # An axis that is longer is taken for a side of the image.
 NPY_MAGIC = b"\x93NUMPY"
 MODES = {"RGB": (3, np.uint8), "L": (1, np.uint8), "I;16": (1, np.uint16)}
 

@@ -1,61 +1,94 @@
-"""A stored image whose crops are not known yet, and so is decoded when the first one is asked for."""
+"""A stored image, of which only what its programs read is decoded."""
 
-from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import cast
 
 import numpy as np
 
 from shardkit.images.codecs import Pixels
+from shardkit.images.jpeg import Buffer
+from shardkit.images.program import Program, narrowed
 from shardkit.images.render import Piece, Renderer
-from shardkit.images.view import Moves, View, narrowed
+from shardkit.images.run import run
+from shardkit.images.view import Moves, View
+
+_MOST_LOOKS = 2  # An image that is looked at more often than this is decoded whole, and kept.
+_WORTH_JOINING = 1.2  # how much larger than its views' areas together the rectangle around them may be
 
 
 class Source:
-    """`cut` splices out what a view needs of a JPEG, and `decode` gives the whole image."""
+    """Pixels that nobody changes."""
 
-    def __init__(
-        self,
-        renderer: Renderer,
-        size: tuple[int, int],
-        decode: Callable[[], Pixels],
-        cut: Callable[[View], Piece] | None = None,
-    ) -> None:
-        self.size, self.channels, self.dtype = size, renderer.channels, renderer.dtype
-        self._renderer, self._decode, self._cut = renderer, decode, cut
-        self._pixels: Pixels | None = None
-        self._top = self._left = 0  # where those pixels lie in the image
-        self._several = False
+    def __init__(self, pixels: Pixels, renderer: Renderer | None = None) -> None:
+        self._pixels, self._renderer = pixels, renderer
+        self.shape, self.is_wide = pixels.shape, pixels.itemsize > 1
 
-    @classmethod
-    def of(cls, pixels: Pixels) -> "Source":
-        """For a trial, where speed does not count."""
-        mode = "RGB" if pixels.shape[2] == 3 else "L"
-        renderer = Renderer(mode, draft=False, native_resize=False, seconds=defaultdict(float))
-        return cls(renderer, (pixels.shape[0], pixels.shape[1]), lambda: pixels)
+    def program(self, moves: Moves | None = None) -> Program:
+        """For the whole image, or what these moves make of it."""
+        moves = moves or [View.whole(*self.shape[:2])]
+        return Program(self, narrowed(moves), moves[-1].out_height, moves[-1].out_width, self.shape[2])
 
-    def expect_several_crops(self) -> None:
-        """Decoding the whole image once then costs less than a splice and a decode for each."""
-        self._several = True
+    def look(self, program: Program) -> Pixels:
+        """The result of a program, while the transform is still running. It may be read-only."""
+        if program.ops == (View.whole(*self.shape[:2]),):
+            own = self._pixels.view()
+            own.flags.writeable = False
+            return own
+        return self._run(self._pixels, 0, 0, 1, program)
 
-    def decode_for(self, all_moves: list[Moves]) -> None:
-        """Decode the rectangle around these crops. Render them, and no others, before another image is decoded."""
-        if self._cut is None or self._pixels is not None:
-            return
-        views = [cast(View, narrowed(moves)[0]) for moves in all_moves]
-        top, left = min(view.top for view in views), min(view.left for view in views)
-        bottom, right = max(v.top + v.height for v in views), max(v.left + v.width for v in views)
-        piece = self._cut(View.whole(*self.size).cropped(top, left, bottom - top, right - left))
-        self._pixels, self._top, self._left, _ = self._renderer.decode_piece(piece)
+    def render(self, programs: Sequence[Program]) -> list[Pixels]:
+        """The results of a sample's finished programs."""
+        return [self._run(self._pixels, 0, 0, 1, program) for program in programs]
 
-    def render(self, moves: Moves) -> Pixels:
-        moves = narrowed(moves)
-        first, last = cast(View, moves[0]), moves[-1]
-        out = np.empty((last.out_height, last.out_width, self.channels), self.dtype)
-        if self._pixels is None and self._cut is not None and not self._several:
-            self._renderer.render(self._cut(first), moves, out)
+    def outlive_sample(self) -> None:
+        """A step has kept the image, and the memory that it was read into is about to be reused."""
+        self._pixels = self._pixels if self._pixels.flags.owndata else self._pixels.copy()
+
+    def _run(self, pixels: Pixels, top: int, left: int, shrink: int, program: Program) -> Pixels:
+        out = np.empty(program[2:], pixels.dtype)
+        if self._renderer is None:
+            run(pixels, program.ops, out)
         else:
-            self._pixels = self._decode() if self._pixels is None else self._pixels
-            moves[0] = first._replace(top=first.top - self._top, left=first.left - self._left)
-            self._renderer.render(self._pixels, moves, out)
+            self._renderer.run(pixels, top, left, shrink, program.ops, out)
         return out
+
+
+class JpegSource(Source):
+    _renderer: Renderer
+
+    def __init__(self, jpeg: Buffer, seek: Buffer, size: tuple[int, int], renderer: Renderer) -> None:
+        self._jpeg, self._seek, self._renderer = jpeg, seek, renderer
+        self.shape, self.is_wide = (*size, renderer.channels), renderer.dtype is not np.uint8
+        self._looks, self._decoded = 0, False
+
+    def look(self, program: Program) -> Pixels:
+        self._looks += 1
+        whole = View.whole(*self.shape[:2])
+        if not self._decoded:
+            piece = self._cut(whole if self._looks > _MOST_LOOKS else cast(View, program.ops[0]))
+            if (piece.height, piece.width) != self.shape[:2] or piece.shrink > 1:
+                return self._run(*self._renderer.decode_piece(piece, lasting=True), program)
+            self._pixels = self._renderer.decode_piece(piece._replace(view=whole), lasting=True)[0]
+            self._decoded = True
+        return super().look(program)
+
+    def render(self, programs: Sequence[Program]) -> list[Pixels]:
+        if self._decoded:
+            return super().render(programs)
+        view = cast(View, programs[0].ops[0])
+        if len(programs) > 1:
+            reaches = [cast(View, program.ops[0]).reach() for program in programs]
+            tops, lefts, bottoms, rights = zip(*reaches)
+            top, left = min(tops), min(lefts)
+            view = View.whole(*self.shape[:2]).cropped(top, left, max(bottoms) - top, max(rights) - left)
+            apart = sum((bottom - top) * (right - left) for top, left, bottom, right in reaches)
+            if len(self._seek) and view.height * view.width > _WORTH_JOINING * apart:
+                return [pixels for program in programs for pixels in self.render([program])]
+        decoded = self._renderer.decode_piece(self._cut(view))
+        return [self._run(*decoded, program) for program in programs]
+
+    def outlive_sample(self) -> None:
+        self._jpeg, self._seek = bytes(self._jpeg), bytes(self._seek)
+
+    def _cut(self, view: View) -> Piece:
+        return self._renderer.cut(self._jpeg, self._seek, self.shape[0], self.shape[1], view)

@@ -1,7 +1,14 @@
-"""uint8 images whose conversion to float is left to the device, so that fewer bytes travel."""
+"""uint8 images whose conversion to floats is left to the device, so that fewer bytes travel."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+
+
+class Levels(NamedTuple):
+    """The float that each of a channel's 256 levels becomes. torch itself computes these, so they are exact."""
+
+    table: bytes  # (channels, 256)
+    dtype: str
 
 
 class Patch(NamedTuple):
@@ -15,11 +22,9 @@ class Patch(NamedTuple):
     shape: tuple[int, ...]  # of its values, which are broadcast over the rectangle
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Unconverted:
-    """One image in a worker, and a batch of them after that."""
-
-    images: Any
-    ops: Any  # the `FusedOps` that convert them
+    images: Any  # a `Program`, then its (H, W, C) pixels, and at last a batch of those
+    levels: Levels | None = None  # None if they stay uint8
     patches: tuple[Patch, ...] = ()
     values: Any = None  # every patch's values, one after another, in the type of the result

@@ -29,10 +29,13 @@ class View(NamedTuple):
     out_width: int
     mirror_after: bool
     bicubic: bool  # else bilinear; antialiased either way
+    as_torch: bool = False  # whether the resize rounds as torch's does, and not as Pillow's
 
     @classmethod
     def whole(cls, height: int, width: int) -> "View":
-        return _new(cls, (0, 0, height, width, False, height, width, 0, 0, height, width, False, False))
+        return _new(
+            cls, (0, 0, height, width, False, height, width, 0, 0, height, width, False, False, False)
+        )
 
     @property
     def resizes(self) -> bool:
@@ -46,17 +49,17 @@ class View(NamedTuple):
         mirror = self.mirror_before
         top, left = self.top + top, self.left + (self.width - left - width if mirror else left)
         return _new(
-            View, (top, left, height, width, mirror, height, width, 0, 0, height, width, False, False)
+            View, (top, left, height, width, mirror, height, width, 0, 0, height, width, False, False, False)
         )
 
-    def resized(self, height: int, width: int, bicubic: bool) -> "View":
+    def resized(self, height: int, width: int, bicubic: bool, as_torch: bool = False) -> "View":
         """This view, which must not resize yet, then a resize."""
-        return _new(View, (*self[:5], height, width, 0, 0, height, width, False, bicubic))
+        return _new(View, (*self[:5], height, width, 0, 0, height, width, False, bicubic, as_torch))
 
     def mirrored(self) -> "View":
         if self.resizes:
-            return View(*self[:11], not self.mirror_after, self.bicubic)
-        return self._replace(mirror_before=not self.mirror_before)
+            return _new(View, (*self[:11], not self.mirror_after, *self[12:]))
+        return _new(View, (*self[:4], not self.mirror_before, *self[5:]))
 
     def reach(self) -> tuple[int, int, int, int]:
         """The (top, left, bottom, right) of the image's pixels that the result depends on."""
@@ -107,6 +110,9 @@ class Padding(NamedTuple):
         return out
 
     def of_masks(self, masks: NDArray[Any]) -> NDArray[Any]:
+        if self.border.mode != "constant":
+            planes = masks.reshape(-1, *masks.shape[-2:]).transpose(1, 2, 0)
+            return self.of_pixels(planes).transpose(2, 0, 1).reshape(*masks.shape[:-2], *self[2:4])
         out = np.full((*masks.shape[:-2], self.out_height, self.out_width), self.border.mask_id, masks.dtype)
         out[..., self.top : self.top + masks.shape[-2], self.left : self.left + masks.shape[-1]] = masks
         return out
@@ -125,34 +131,39 @@ class UpsideDown(NamedTuple):
         return masks[..., ::-1, :]
 
 
-Moves = list[View | Padding | UpsideDown]  # It starts and ends with a view, and nearly always is just one.
+class Warp(NamedTuple):
+    """An affine or perspective change. As Pillow's, the matrix takes a place in the result to its source."""
+
+    out_height: int
+    out_width: int
+    matrix: tuple[float, ...]  # six numbers, or eight
+
+    @property
+    def reflects(self) -> bool:
+        return bool(np.linalg.det(self._square()) < 0)
+
+    def of_points(self, xy: NDArray[Any]) -> NDArray[np.float64]:
+        """Where (..., 2) places end up. A pixel's centre lies at a half."""
+        return _projected(np.linalg.inv(self._square()), xy)
+
+    def of_masks(self, masks: NDArray[Any]) -> NDArray[Any]:
+        centres = np.stack(np.meshgrid(np.arange(self.out_width), np.arange(self.out_height)), -1) + 0.5
+        x, y = np.moveaxis(np.floor(_projected(self._square(), centres)), -1, 0)
+        inside = (x >= 0) & (x < masks.shape[-1]) & (y >= 0) & (y < masks.shape[-2])
+        rows, columns = (np.where(inside, axis, 0).astype(np.intp) for axis in (y, x))
+        return masks[..., rows, columns] * inside
+
+    def _square(self) -> NDArray[np.float64]:
+        return np.array([*(*self.matrix, 0, 0)[:8], 1], np.float64).reshape(3, 3)
 
 
-def narrowed(moves: Moves) -> Moves:
-    """Moves that give the same pixels, with each crop taken before the flip or plain border that it follows."""
-    moves = list(moves)
-    for i in range(len(moves) - 2, 0, -1):
-        before, between, after = moves[i - 1 : i + 2]
-        if not isinstance(before, View) or not isinstance(after, View):
-            continue
-        top, left, height, width = after[:4]
-        if isinstance(between, UpsideDown):
-            before = before.cropped(between.out_height - top - height, left, height, width)
-            between = UpsideDown(height, width)
-        elif isinstance(between, Padding) and between.border.mode == "constant":
-            y, x = max(top - between.top, 0), max(left - between.left, 0)
-            rows = min(top + height - between.top, before.out_height) - y
-            columns = min(left + width - between.left, before.out_width) - x
-            if rows <= 0 or columns <= 0:  # The crop holds nothing but border.
-                continue
-            before = before.cropped(y, x, rows, columns)
-            between = Padding(
-                max(between.top - top, 0), max(between.left - left, 0), height, width, between.border
-            )
-        else:
-            continue
-        moves[i - 1 : i + 2] = before, between, after._replace(top=0, left=0)
-    return moves
+def _projected(matrix: NDArray[Any], xy: NDArray[Any]) -> NDArray[np.float64]:
+    places = xy @ matrix[:, :2].T + matrix[:, 2]
+    return places[..., :2] / places[..., 2:]
+
+
+Move = View | Padding | UpsideDown | Warp
+Moves = list[Move]  # The decoder's start and end with a view, and nearly always are just one.
 
 
 class Encoded(NamedTuple):

@@ -9,6 +9,7 @@ from shardkit.images.view import View
 from shardkit.loader.config import Setup
 from shardkit.shards.format.manifest import ImageSummary
 from shardkit.transforms.crops import FLIPS, RandomResizedCrop, Resize
+from shardkit.transforms.known import name_of
 
 REPACK = "shardkit write DATA DEST (gives the JPEGs seek indexes)"
 _WORTH_SHRINKING = 1.2
@@ -54,7 +55,8 @@ def is_foreign(setup: Setup) -> bool:
 
 def advice(setup: Setup) -> dict[str, list[str]]:
     """What may help, by bottleneck."""
-    found, blocker = list(remedies(setup)), setup.plan.explain_blocker()
+    found, crop = list(remedies(setup)), setup.plan.late_crop
+    blocker = [f"Put {name_of(crop)} first: the steps before it work on whole images."] if crop else []
     workers = "Give the loader more cores, and as many workers."
     smaller = [f"Try {remedy.change}." for remedy in found if remedy.storing.keys() == {"resize"}]
     quicker = [f"Try {change}." for change in [REPACK] * is_foreign(setup) + [r.change for r in found]]

@@ -1,29 +1,35 @@
 """A loader's options, and what they come to for one dataset."""
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import cloudpickle
 import torch
 
+from shardkit import native
 from shardkit.device.augment import Augment
-from shardkit.device.convert import describe_conversion
+from shardkit.device.convert import Conversion
 from shardkit.device.stage import DeviceStage
 from shardkit.errors import OptionError, printable, warn
 from shardkit.fields.keypoints import NO_SIDES
-from shardkit.fields.kinds import Kind
+from shardkit.fields.kinds import FOLLOWERS, Kind
 from shardkit.images.codecs import MODES
-from shardkit.images.render import native_resize_is_exact
+from shardkit.images.run import TORCH_RESIZE, variants
+from shardkit.loader.preview import preview_looks
+from shardkit.loader.report import describe_looks
 from shardkit.loader.workers.outputs import Compressed, Output, Rendered, Summed, Transformed
 from shardkit.loader.workers.spec import WorkerSpec
-from shardkit.native import warn_if_missing
 from shardkit.options import one_of
 from shardkit.shards.catalog import Catalog
-from shardkit.transforms.classic import name_of
+from shardkit.transforms import known
+from shardkit.transforms.annotations import OR_WITHOUT_THEM, Annotations
 from shardkit.transforms.crops import FLIPS, RandomResizedCrop, Resize
-from shardkit.transforms.per_sample import UserSteps
-from shardkit.transforms.split import split
+from shardkit.transforms.keeps import keeps_geometry
+from shardkit.transforms.known import name_of
+from shardkit.transforms.prefix import Plan, split
+from shardkit.transforms.run import UserSteps, levels_of
 
 TARGET_INDEX = "target.index"  # the samples' indexes, in a batch that is yet to be given its targets
 
@@ -73,27 +79,31 @@ class Setup:
         self.gives_targets = "target" in (self.fields or ())
         gives = self._with_needs(self.fields) if self.fields else None
         reads = {n: kind for n, kind in catalog.fields.items() if gives is None or per_sample or n in gives}
-        annotated = any(kind.geometric for kind in reads.values())
-        defers = not per_sample and not isinstance(config.augment, Augment)  # Those two need finished floats.
-        defers = defers and Kind.PAIR not in reads.values()  # A pair is erased where its image is.
-        self.plan = plan = split(
-            config.transform, annotated=annotated, wide=config.mode == "I;16", defers=defers
-        )
-        if annotated and plan.worker:
+        annotated, wide = any(kind.geometric for kind in reads.values()), config.mode == "I;16"
+        self.plan = plan = split(config.transform, annotated=annotated, wide=wide)
+        if annotated and plan.tail is None:
             reads["image"] = Kind.IMAGE
-        transformed = "image" in reads and bool(plan.worker or plan.erasing or per_sample)
+        transformed = "image" in reads and (plan.tail is None or per_sample)
+        _check_augment(config.augment, plan, reads)
         if config.decode == "device" and (transformed or config.mode != "RGB" or config.draft):
             raise OptionError(
                 'With decode="device" workers never see pixels, so it works only in RGB, with no draft, no '
                 "sample_transform and no worker step in transform. Move such steps to augment=."
             )
+        flip, channels = catalog.legend.flip, MODES[config.mode][0]
+        tail = [] if transformed else plan.tail or []
+        if tail:  # These two say what is wrong with a conversion in better words than its steps do.
+            Conversion(tail).check(channels)
+            Conversion(tail).fold(torch.uint16 if wide else torch.uint8)
+        levels = levels_of(plan, channels) if tail and not wide else None
         self.stage = DeviceStage(
             device=config.device,
             memory_format=config.memory_format,
-            tail=[] if plan.erasing else plan.tail,
+            tail=tail if levels or wide else [],
+            levels=levels,
             augment=config.augment,
             fields=reads,
-            flip=(flip := catalog.legend.flip),
+            flip=flip,
         )
         if (
             flip is None
@@ -101,14 +111,23 @@ class Setup:
             and any(isinstance(s, FLIPS) for s in plan.decoder)
         ):
             warn(NO_SIDES)
-        user_steps = (
-            UserSteps(plan, config.sample_transform, reads, may_defer=defers, gives=gives, flip=flip)
-            if transformed
-            else None
-        )
-        resizes = any(isinstance(step, Resize | RandomResizedCrop) for step in plan.decoder)
-        if config.draft and "image" in reads and not (resizes or (user_steps and user_steps.takes_source)):
-            warn("draft only speeds up a resize at the head of the transform, so here it does nothing.")
+        user_steps = None
+        if transformed:
+            moves_later = isinstance(config.augment, Augment) and bool(
+                config.augment._crop or config.augment._flip
+            )
+            user_steps = UserSteps(
+                plan,
+                config.sample_transform,
+                Annotations.of(reads, flip, moves_later),
+                keeps_index=self.adds_index,
+                for_stats=config.for_stats,
+            )
+        resizes = [step for step in plan.decoder if isinstance(step, Resize | RandomResizedCrop)]
+        if config.draft and "image" in reads and not resizes and plan.tail is not None:
+            warn("draft only speeds up a resize, so here it does nothing.")
+        # A worker with no steps to run must not import torch to find this out.
+        by_torch = any(step.as_torch for step in resizes) and native.BUILT
         largest = max(part.images.largest for part in catalog.parts)
         self.spec = WorkerSpec(
             seed=config.seed,
@@ -122,13 +141,13 @@ class Setup:
             stack=bool(plan.size) if config.for_stats else plan.fixes_size or "boxes" not in catalog.fields,
             empty_size=plan.size or (max(largest[0], 1), max(largest[1], 1)),
             draft=config.draft,
-            native_resize=native_resize_is_exact(),
+            variants={TORCH_RESIZE: variants[TORCH_RESIZE]} if by_torch else {},
             skip=config.on_error == "skip",
             flip=flip,
         )
         if not transformed:
-            self.stage.check(MODES[config.mode][0], plan.size)
-        warn_if_missing()
+            self.stage.check(channels, plan.size)
+        native.warn_if_missing()
 
     @property
     def gives_sums(self) -> bool:
@@ -178,7 +197,7 @@ class Setup:
             pickled: bytes = cloudpickle.dumps(self.spec)
             return pickled
         except Exception as error:
-            named = [(f"The transform step {name_of(step)}", step) for step in self.plan.worker]
+            named = [(f"The transform step {name_of(step)}", step) for step in self.plan.rest]
             for name, hook in [*named, ("sample_transform", self.config.sample_transform)]:
                 try:
                     cloudpickle.dumps(hook)
@@ -189,17 +208,27 @@ class Setup:
                     ) from error
             raise
 
-    def describe(self) -> list[str]:
+    def describe(self, looks: Mapping[str, Mapping[str, float]] | None) -> list[str]:
+        """`looks` are those that were measured, if any batch has been made."""
         plan, spec = self.plan, self.spec
         decoder = plan.decoder_names + ["draft"] * spec.draft
-        worker = spec.user_steps.describe(MODES[spec.mode][0]) if spec.user_steps else []
+        worker = list(map(name_of, plan.rest)) if spec.user_steps else []
         worker += ["sample_transform"] * bool(self.config.sample_transform)
-        ending = [*describe_conversion(plan.tail), *map(name_of, plan.erasing)] if plan.erasing else []
         decodes = "decoder (on the device)" if self.config.decode == "device" else "decoder"
-        stages = {decodes: decoder, "worker": worker, "batch": self.stage.describe(ending)}
+        stages = {decodes: decoder, "worker": worker, "batch": self.stage.describe()}
         stages["batch"] += ["batch_transform"] * (self.config.batch_transform is not None)
         lines = [f"{where}: {', '.join(steps) or '-'}" for where, steps in stages.items()]
-        return lines + plan.explain_blocker()
+        if (
+            spec.user_steps
+            and plan.rest
+            and (looks := self._previewed if looks is None else looks) is not None
+        ):
+            lines += describe_looks(looks) or ["No step looks at the pixels."]
+        return lines
+
+    @functools.cached_property
+    def _previewed(self) -> dict[str, dict[str, float]] | None:
+        return preview_looks(self.catalog, self.plan, self.spec)
 
     def _output(self) -> type[Output]:
         if self.config.for_stats and not self.plan.tail and self.stage.device.type == "cpu":
@@ -215,6 +244,26 @@ class Setup:
         if self.config.augment is not None and any(kind.per_object or kind.geometric for kind in kinds):
             names.add("image")
         return frozenset(names)
+
+
+def _check_augment(augment: Any, plan: Plan, fields: Mapping[str, Kind]) -> None:
+    if isinstance(augment, Augment) and type(augment).__call__ is Augment.__call__:
+        if (augment._colours or augment._normalises) and any(
+            type(step) in known.NORMALIZES for step in plan.rest
+        ):
+            fault = "jitter colours" if augment._colours else "normalise again"
+            raise OptionError(
+                f"augment runs after transform, so it would {fault} after Normalize. "
+                "Take Normalize out of transform, and give Augment its mean= and std=."
+            )
+    elif callable(augment) and any(kind.geometric for kind in fields.values()):
+        still = known.moves_nothing(augment) and Kind.PAIR not in fields.values()
+        if not (still or isinstance(augment, keeps_geometry)):
+            raise OptionError(
+                f"augment={name_of(augment)} gets only the images, so their {FOLLOWERS} cannot follow it. If it moves "
+                "nothing, pass augment=sk.keeps_geometry(...). If it does, use a bare sk.Augment, move them all in "
+                f"sample_transform, {OR_WITHOUT_THEM}."
+            )
 
 
 def _target(objects: dict[str, Any]) -> dict[str, Any]:

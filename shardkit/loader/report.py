@@ -27,6 +27,8 @@ class Report:
         skipped: The damaged samples that on_error="skip" left out.
         advice: What might help the bottleneck.
         slowest_step: The name of the slowest step that workers run, if they run any.
+        looks: For each step that looks at the pixels: the `share` of images for which it does, the share that it
+            needs `whole`, and the `microseconds` that its looks take for each image of the run.
     """
 
     images: int
@@ -38,6 +40,7 @@ class Report:
     skipped: int
     advice: list[str]
     slowest_step: str | None
+    looks: dict[str, dict[str, float]]
 
     def to_dict(self) -> dict[str, Any]:
         """The attributes, as plain JSON values."""
@@ -56,9 +59,29 @@ class Report:
         ]
         if self.slowest_step:
             lines.append(f"The slowest step in the workers is {self.slowest_step}.")
+        lines += describe_looks(self.looks)
         if self.skipped:
             lines.append(f"{self.skipped:,} damaged samples were skipped.")
         return "\n".join([*lines, *self.advice])
+
+
+def describe_looks(looks: Mapping[str, Mapping[str, float]]) -> list[str]:
+    return [
+        f"{step} looks at the pixels of {cost['share']:.0%} of images, so the steps before it run then and there: "
+        f"{cost['microseconds']:,.0f} µs an image."
+        + " It needs the whole image decoded; a crop before it would spare that."
+        * bool(cost["whole"])
+        for step, cost in looks.items()
+    ]
+
+
+def look_costs(looks: Mapping[str, Any], images: int) -> dict[str, dict[str, float]]:
+    """From the sums that workers keep."""
+    return {
+        step: {"share": count / images, "whole": whole / images, "microseconds": 1e6 * seconds / images}
+        for step, sums in looks.items()
+        for count, whole, seconds in [map(float, sums)]
+    }
 
 
 class Meter:
@@ -70,6 +93,7 @@ class Meter:
         self._seconds: dict[str, float] = defaultdict(float)
         self._images: dict[str, int] = defaultdict(int)
         self._steps: dict[str, float] = defaultdict(float)
+        self._looks: dict[str, Any] = defaultdict(float)
         self._reads = 0
         self._reading_since = 0.0
         self._lock = threading.Lock()
@@ -94,12 +118,20 @@ class Meter:
             self._seconds[phase] += spent
             self._images[phase] += images
 
-    def add_steps(self, seconds: Mapping[str, float]) -> None:
+    def add_steps(self, seconds: Mapping[str, float], looks: Mapping[str, Any]) -> None:
         for step, spent in seconds.items():
             self._steps[step] += spent
+        for step, cost in looks.items():
+            self._looks[step] += cost
+
+    def looks(self) -> dict[str, dict[str, float]] | None:
+        """None before the first batch."""
+        images = self._images["total"]
+        return look_costs(dict(self._looks), images) if images else None
 
     def reset(self) -> None:
         self._steps.clear()
+        self._looks.clear()
         self._seconds.clear()
         self._images.clear()
 
@@ -139,4 +171,5 @@ class Meter:
             skipped=self.skipped,
             advice=advice[bottleneck] if loop else [],
             slowest_step=max(steps, key=steps.__getitem__, default=None),
+            looks=self.looks() or {},
         )

@@ -83,7 +83,7 @@ class Stages:
         self.tasks.learn(Job.BATCH, len(request.samples), result.slot_size, len(decoding.slot))
         self._batches.settle(decoding.offset, result.slot_size)
         self.meter.add(result.seconds, len(samples))
-        self.meter.add_steps(result.step_seconds)
+        self.meter.add_steps(result.step_seconds, result.looks)
         start = perf_counter()
         batch = to_tensors(result.batch, self.setup.spec.reads, decoding.slot)
         if self.setup.spec.skip and self.setup.spec.user_steps is not None:
@@ -124,7 +124,7 @@ def _emptied(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return value.new_empty((0, *value.shape[1:]))
     if isinstance(value, Unconverted):
-        return Unconverted(_emptied(value.images), value.ops)
+        return Unconverted(_emptied(value.images), value.levels)
     if hasattr(value, "keys"):
         return rebuilt(value, [_emptied(item) for item in items_of(value)])
     return [

@@ -170,8 +170,9 @@ def _add(total: Result, result: Result, first: int) -> None:
     """Add all but the batch, for a task whose rows start at `first`."""
     total.damage += [(first + row, why) for row, why in result.damage]
     total.notices += result.notices
-    for sums, seconds in ((total.seconds, result.seconds), (total.step_seconds, result.step_seconds)):
-        for name, spent in seconds.items():
+    for account in "seconds", "step_seconds", "looks":
+        sums = getattr(total, account)
+        for name, spent in getattr(result, account).items():
             sums[name] = sums.get(name, 0) + spent
     if result.failure is not None:
         row, message = result.failure

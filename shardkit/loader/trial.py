@@ -11,8 +11,7 @@ from shardkit.loader.advice import Remedy
 from shardkit.loader.report import Report
 from shardkit.loader.webloader import WebLoader
 from shardkit.shards.locate import Data
-from shardkit.transforms.classic import name_of
-from shardkit.transforms.split import flatten
+from shardkit.transforms.known import flatten, name_of
 
 
 class Trial(WebLoader):
@@ -20,7 +19,7 @@ class Trial(WebLoader):
         super().__init__(data, shuffle=True, fields=("image",), world_size=1, **options)
         self.catalog, self.workers = self._catalog, self._prefetcher.workers
         self.is_foreign = advice.is_foreign(self._setup)
-        self.steps = self._setup.describe()  # where each step of the transform runs
+        self.steps = self._setup.describe(None)  # where each step of the transform runs
 
     def measure(self, seconds: float, warm_up: float = 0) -> tuple[float, Report]:
         """Images a second, once every worker is up and the batches that they made meanwhile are used."""
@@ -40,10 +39,9 @@ class Trial(WebLoader):
         plan = self._setup.plan
         if self.workers < usable_cores():
             yield Remedy(f"num_workers={usable_cores()}", {}, {"num_workers": usable_cores()})
-        if plan.blocker and plan.may_unblock:
-            first, crop = plan.blocker
+        if crop := plan.late_crop:
+            first = plan.rest[0]
             steps = flatten(self._setup.config.transform)
-            moved = next(i for i, step in enumerate(steps) if type(step) is type(crop))
-            steps.insert(0, steps.pop(moved))
+            steps.insert(0, steps.pop(steps.index(crop)))
             yield Remedy(f"move {name_of(crop)} before {name_of(first)}", {}, {"transform": steps})
         yield from advice.remedies(self._setup)

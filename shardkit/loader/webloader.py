@@ -243,7 +243,7 @@ class WebLoader(PipelineStage):
             f"WebLoader({self._catalog.name}: {sum(self._chosen.sizes):,} samples, batch_size={self._batch_size}, "
             f"shuffle={self._identity.shuffle}, {epoch}num_workers={self._prefetcher.workers}; {share})"
         )
-        return "\n  ".join([head, *self._setup.describe()])
+        return "\n  ".join([head, *self._setup.describe(self._prefetcher.meter.looks())])
 
     def __setattr__(self, name: str, value: Any) -> None:
         """An option cannot change, but a subclass or a script may keep its own note of one."""

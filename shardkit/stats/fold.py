@@ -30,7 +30,7 @@ from shardkit.shards.subsets import open_data
 from shardkit.stats.accumulator import Stats
 from shardkit.stats.image_folder import ImageFolderPart, ImageFolders
 from shardkit.storage.urls import without_secrets
-from shardkit.transforms.split import flatten
+from shardkit.transforms.known import flatten, scales
 
 _BATCH = 64
 _FEW_PIXELS = 1 << 19  # an image; batches of larger ones are shorter, to bound memory
@@ -177,5 +177,5 @@ def _unscaled(transform: Any) -> list[Any]:
     """Without a closing ToTensor: Stats scales integers to 0..1 itself, and sums them exactly."""
     steps = flatten(transform)
     last: Any = steps[-1] if steps else None
-    scales = type(last) is v2.ToDtype and last.scale and last.dtype in (torch.float32, torch.float64)
-    return steps[:-1] if scales else steps
+    to_floats = type(last) is v2.ToDtype and last.scale and last.dtype in (torch.float32, torch.float64)
+    return steps[:-1] if to_floats or scales(last) else steps

@@ -1,138 +1,188 @@
-"""Runs Albumentations pipelines with the loader's seed, and on the sample's annotations and pairs."""
+"""Seeds Albumentations pipelines for each sample, wherever they are called, and hands them its annotations."""
 
 import copy
 import functools
 import random
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
 
 from shardkit.errors import OptionError
-from shardkit.fields.objects import keep_objects, settle_objects
+from shardkit.fields.objects import keep_objects
 from shardkit.transforms import keypoints
-from shardkit.transforms.forms import Form, Work, as_tensors, in_form, pixels_of, size_of, to_tensor
-from shardkit.transforms.steps import Step
+from shardkit.transforms.recording import Function, Trail, active, running, size_of, trail_of
+from shardkit.transforms.work import Work, as_array, channels_first, to_tensor
 
 _BOX_LIMITS = ("min_area", "min_visibility", "min_width", "min_height", "max_accept_ratio")
+_TARGETS = {"bboxes", "mask", "masks", "keypoints"}
 
 
-def is_albumentations(value: Any) -> bool:
-    bases = ((kind.__module__.partition(".")[0], kind.__name__) for kind in type(value).__mro__)
-    return any(
-        base in (("albumentations", "BaseCompose"), ("albumentations", "BasicTransform")) for base in bases
-    )
+def rows() -> Iterator[tuple[Any, str, Function]]:
+    """For the table of hooks."""
+    import albumentations
+
+    kinds = [albumentations.BaseCompose, albumentations.BasicTransform]
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    for kind in dict.fromkeys(kinds):
+        for name in ("__call__", "set_random_seed", "set_random_state"):
+            if name in vars(kind):
+                yield kind, name, _calling if name == "__call__" else _noting_seeds
 
 
-def reseed(pipeline: Any) -> None:
-    """It has generators of its own, which would otherwise start alike in every worker and every epoch."""
-    if hasattr(pipeline, "set_random_state"):  # Older versions draw from the global generators.
-        seed = random.getrandbits(64)
-        pipeline.set_random_state(np.random.default_rng(seed), random.Random(seed))
+def _noting_seeds(real: Function) -> Function:
+    """A step that seeds its own pipeline gets the draws that it asked for."""
 
-
-class Albumentations(Step):
-    """A pipeline that stands in the transform by itself, or is called by a user's class."""
-
-    def run(self, work: Work) -> None:
-        image = in_form(work.image, Form.TENSOR) if work.free else work.image
-        if isinstance(image, torch.Tensor):
-            image = np.ascontiguousarray(pixels_of(image))
-        work.image, work.free = np.array(image) if isinstance(image, Image.Image) else image, False
-        if self._annotations.within(work):
-            self._with_annotations(work)
-        else:
-            reseed(self._for_images)
-            work.image = self._for_images(image=work.image)["image"]
-
-    def _with_annotations(self, work: Work) -> None:
-        sample, per_object = work.sample, self._annotations.per_object
-        settle_objects(sample, per_object, *size_of(work.image))
-        boxes = sample.get("boxes", np.zeros((0, 4), np.float32))
-        inputs = {"bboxes": np.column_stack([boxes, np.arange(len(boxes), dtype=np.float32)])}
-        inputs |= {name: sample[name].numpy() for name in ("mask", "masks") if len(sample.get(name, ()))}
-        pairs = {name: f"pair{at}" for at, name in enumerate(self._annotations.pairs)}
-        for name, key in pairs.items():
-            inputs[key] = _pair(name, sample[name], size_of(work.image))
-        if pairs and not self._for_annotations.additional_targets:
-            kinds = {key: "mask" if inputs[key].ndim == 2 else "image" for key in pairs.values()}
-            self._for_annotations.add_targets(kinds)
-        reseed(self._for_annotations)
-        self._work = work
+    @functools.wraps(real)
+    def hook(pipeline: Any, *args: Any, **kwargs: Any) -> None:
+        seeding, active.seeding = active.seeding, None
         try:
-            outputs = self._for_annotations(image=work.image, **inputs)
+            real(pipeline, *args, **kwargs)
         finally:
-            del self._work
-        work.image = outputs["image"]
-        sample.update(
-            {
-                name: (to_tensor if inputs[key].ndim == 2 else as_tensors)(outputs[key])
-                for name, key in pairs.items()
-            }
+            active.seeding = seeding
+        if seeding and any(value is not None for value in (*args, *kwargs.values())):
+            seeding[1].append(pipeline)
+
+    return hook
+
+
+def _calling(real: Function) -> Function:
+    @functools.wraps(real)
+    def hook(pipeline: Any, *args: Any, **data: Any) -> Any:
+        if (seeding := active.seeding) is None:
+            return real(pipeline, *args, **data)
+        bare = len(args) == 1 and not data  # It stands in the transform by itself.
+        image = args[0] if bare else data.get("image")
+        takes_them = (run := active.run) and run.start and run.hand_over and _TARGETS.isdisjoint(data)
+        trail = _trail_of_array(image) if takes_them and (bare or not args) else None
+        if bare:
+            args, data = (), {"image": as_array(image)}
+        active.seeding = None
+        try:
+            _seed(pipeline, *seeding)
+            if run and run.hand_over and trail:
+                outputs = run.hand_over(pipeline, trail, data)
+            else:
+                with running(None):
+                    # One that was made for boxes refuses to run without them.
+                    plain = bare and getattr(pipeline, "processors", None)
+                    outputs = _composed(pipeline, None)(**data) if plain else real(pipeline, *args, **data)
+        finally:
+            active.seeding = seeding
+        return outputs["image"] if bare else outputs
+
+    return hook
+
+
+def _trail_of_array(image: Any) -> Trail | None:
+    run = active.run
+    assert run is not None
+    trail = trail_of(image)
+    if trail is None and run.shown and np.array_equal(np.squeeze(image), np.squeeze(run.shown[0])):
+        trail = run.shown[1]
+    return trail if trail and trail[0] is run.start else None
+
+
+def _seed(pipeline: Any, seed: int, seeded: list[Any]) -> None:
+    """Its own generators would start alike in every worker and epoch. Older versions use the global ones."""
+    if hasattr(pipeline, "set_random_state") and not any(pipeline is other for other in seeded):
+        seeded.append(pipeline)
+        pipeline.set_random_state(
+            np.random.default_rng([seed, len(seeded)]), random.Random(seed + len(seeded))
         )
-        if "mask" in inputs:
-            sample["mask"] = to_tensor(outputs["mask"])
-        if "masks" in inputs:
-            sample["masks"] = torch.stack([to_tensor(mask) for mask in outputs["masks"]])
-        elif "masks" in sample:
-            sample["masks"] = sample["masks"].new_empty((0, *size_of(work.image)))
-        if "boxes" in sample:
-            moved = np.asarray(outputs["bboxes"], np.float32).reshape(-1, 5)
-            numbers, kept = moved[:, 4].astype(int), np.zeros(len(boxes), bool)
-            boxes[numbers], kept[numbers] = moved[:, :4], True
-            sample["boxes"] = torch.from_numpy(boxes)
-            keep_objects(sample, per_object, kept)
 
-    @functools.cached_property
-    def _for_images(self) -> Any:
-        """A pipeline that was made for boxes refuses to run without them."""
-        return self._composed(None) if getattr(self._step, "processors", None) else self._step
 
-    @functools.cached_property
-    def _for_annotations(self) -> Any:
-        import albumentations
+def with_annotations(
+    pipeline: Any, data: dict[str, Any], work: Work, per_object: Sequence[str], pairs: Sequence[str]
+) -> dict[str, Any]:
+    """Run a copy of the pipeline on `data` and on the sample's annotations, and return what it makes of `data`."""
+    import albumentations
 
-        own = getattr(getattr(self._step, "processors", {}).get("bboxes"), "params", None)
-        limits = {name: getattr(own, name) for name in _BOX_LIMITS if hasattr(own, name)}
-        pipeline = self._composed(albumentations.BboxParams("pascal_voc", **limits))
-        for step in _leaves(pipeline) if "keypoints" in self._annotations.moved else ():
-            if isinstance(step, albumentations.DualTransform):
-                step.apply_with_params = functools.partial(self._with_keypoints, step.apply_with_params)
-        return pipeline
+    sample, size = work.sample, size_of(data["image"])
+    boxes = sample["boxes"].numpy().copy() if "boxes" in sample else np.zeros((0, 4), np.float32)
+    inputs = {"bboxes": np.column_stack([boxes, np.arange(len(boxes), dtype=np.float32)])}
+    inputs |= {name: sample[name].numpy() for name in ("mask", "masks") if len(sample.get(name, ()))}
+    own = getattr(getattr(pipeline, "processors", {}).get("bboxes"), "params", None)
+    limits = {name: getattr(own, name) for name in _BOX_LIMITS if hasattr(own, name)}
+    composed = _composed(pipeline, albumentations.BboxParams("pascal_voc", **limits))
+    keys = {name: f"pair{at}" for at, name in enumerate(pairs)}
+    for name, key in keys.items():
+        if size_of(sample[name]) != size:
+            raise OptionError(
+                f'the pair "{name}" is not of its image\'s size, which Albumentations needs. Use v2 steps'
+            )
+        inputs[key] = as_array(sample[name])
+        usual = "mask" if getattr(sample[name], "ndim", 3) == 2 else "image"
+        composed.add_targets({key: pipeline._additional_targets.get(name, usual)})
+    for step in _leaves(composed) if "keypoints" in sample else ():
+        if isinstance(step, albumentations.DualTransform):
+            step.apply_with_params = functools.partial(_with_keypoints, work, step.apply_with_params)
+    outputs: dict[str, Any] = composed(**data, **inputs)
+    moved = {key: outputs.pop(key) for key in inputs}
+    for name, key in keys.items():
+        pair = to_tensor(moved[key]) if getattr(sample[name], "ndim", 3) == 2 else moved[key]
+        as_mask = isinstance(outputs["image"], torch.Tensor) and size_of(pair) != size_of(outputs["image"])
+        sample[name] = channels_first(pair.numpy()) if as_mask else pair  # ToTensorV2 leaves a mask's axes.
+    if "mask" in inputs:
+        sample["mask"] = to_tensor(moved["mask"])
+    if "masks" in inputs:
+        sample["masks"] = torch.stack([to_tensor(mask) for mask in moved["masks"]])
+    elif "masks" in sample:
+        sample["masks"] = sample["masks"].new_empty((0, *size_of(outputs["image"])))
+    if "boxes" in sample:
+        left = np.asarray(moved["bboxes"], np.float32).reshape(-1, 5)
+        numbers, kept = left[:, 4].astype(int), np.zeros(len(boxes), bool)
+        boxes[numbers], kept[numbers] = left[:, :4], True
+        sample["boxes"] = torch.from_numpy(boxes)
+        keep_objects(sample, per_object, kept)
+    return outputs
 
-    def _with_keypoints(self, apply: Any, params: Any, **data: Any) -> Any:
-        """Step by step, since a pipeline would neither swap sides nor hide a point that a border brings back."""
-        xy = keypoints.with_probes(self._work, size_of(data["image"]))
-        # Its own columns for depth, angle and scale come first. The number shows which points a distortion lost.
-        data = apply(params, **data, keypoints=np.column_stack((xy, np.zeros((len(xy), 3)), range(len(xy)))))
-        found, moved = np.asarray(data.pop("keypoints")).reshape(-1, 6), np.full_like(xy, np.nan)
-        if len(set(found[:, 5])) < len(found):
-            raise OptionError("it repeats keypoints, as padding by reflection does. Pad with a constant")
-        moved[found[:, 5].astype(int)] = found[:, :2]
-        keypoints.take_back(self._work, moved, size_of(data["image"]), self._annotations.flip)
-        return data
 
-    def _composed(self, box_params: Any) -> Any:
-        import albumentations
+def _with_keypoints(work: Work, apply: Any, params: Any, **data: Any) -> Any:
+    """Step by step, since a pipeline would neither swap sides nor hide a point that a border brings back."""
+    xy = keypoints.with_probes(work, size_of(data["image"]))
+    # Its own columns for depth, angle and scale come first. The number shows which points a distortion lost.
+    data = apply(params, **data, keypoints=np.column_stack((xy, np.zeros((len(xy), 3)), range(len(xy)))))
+    found, moved = np.asarray(data.pop("keypoints")).reshape(-1, 6), np.full_like(xy, np.nan)
+    if len(set(found[:, 5])) < len(found):
+        raise OptionError("it repeats keypoints, as padding by reflection does. Pad with a constant")
+    moved[found[:, 5].astype(int)] = found[:, :2]
+    keypoints.take_back(work, moved, size_of(data["image"]))
+    return data
 
-        step = copy.deepcopy(self._step)
-        steps, chance = (
-            (step.transforms, step.p) if isinstance(step, albumentations.Compose) else ([step], 1.0)
-        )
-        return albumentations.Compose(steps, bbox_params=box_params, p=chance)
+
+def _composed(pipeline: Any, box_params: Any) -> Any:
+    """A pipeline with the same steps and generators, for these boxes. The user's own is not changed."""
+    import albumentations
+
+    own = _copied(pipeline)
+    if isinstance(own, albumentations.ReplayCompose):
+        composed = albumentations.ReplayCompose(own.transforms, box_params, p=own.p, save_key=own.save_key)
+    elif isinstance(own, albumentations.Compose):
+        composed = albumentations.Compose(own.transforms, box_params, p=own.p)
+        composed.save_applied_params = getattr(own, "save_applied_params", False)
+    else:
+        composed = albumentations.Compose([own], box_params)
+    composed.add_targets(own._additional_targets)
+    if hasattr(own, "py_random"):
+        composed.set_random_state(own.random_generator, own.py_random)
+    return composed
+
+
+def _copied(step: Any) -> Any:
+    """Deep enough for what composing changes. A step may also hold many reference images."""
+    own = copy.copy(step)
+    vars(own).update({name: value.copy() for name, value in vars(step).items() if type(value) in (dict, set)})
+    if hasattr(step, "transforms"):
+        own.transforms = [_copied(child) for child in step.transforms]
+    return own
 
 
 def _leaves(step: Any) -> list[Any]:
-    inner = getattr(step, "transforms", None)
     return (
-        [step] if inner is None else list(dict.fromkeys(leaf for child in inner for leaf in _leaves(child)))
+        [leaf for child in step.transforms for leaf in _leaves(child)]
+        if hasattr(step, "transforms")
+        else [step]
     )
-
-
-def _pair(name: str, pair: torch.Tensor, size: tuple[int, int]) -> Any:
-    if size_of(pair) != size:
-        raise OptionError(
-            f'the pair "{name}" is not of its image\'s size, which Albumentations needs. Use v2 steps'
-        )
-    return np.ascontiguousarray(pair.permute(1, 2, 0) if pair.ndim == 3 else pair)

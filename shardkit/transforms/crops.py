@@ -17,10 +17,13 @@ class Resize:
     size: tuple[int, ...]  # the short side, (height, width), or nothing
     max_size: int | None
     bicubic: bool
+    as_torch: bool = False
     draws = 0
 
     def apply(self, moves: Moves, view: View, uniform: Sequence[float]) -> View:
-        return _resize(moves, view, *self.output(view.out_height, view.out_width), self.bicubic)
+        return _resize(
+            moves, view, *self.output(view.out_height, view.out_width), self.bicubic, self.as_torch
+        )
 
     def output(self, height: int, width: int) -> tuple[int, int]:
         if len(self.size) == 2:
@@ -47,18 +50,6 @@ class CenterCrop:
             return view
         moves += [view, Padding((self.size[0] - height) // 2, (self.size[1] - width) // 2, *self.size)]
         return View.whole(*self.size)
-
-
-@dataclass(frozen=True)
-class Crop:
-    top: int
-    left: int
-    height: int
-    width: int
-    draws = 0
-
-    def apply(self, moves: Moves, view: View, uniform: Sequence[float]) -> View:
-        return view.cropped(self.top, self.left, self.height, self.width)
 
 
 @dataclass(frozen=True)
@@ -109,6 +100,7 @@ class RandomResizedCrop:
     scale: tuple[float, float]
     ratio: tuple[float, float]
     bicubic: bool | None  # None tosses a coin for each image, as timm's "random" does.
+    as_torch: bool = False
 
     @functools.cached_property
     def draws(self) -> int:
@@ -116,7 +108,7 @@ class RandomResizedCrop:
 
     def apply(self, moves: Moves, view: View, uniform: Sequence[float]) -> View:
         bicubic = uniform[22] < 0.5 if self.bicubic is None else self.bicubic
-        return _resize(moves, self._crop(view, uniform), *self.size, bicubic)
+        return _resize(moves, self._crop(view, uniform), *self.size, bicubic, self.as_torch)
 
     def _crop(self, view: View, uniform: Sequence[float]) -> View:
         full_height, full_width = view.out_height, view.out_width
@@ -127,16 +119,12 @@ class RandomResizedCrop:
             height, width = round(math.sqrt(area / aspect)), round(math.sqrt(area * aspect))
             if 0 < height <= full_height and 0 < width <= full_width:
                 return _crop_anywhere(view, height, width, uniform)
-        return self.centred(full_height, full_width).apply([], view, uniform)
-
-    def centred(self, full_height: int, full_width: int) -> Crop:
-        """The crop that is taken when ten tries have not fitted."""
         height, width = full_height, full_width
         if width / height < min(self.ratio):
             height = max(round(width / min(self.ratio)), 1)
         elif width / height > max(self.ratio):
             width = max(round(height * max(self.ratio)), 1)
-        return Crop((full_height - height) // 2, (full_width - width) // 2, height, width)
+        return view.cropped((full_height - height) // 2, (full_width - width) // 2, height, width)
 
 
 @dataclass(frozen=True)
@@ -160,7 +148,7 @@ class VerticalFlip:
         return View.whole(view.out_height, view.out_width)
 
 
-Step = Resize | CenterCrop | Crop | Pad | RandomCrop | RandomResizedCrop | Flip | VerticalFlip
+Step = Resize | CenterCrop | Pad | RandomCrop | RandomResizedCrop | Flip | VerticalFlip
 FLIPS = (Flip, VerticalFlip)  # the steps that keep every pixel
 
 
@@ -174,7 +162,7 @@ def fold(steps: Sequence[Step], height: int, width: int, uniform: Sequence[float
     return moves
 
 
-def _resize(moves: Moves, view: View, height: int, width: int, bicubic: bool) -> View:
+def _resize(moves: Moves, view: View, height: int, width: int, bicubic: bool, as_torch: bool) -> View:
     if (height, width) == (view.out_height, view.out_width):
         return view
     if not height or not width:
@@ -182,7 +170,7 @@ def _resize(moves: Moves, view: View, height: int, width: int, bicubic: bool) ->
     if view.resizes:
         moves.append(view)
         view = View.whole(view.out_height, view.out_width)
-    return view.resized(height, width, bicubic)
+    return view.resized(height, width, bicubic, as_torch)
 
 
 def _crop_anywhere(view: View, height: int, width: int, uniform: Sequence[float]) -> View:

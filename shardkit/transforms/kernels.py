@@ -1,324 +1,305 @@
-"""An image type on which torchvision v2's steps run natively, wherever they stand.
+"""Recorders for torchvision's functions on tensors, and for those that go between tensors and Pillow.
 
-torchvision still draws every parameter, and then looks up its kernel by the image's type.
+Each takes its function's arguments, and returns None to leave the call to torchvision.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+import math
+import warnings
 from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 from torchvision import tv_tensors
-from torchvision.transforms import v2
 from torchvision.transforms.v2 import InterpolationMode
-from torchvision.transforms.v2 import functional as F
 from torchvision.transforms.v2.functional import _geometry
 
-from shardkit import native
-from shardkit.images import adjust
-from shardkit.images.codecs import Pixels
-from shardkit.images.render import native_resize_is_exact, resize_natively
-from shardkit.images.view import View
+from shardkit.images.program import Op, Program
+from shardkit.images.source import Source
+from shardkit.images.view import Border, Move, Padding, View
+from shardkit.transforms import lazy_pillow
+from shardkit.transforms.lazy_pillow import is_number
+from shardkit.transforms.lazy_tensor import LazyTensor, converted, lazy_tensor, pointwise, record_of
+from shardkit.transforms.recording import (
+    Change,
+    Function,
+    SampleRun,
+    active,
+    running,
+    size_of,
+    trail_of,
+    with_trail,
+)
 
-_Step = Callable[..., Pixels | None]  # None leaves the call to torchvision.
-_SMALL_GRID = 66  # Up to this many pixels, torch multiplies the grid in a plain loop of its own.
-
-
-class NativeImage(tv_tensors.Image):
-    """A kernel's result is one too, and is channels-last whatever the layout of its input."""
-
-    def reshape(self, *args: Any, **kwargs: Any) -> Tensor:
-        """AugMix makes its image a batch of one, which must keep the type to reach the kernels."""
-        plain = self.as_subclass(Tensor)
-        out = plain.reshape(*args, **kwargs)
-        return out.as_subclass(NativeImage) if out.shape == (1, *plain.shape) else out
-
-
-def mark(tensor: Tensor) -> Tensor:
-    """The same (C, H, W) memory, as an image that takes the native steps if there are any."""
-    return tensor.as_subclass(NativeImage if native.BUILT else tv_tensors.Image)
+_SMALL_GRID = 66  # Up to this many pixels, torch multiplies a warp's grid in a plain loop of its own.
+# torch gives these results in planes, and the others in their input's layout. A later `view` can tell.
+_PLANAR = (Op.TORCH_HUE, Op.EQUALIZE, Op.PERMUTE, Op.TORCH_BLUR, Op.TORCH_WARP, Op.TORCH_GREY)
 
 
-def admit(step: Any) -> None:
-    """Make a v2 step, and those inside it, treat a NativeImage as they treat a tv_tensors.Image.
-
-    Options such as `fill={tv_tensors.Image: 127, "others": 0}` are looked up by the exact type, and would
-    silently give the value for others. This changes the step, so give it a copy of the user's.
-    """
-    if not isinstance(step, torch.nn.Module):
-        return
-    twin = Tensor if isinstance(step, v2.AugMix) else tv_tensors.Image  # See NativeImage.reshape.
-    for name, value in list(vars(step).items()):
-        if isinstance(value, dict) and twin in value:
-            setattr(step, name, {**value, NativeImage: value[twin]})
-    inner = getattr(step, "transforms", ())
-    for child in (*step.children(), *(inner if isinstance(inner, list | tuple) else ())):
-        admit(child)
+def _may_defer() -> bool:
+    return active.run is not None and active.run.lazy_tensors
 
 
-def native_steps_are_exact() -> bool:
-    """Whether adjust's jitter, grayscale and sharpness give this torch's bytes. Warps are checked apart."""
-    return native.BUILT and _blends_are_exact()
-
-
-@functools.cache
-def _blends_are_exact() -> bool:
-    """These factors put many results on a whole number, where a multiply-add that is not fused shows."""
-    pixels = _noise(32, 38)  # Whole vectors: past the last, torch's own contrast is not always fused.
-    image = _tensor(pixels)
-    cases: list[tuple[Pixels, Tensor]] = [
-        (adjust.jitter(pixels, [(adjust.BRIGHTNESS, 1.1)]), F.adjust_brightness(image, 1.1)),
-        (adjust.jitter(pixels, [(adjust.CONTRAST, 0.7)]), F.adjust_contrast(image, 0.7)),
-        (adjust.jitter(pixels, [(adjust.SATURATION, 0.3)]), F.adjust_saturation(image, 0.3)),
-        (adjust.jitter(pixels, [(adjust.SATURATION, 1.6)]), F.adjust_saturation(image, 1.6)),
-        (adjust.jitter(pixels, [(adjust.HUE, -0.1)]), F.adjust_hue(image, -0.1)),
-        (adjust.grayscale(pixels, 1), F.rgb_to_grayscale(image)),
-    ]
-    return all(_same(ours, theirs) for ours, theirs in cases)
-
-
-@functools.cache
-def _fused_grid() -> bool | None:
-    """Whether this torch's matrix product is fused, or None if the native warp matches it neither way."""
-    pixels = _noise(30, 38)
-    # These put many sources halfway between two pixels.
-    cases = [
-        (0.0, [0.0, 0.5], 1.0, [45.0, 45.0], InterpolationMode.NEAREST, None),
-        (0.0, [0.5, 0.5], 1.0, [45.0, 45.0], InterpolationMode.BILINEAR, [9.0, 99.0, 199.0]),
-    ]
-    wanted = [F.affine(_tensor(pixels), *case) for case in cases]
-    for fused in (False, True):
-        try:
-            if all(_same(_affine(fused, pixels, *case), theirs) for case, theirs in zip(cases, wanted)):
-                return fused
-        except (AttributeError, TypeError):  # Another torchvision may lack the private helpers.
-            break
-    return None
-
-
-def _noise(height: int, width: int) -> Pixels:
-    return np.random.default_rng(0).integers(0, 256, (height, width, 3), np.uint8)
-
-
-def _tensor(pixels: Pixels) -> Tensor:
-    return torch.from_numpy(pixels.transpose(2, 0, 1))
-
-
-def _same(ours: Pixels | None, theirs: Tensor) -> bool:
-    return ours is not None and np.array_equal(ours.transpose(2, 0, 1), theirs.numpy())
-
-
-def _kernel(
-    name: str, covered: Callable[[], bool] = lambda: True, *, planar: bool = True
-) -> Callable[..., Any]:
-    """Register a step on (H, W, C) pixels. `planar` says whether it gains enough to pay for interleaving."""
-    functional = getattr(F, name)
-
-    def register(step: _Step) -> _Step:
-        def kernel(image: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-            plain, out = image.as_subclass(Tensor), None
-            pixels = _pixels(plain) if native.BUILT and covered() else None
-            if pixels is not None and (planar or pixels.strides[2] == 1):
-                try:
-                    out = step(adjust.contiguous(pixels), *args, **kwargs)
-                except (AttributeError, TypeError, ValueError, OverflowError):
-                    out = None  # torchvision takes more parameters, and has its own words for bad ones.
-            if out is None:
-                return functional(plain, *args, **kwargs).as_subclass(NativeImage)
-            planes = out.transpose(2, 0, 1)
-            return torch.from_numpy(planes if plain.ndim == 3 else planes[None]).as_subclass(NativeImage)
-
-        F.register_kernel(functional, NativeImage)(kernel)
-        return step
-
-    return register
-
-
-def _pixels(image: Tensor) -> Pixels | None:
-    """An (H, W, C) view of one uint8 image, or of a batch of one."""
-    if image.dtype is not torch.uint8 or not image.is_cpu:
+def _program(image: Any) -> Program | None:
+    """Of a uint8 tensor, or of a Pillow image, on which v2 runs a few of its kernels for tensors."""
+    if isinstance(image, Image.Image):
+        return lazy_pillow.program_of(image)
+    if (record := record_of(image)) is not None:
+        return None if record.levels else record.images
+    fits = type(image) in (Tensor, tv_tensors.Image) and image.dtype is torch.uint8 and image.is_cpu
+    ours = _may_defer() and (isinstance(image, LazyTensor) or image is active.run.given)  # type: ignore[union-attr]
+    if not (ours and fits and image.ndim == 3 and len(image) == 3 and image.numel()):
         return None
-    planes = image.numpy()
-    if planes.ndim == 4 and len(planes) == 1:
-        planes = planes[0]
-    return planes.transpose(1, 2, 0) if planes.ndim == 3 and len(planes) in (1, 3) and planes.size else None
+    real = image.cell.looked() if isinstance(image, LazyTensor) else image.as_subclass(Tensor)
+    return Source(real.permute(1, 2, 0).clone(memory_format=torch.contiguous_format).numpy()).program()
 
 
-def _jitter(pixels: Pixels, kind: int, factor: float) -> Pixels | None:
-    # torch multiplies by an int in uint8, and by a tensor in that tensor's type.
-    return adjust.jitter(pixels, ((kind, factor),)) if isinstance(factor, float) else None
+def _like(image: Any, program: Program, *, planar: bool) -> Any:
+    if isinstance(image, Image.Image):
+        return lazy_pillow.lazy_image(program)
+    planar = planar or (image.cell.planar if record_of(image) else image.stride(0) != 1)
+    return lazy_tensor(program, None, planar, type(image))
 
 
-@_kernel("adjust_brightness", native_steps_are_exact)
-def _brightness(pixels: Pixels, brightness_factor: float) -> Pixels | None:
-    return _jitter(pixels, adjust.BRIGHTNESS, brightness_factor)
+def _then(image: Any, *op: Any) -> Any:
+    """On one channel, several of these kernels return the very tensor that they were given."""
+    program = _program(image)
+    if program is None or (program.channels == 1 and op[0] not in (Op.TORCH_BLUR, Op.TORCH_WARP)):
+        return None
+    return _like(image, program.then(op), planar=op[0] in _PLANAR)
 
 
-@_kernel("adjust_contrast", native_steps_are_exact)
-def _contrast(pixels: Pixels, contrast_factor: float) -> Pixels | None:
-    return _jitter(pixels, adjust.CONTRAST, contrast_factor)
+def _blend(code: Op, image: Any, factor: Any) -> Any:
+    """torch multiplies by an int in uint8, and by a tensor in that tensor's type."""
+    return _then(image, code, factor) if isinstance(factor, float) and 0 <= factor < 1e6 else None
 
 
-@_kernel("adjust_saturation", native_steps_are_exact)
-def _saturation(pixels: Pixels, saturation_factor: float) -> Pixels | None:
-    return _jitter(pixels, adjust.SATURATION, saturation_factor)
+def adjust_brightness(image: Any, brightness_factor: Any) -> Any:
+    return _blend(Op.TORCH_BRIGHTNESS, image, brightness_factor)
 
 
-@_kernel("adjust_hue", native_steps_are_exact)
-def _hue(pixels: Pixels, hue_factor: float) -> Pixels | None:
-    return _jitter(pixels, adjust.HUE, hue_factor)
+def adjust_contrast(image: Any, contrast_factor: Any) -> Any:
+    return _blend(Op.TORCH_CONTRAST, image, contrast_factor)
 
 
-@_kernel("rgb_to_grayscale", native_steps_are_exact)
-def _grayscale(pixels: Pixels, num_output_channels: int = 1) -> Pixels:
-    return adjust.grayscale(pixels, num_output_channels)
+def adjust_saturation(image: Any, saturation_factor: Any) -> Any:
+    return _blend(Op.TORCH_SATURATION, image, saturation_factor)
 
 
-@_kernel("adjust_sharpness", native_steps_are_exact)
-def _sharpness(pixels: Pixels, sharpness_factor: float) -> Pixels | None:
-    return adjust.sharpness(pixels, sharpness_factor) if isinstance(sharpness_factor, int | float) else None
+def adjust_sharpness(image: Any, sharpness_factor: Any) -> Any:
+    covered = is_number(sharpness_factor) and min(size_of(image)) > 2
+    return _blend(Op.TORCH_SHARPNESS, image, float(sharpness_factor)) if covered else None
 
 
-@_kernel("posterize", planar=False)
-def _posterize(pixels: Pixels, bits: int) -> Pixels | None:
-    return adjust.posterize(pixels, bits) if isinstance(bits, int) else None
+def adjust_hue(image: Any, hue_factor: Any) -> Any:
+    covered = isinstance(hue_factor, float) and abs(hue_factor) <= 0.5
+    return _then(image, Op.TORCH_HUE, hue_factor) if covered else None
 
 
-@_kernel("solarize")
-def _solarize(pixels: Pixels, threshold: float) -> Pixels | None:
-    return adjust.solarize(pixels, threshold) if isinstance(threshold, int | float) else None
+def rgb_to_grayscale(image: Any, num_output_channels: int = 1) -> Any:
+    return _then(image, Op.TORCH_GREY, int(num_output_channels)) if num_output_channels in (1, 3) else None
 
 
-@_kernel("permute_channels", planar=False)
-def _permute_channels(pixels: Pixels, permutation: Sequence[int] | Tensor) -> Pixels:
-    return adjust.permute_channels(
-        pixels, permutation.tolist() if isinstance(permutation, Tensor) else permutation
+def autocontrast(image: Any) -> Any:
+    return _then(image, Op.TORCH_AUTOCONTRAST)
+
+
+def equalize(image: Any) -> Any:
+    return _then(image, Op.EQUALIZE)
+
+
+def invert(image: Any) -> Any:
+    return _then(image, Op.TABLE, bytes(range(255, -1, -1)) * 3)
+
+
+def posterize(image: Any, bits: Any) -> Any:
+    covered = type(bits) is int and 0 <= bits < 8
+    return (
+        _then(image, Op.TABLE, (np.arange(256) >> 8 - bits << 8 - bits).astype(np.uint8).tobytes() * 3)
+        if covered
+        else None
     )
 
 
-_kernel("invert", planar=False)(adjust.invert)
-_kernel("autocontrast")(adjust.autocontrast)
-_kernel("equalize")(adjust.equalize)
+def solarize(image: Any, threshold: Any) -> Any:
+    if not (is_number(threshold) and 0 <= threshold <= 255):
+        return None
+    first = math.ceil(np.float32(threshold))  # torch compares in float32.
+    return _then(image, Op.TABLE, bytes([*range(first), *range(255 - first, -1, -1)]) * 3)
 
 
-@_kernel("gaussian_blur")
-def _gaussian_blur(pixels: Pixels, kernel_size: Any, sigma: Any = None) -> Pixels | None:
-    sizes = [kernel_size] * 2 if isinstance(kernel_size, int) else kernel_size
+def permute_channels(image: Any, permutation: Any) -> Any:
+    order = tuple(permutation.tolist() if isinstance(permutation, Tensor) else permutation)
+    covered = len(order) == 3 and all(type(channel) is int and 0 <= channel < 3 for channel in order)
+    return _then(image, Op.PERMUTE, order) if covered else None
+
+
+def gaussian_blur(image: Any, kernel_size: Any, sigma: Any = None) -> Any:
+    across, down = sizes = (kernel_size,) * 2 if type(kernel_size) is int else tuple(kernel_size)
     if sigma is None:
         sigma = [size * 0.15 + 0.35 for size in sizes]
-    elif isinstance(sigma, int | float):
-        sigma = [sigma]
-    if not isinstance(sigma, list | tuple):
+    sigmas = (sigma,) * 2 if is_number(sigma) else tuple(sigma) * (2 // len(sigma) if sigma else 0)
+    fits = all(
+        type(n) is int and n > 0 and n % 2 and n // 2 < side
+        for n, side in zip((down, across), size_of(image))
+    )
+    covered = fits and len(sigmas) == 2 and all(is_number(value) and value > 0 for value in sigmas)
+    return _then(image, Op.TORCH_BLUR, sizes, sigmas) if covered else None
+
+
+def _levels(image: Any, fill: Any) -> tuple[float, ...]:
+    levels = tuple(fill) if type(fill) in (list, tuple) else (0 if fill is None else fill,)
+    if len(levels) not in (1, len(image)) or not all(
+        is_number(level) and 0 <= level <= 255 for level in levels
+    ):
+        raise ValueError
+    return levels
+
+
+def pad(image: Any, padding: Any, fill: Any = None, padding_mode: str = "constant") -> Any:
+    left, right, top, bottom = sides = _geometry._parse_pad_padding(padding)
+    if padding_mode != "constant" or not all(type(side) is int and side >= 0 for side in sides):
         return None
-    return adjust.gaussian_blur(pixels, sizes, sigma * 2 if len(sigma) == 1 else sigma)
-
-
-@_kernel("pad", planar=False)
-def _pad(pixels: Pixels, padding: Any, fill: Any = None, padding_mode: str = "constant") -> Pixels | None:
-    if padding_mode != "constant" or not _is_fill(fill):
+    border, program = Border(levels=tuple(map(int, _levels(image, fill)))), _program(image)
+    if program is None:
         return None
-    left, right, top, bottom = _geometry._parse_pad_padding(padding)
-    return adjust.pad(pixels, left, top, right, bottom, fill)
+    move = Padding(top, left, top + program.height + bottom, left + program.width + right, border)
+    return _like(image, program.moved(move), planar=True)
 
 
-@_kernel("horizontal_flip", planar=False)
-def _horizontal_flip(pixels: Pixels) -> Pixels:
-    out = np.empty(pixels.shape, np.uint8)
-    resize_natively(pixels, View.whole(*pixels.shape[:2]).mirrored(), out, 0, 0)
-    return out
-
-
-def _is_fill(fill: Any) -> bool:
-    return fill is None or isinstance(fill, int | float | list | tuple)
-
-
-@_kernel("resized_crop", native_resize_is_exact)
-def _resized_crop(
-    pixels: Pixels,
-    top: int,
-    left: int,
-    height: int,
-    width: int,
+def resized_crop(
+    image: Any,
+    top: Any,
+    left: Any,
+    height: Any,
+    width: Any,
     size: Any,
     interpolation: Any = InterpolationMode.BILINEAR,
     antialias: bool | None = True,
     *,
     max_size: int | None = None,
-) -> Pixels | None:
-    how = _geometry._check_interpolation(interpolation).value
-    if antialias is not True or how not in ("bilinear", "bicubic"):
-        return None
-    if not all(isinstance(number, int) for number in (top, left, height, width)):
-        return None
-    if not (0 <= top < top + height <= pixels.shape[0] and 0 <= left < left + width <= pixels.shape[1]):
-        return None
+) -> Any:
+    how, whole = _geometry._check_interpolation(interpolation).value, size_of(image)
     rows, columns = _geometry._compute_resized_output_size((height, width), size=size, max_size=max_size)
-    out = np.empty((rows, columns, pixels.shape[2]), np.uint8)
-    resize_natively(
-        pixels, View.whole(height, width).resized(rows, columns, how == "bicubic"), out, top, left
-    )
-    return out
+    if antialias is not True or how not in ("bilinear", "bicubic") or (rows, columns) == (height, width):
+        return None
+    if (
+        not all(type(number) is int for number in (top, left, height, width, rows, columns))
+        or min(rows, columns) < 1
+    ):
+        return None
+    inside = 0 <= top < top + height <= whole[0] and 0 <= left < left + width <= whole[1]
+    if not inside or (program := _program(image)) is None:
+        return None
+    view = View.whole(*whole).cropped(top, left, height, width).resized(rows, columns, how == "bicubic", True)
+    is_cut = width < whole[1] or (record_of(image) is not None and image.cell.base is not None)
+    return _like(image, program.moved(view), planar=is_cut)
 
 
-@_kernel("resize", native_resize_is_exact)
-def _resize(
-    pixels: Pixels,
+def resize(
+    image: Any,
     size: Any,
     interpolation: Any = InterpolationMode.BILINEAR,
     max_size: int | None = None,
     antialias: bool | None = True,
-) -> Pixels | None:
-    return _resized_crop(pixels, 0, 0, *pixels.shape[:2], size, interpolation, antialias, max_size=max_size)
+) -> Any:
+    height, width = size_of(image)
+    return resized_crop(image, 0, 0, height, width, size, interpolation, antialias, max_size=max_size)
 
 
-def _affine(
-    fused: bool,
-    pixels: Pixels,
-    angle: float,
+def affine(
+    image: Any,
+    angle: Any,
     translate: Any,
-    scale: float,
+    scale: Any,
     shear: Any,
     interpolation: Any = InterpolationMode.NEAREST,
     fill: Any = None,
     center: Any = None,
     *,
     expand: bool = False,
-) -> Pixels | None:
-    how = _geometry._check_interpolation(interpolation)
-    if how.value not in ("nearest", "bilinear") or not _is_fill(fill):
-        return None
+) -> Any:
+    how, (height, width) = _geometry._check_interpolation(interpolation), size_of(image)
     angle, translate, shear, center = _geometry._affine_parse_args(
         angle, translate, scale, shear, how, center
     )
-    height, width = pixels.shape[:2]
     pivot = [0.0, 0.0] if center is None else [at - side * 0.5 for at, side in zip(center, (width, height))]
     matrix = _geometry._get_inverse_affine_matrix(pivot, angle, [float(t) for t in translate], scale, shear)
     if expand:
         width, height = _geometry._compute_affine_output_size(matrix, width, height)
-    fused = fused and height * width > _SMALL_GRID
-    return adjust.warp(
-        pixels, matrix, bilinear=how.value == "bilinear", fill=fill, size=(height, width), fused_grid=fused
+    if how.value not in ("nearest", "bilinear") or height * width <= _SMALL_GRID:
+        return None
+    levels = (_levels(image, fill) * 3)[:3]
+    return _then(
+        image, Op.TORCH_WARP, height, width, matrix, how.value == "bilinear", levels, fill is not None
     )
 
 
-@_kernel("affine")
-def _affine_here(pixels: Pixels, *args: Any, **kwargs: Any) -> Pixels | None:
-    return None if (fused := _fused_grid()) is None else _affine(fused, pixels, *args, **kwargs)
-
-
-@_kernel("rotate")
-def _rotate(
-    pixels: Pixels,
-    angle: float,
+def rotate(
+    image: Any,
+    angle: Any,
     interpolation: Any = InterpolationMode.NEAREST,
     expand: bool = False,
     center: Any = None,
     fill: Any = None,
-) -> Pixels | None:
+) -> Any:
     if center is None and angle % 90 == 0:  # torchvision may only move the pixels.
         return None
-    return _affine_here(
-        pixels, -(angle % 360), [0, 0], 1.0, [0, 0], interpolation, fill, center, expand=expand
+    return affine(image, -(angle % 360), [0, 0], 1.0, [0, 0], interpolation, fill, center, expand=expand)
+
+
+def on_levels(real: Function) -> Function:
+    """The recorder for a function that treats all values of a channel alike, such as `normalize`."""
+    return lambda image, *args, **kwargs: pointwise(real, type(image), image, *args, **kwargs)
+
+
+def _scaled(table: Tensor) -> Tensor:
+    return table.to(torch.get_default_dtype()).div(255)
+
+
+def to_tensor(pic: Any) -> Any:
+    if isinstance(pic, Tensor) and pic.dtype is torch.uint16:  # which steps get under mode="I;16"
+        return pic.as_subclass(Tensor).to(torch.get_default_dtype()).div(65535)
+    if not _may_defer() or (program := lazy_pillow.program_of(pic)) is None:
+        return None
+    return lazy_tensor(
+        program, converted(None, program.channels, torch.get_default_dtype(), _scaled)[0], True
     )
+
+
+def pil_to_tensor(pic: Any, kind: type = Tensor) -> Any:
+    if isinstance(pic, Tensor) and pic.dtype is torch.uint16:
+        return pic.as_subclass(kind)
+    program = lazy_pillow.program_of(pic) if _may_defer() else None
+    return program and lazy_tensor(program, None, False, kind)
+
+
+to_image = functools.partial(pil_to_tensor, kind=tv_tensors.Image)
+
+
+def to_pil_image(pic: Any, mode: str | None = None) -> Any:
+    record = record_of(pic)
+    if record is None or record.levels or mode not in (None, "RGB" if record.images.channels == 3 else "L"):
+        return None
+    return lazy_pillow.lazy_image(record.images)
+
+
+def moves_by_pillow(on_pillow: Function) -> Function:
+    """How a function moves any image: as its form for Pillow moves a blank one of the same size."""
+
+    def moves_of(image: Any, *args: Any, **kwargs: Any) -> list[Move] | None:
+        channels = len(image.getbands()) if isinstance(image, Image.Image) else image.shape[-3]
+        blank = np.broadcast_to(np.uint8(0), (*size_of(image), 3 if channels == 3 else 1))
+        with (
+            running(SampleRun(start=(start := Change((), on_pillow)))),
+            warnings.catch_warnings(action="ignore"),
+        ):
+            result = on_pillow(
+                with_trail(lazy_pillow.lazy_image(Source(blank).program()), (start,)), *args, **kwargs
+            )
+            trail = trail_of(result)
+        return None if trail is None else [move for change in trail for move in change.moves]
+
+    return moves_of

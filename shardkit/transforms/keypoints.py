@@ -11,8 +11,7 @@ from numpy.typing import NDArray
 
 from shardkit.errors import OptionError
 from shardkit.fields.keypoints import NO_SIDES, hide_outside, settled
-from shardkit.fields.legend import Flip
-from shardkit.transforms.forms import Work
+from shardkit.transforms.work import Work
 
 _TURNS = np.arange(8) * np.pi / 4
 _RING = 0.5 + 0.3 * np.stack((np.cos(_TURNS), np.sin(_TURNS)), 1)
@@ -24,7 +23,7 @@ def with_probes(work: Work, size: tuple[int, int]) -> NDArray[np.float32]:
     return np.concatenate((xy, _RING * size[::-1]), dtype=np.float32)
 
 
-def take_back(work: Work, moved: NDArray[Any], size: tuple[int, int], flip: Flip) -> None:
+def take_back(work: Work, moved: NDArray[Any], size: tuple[int, int]) -> None:
     """Give the sample its keypoints from what a step made of `with_probes`, on an image of this size."""
     points = work.sample["keypoints"].numpy().copy()
     if moved.shape != (points.size // 3 + len(_RING), 2):
@@ -33,10 +32,10 @@ def take_back(work: Work, moved: NDArray[Any], size: tuple[int, int], flip: Flip
     xy[:] = moved[: -len(_RING)].reshape(xy.shape)
     if reflects := _runs_backwards(moved[-len(_RING) :]):
         xy[(xy > -1) & (xy < 0)] = 0  # A mirror takes a point inside the last pixel just short of the first.
-        if flip is None:
+        if work.flip is None:
             work.notice(NO_SIDES)
     hide_outside(points, *size)
-    work.sample["keypoints"] = torch.from_numpy(settled(points, flip if reflects else None))
+    work.sample["keypoints"] = torch.from_numpy(settled(points, work.flip if reflects else None))
 
 
 def _runs_backwards(ring: NDArray[Any]) -> bool:

@@ -28,7 +28,8 @@ from shardkit.images.pillow import (
     to_array,
     turn_upright,
 )
-from shardkit.images.render import draft_factor, resize_natively
+from shardkit.images.render import draft_factor
+from shardkit.images.run import run
 from shardkit.images.settings import needs_settings
 from shardkit.images.view import View
 from shardkit.writer.options import DEFAULT_QUALITY, ImageOptions
@@ -161,7 +162,7 @@ def _resized(pixels: Pixels, full: tuple[int, int], size: tuple[int, int], scale
     deep = pixels.dtype != np.uint8
     if native.BUILT and not deep:
         out = np.empty((*size, pixels.shape[2]), np.uint8)
-        resize_natively(pixels, View.whole(*full).resized(*size, False), out, 0, 0, scale)
+        run(pixels, [View.whole(*full).resized(*size, False)], out, 0, 0, scale)
         return out
     plane = np.ascontiguousarray(pixels[:, :, 0] if pixels.shape[2] == 1 else pixels)
     image = Image.fromarray(plane.astype(np.float32) if deep else plane)

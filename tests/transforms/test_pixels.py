@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image, ImageFilter
+from shardkit.transforms.split import split
 from torchvision import transforms as classic
 from torchvision import tv_tensors
 from torchvision.datasets import ImageFolder
@@ -17,7 +18,6 @@ import shardkit as sk
 from shardkit.draws import hashes, uniforms
 from shardkit.images.view import View
 from shardkit.transforms import crops
-from shardkit.transforms.split import split
 from tests.loader import internals
 from tests.loader.conftest import COUNT, as_tensor, same
 

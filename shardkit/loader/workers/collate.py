@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from shardkit.errors import OptionError
 from shardkit.fields.kinds import Kind
 from shardkit.fields.move import MovedRuns
+from shardkit.images.codecs import MOST_CHANNELS
 from shardkit.images.unconverted import Unconverted
 from shardkit.images.view import Encoded
 from shardkit.loader.workers.messages import Placed, Slot
@@ -59,9 +60,14 @@ def collate(name: str, kind: Kind | None, values: list[Any], slot: Slot, stack: 
     ):
         if values and type(values[0]) is MovedRuns:
             return [_drawn(masks, slot) for masks in values]
-        return [_single(value, slot, kind is Kind.IMAGE) if _is_array(value) else value for value in values]
+        return [
+            _single(value, slot, kind is Kind.IMAGE and _has_channels_first(value))
+            if _is_array(value)
+            else value
+            for value in values
+        ]
     if values and all(map(_is_array, values)):
-        return _stacked(name, values, slot, kind is Kind.IMAGE)
+        return _stacked(name, values, slot, kind is Kind.IMAGE and _has_channels_first(values[0]))
     if (values or kind in _NUMBERS) and all(isinstance(value, numbers.Real | np.bool_) for value in values):
         array = np.array(values)
         if kind in _NUMBERS and (kind is Kind.FLOAT or array.dtype.kind != "f" or not values):
@@ -86,18 +92,24 @@ def _views(name: str, values: list[Any], slot: Slot, stack: bool) -> Any:
 
 
 def _unconverted(name: str, values: list[Any], slot: Slot, stack: bool) -> Any:
-    """uint8 images with their conversion, if all share one. Otherwise they are converted here."""
+    """uint8 images with their conversion. If they are stacked and do not all share one, they are converted here."""
     import torch
 
-    from shardkit.device.convert import finish
+    from shardkit.device.levels import finished
 
-    if not stack or len({getattr(value, "ops", None) for value in values}) > 1:
-        floats = [finish(v, torch.channels_last) if type(v) is Unconverted else v for v in values]
-        return collate(name, Kind.IMAGE, floats, slot, stack)
-    images = _stacked(name, [value.images for value in values], slot, True)
-    patches = tuple(patch._replace(row=row) for row, value in enumerate(values) for patch in value.patches)
-    written = _single(torch.cat([v.values for v in values if v.patches]), slot, False) if patches else None
-    return Unconverted(images, values[0].ops, patches, written)
+    conversions = {value.levels if type(value) is Unconverted else "done" for value in values}
+    if "done" in conversions or (stack and len(conversions) > 1):
+        tensors = [finished(value, False) if type(value) is Unconverted else value for value in values]
+        return collate(name, Kind.IMAGE, tensors, slot, stack)
+
+    def joined(images: Any, group: list[Unconverted]) -> Any:
+        patches = tuple(patch._replace(row=row) for row, value in enumerate(group) for patch in value.patches)
+        written = _single(torch.cat([v.values for v in group if v.patches]), slot, False) if patches else None
+        return Unconverted(images, group[0].levels, patches, written) if group[0].levels else images
+
+    if stack:
+        return joined(_stacked(name, [value.images for value in values], slot, True), values)
+    return [joined(_single(value.images, slot, True), [value]) for value in values]
 
 
 def to_tensors(
@@ -142,6 +154,11 @@ def _is_array(value: Any) -> bool:
     return hasattr(value, "is_contiguous") or (
         isinstance(value, np.ndarray) and value.dtype.kind not in "OSU"
     )
+
+
+def _has_channels_first(image: Any) -> bool:
+    """Arrays here are the decoder's pixels. A transform's own have become tensors, and may have any axes."""
+    return isinstance(image, np.ndarray) or (image.ndim >= 3 and image.shape[-3] <= MOST_CHANNELS)
 
 
 def _single(value: Any, slot: Slot, image: bool) -> Any:

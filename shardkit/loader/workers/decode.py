@@ -1,6 +1,6 @@
 """Turns stored samples into one batch. This is a worker's job, and needs torch only for a user's steps."""
 
-import functools
+import contextlib
 from collections.abc import Iterator
 from time import perf_counter
 from typing import Any, cast
@@ -16,9 +16,12 @@ from shardkit.fields.objects import settle_objects
 from shardkit.fields.pairs import Paired
 from shardkit.images.codecs import MODES, Pixels, decode
 from shardkit.images.jpeg import plain_header, plain_size
+from shardkit.images.program import narrowed
 from shardkit.images.render import Piece, Renderer
-from shardkit.images.source import Source
-from shardkit.images.view import Encoded, View, narrowed
+from shardkit.images.run import variants
+from shardkit.images.source import JpegSource, Source
+from shardkit.images.view import Encoded, View
+from shardkit.loader.order.schedule import SAMPLE_MASK
 from shardkit.loader.workers.collate import MixedSizesError, allocate, collate, placed_array
 from shardkit.loader.workers.handover import hand_over, take_over
 from shardkit.loader.workers.in_flight import InFlight, each, groups
@@ -33,7 +36,7 @@ from shardkit.transforms import crops
 
 _PHASES = ("checksum", "splice", "decode", "resize", "transform", "total")
 _GROUP_BYTES = 8 << 20  # of the samples whose spliced JPEGs are held together
-_GROUP_PIXELS = 1 << 20  # of the decoded images that wait for a user's steps
+_GROUP_PIXELS = 1 << 20  # of the images whose programs are recorded before any of them runs
 _DEVICE_SAMPLINGS = ("444", "422", "420", "440", "Gray")
 
 
@@ -41,9 +44,8 @@ class BatchDecoder:
     def __init__(self, spec: WorkerSpec) -> None:
         self._spec = spec
         self._seconds = dict.fromkeys(_PHASES, 0.0)
-        self._renderer = Renderer(
-            spec.mode, draft=spec.draft, native_resize=spec.native_resize, seconds=self._seconds
-        )
+        self._renderer = Renderer(spec.mode, draft=spec.draft, seconds=self._seconds)
+        variants.update(spec.variants)
         self._channels, self._dtype = MODES[spec.mode]
         self._draws = sum(step.draws for step in spec.steps)
         self._moved = {name: kind for name, kind in spec.reads.items() if kind.geometric}
@@ -52,13 +54,16 @@ class BatchDecoder:
         self._per_object = [name for name, kind in spec.reads.items() if kind.per_object]
         self.has_user_steps = spec.user_steps is not None  # Their results may need cloudpickle.
         self._decodes = "image" in spec.reads
-        self._gives_source = spec.user_steps is not None and spec.user_steps.takes_source
-        self._step_seconds: dict[str, float] = {}
         self._compressed = spec.output is Compressed
         self._needs_size = self._decodes or bool(self._moved)
         self._raw = RawBatches(spec, self._seconds) if RawBatches.may_serve(spec) else None
 
     def make(self, rows: TaskRows, epoch: int, read_buffer: memoryview, slot: Slot, portion: bool) -> Result:
+        steps = self._spec.user_steps
+        with steps.batch() if steps else contextlib.nullcontext():
+            return self._make(rows, epoch, read_buffer, slot, portion)
+
+    def _make(self, rows: TaskRows, epoch: int, read_buffer: memoryview, slot: Slot, portion: bool) -> Result:
         start, result, spec = perf_counter(), Result(), self._spec
         self._seconds.update(dict.fromkeys(_PHASES, 0.0))
         seeds = hashes(spec.seed, epoch, "sample", rows[:, 3])
@@ -98,8 +103,7 @@ class BatchDecoder:
         self._seconds["total"] = perf_counter() - start
         result.slot_size, result.seconds = slot.used, dict(self._seconds)
         if spec.user_steps is not None:
-            result.step_seconds, self._step_seconds = self._step_seconds, {}
-            result.notices = list(spec.user_steps.notices)
+            result.step_seconds, result.looks, result.notices = spec.user_steps.account
         return result
 
     def join(self, rows: TaskRows, read_buffer: memoryview, slot: Slot) -> Result:
@@ -130,8 +134,8 @@ class BatchDecoder:
     ) -> Iterator[InFlight]:
         """The samples, checked, parsed and spliced."""
         items = (
-            InFlight(read_buffer[at : at + length], layout, checksum if checked else None, own, seed)
-            for (at, length, checksum, _, part), own, seed in zip(
+            InFlight(read_buffer[at : at + length], layout, checksum if checked else None, own, seed, number)
+            for (at, length, checksum, number, part), own, seed in zip(
                 rows.tolist(), draws.tolist(), seeds.tolist()
             )
             for layout, checked in [self._spec.layouts[part]]
@@ -141,28 +145,29 @@ class BatchDecoder:
             each(group, _check, parses=True)
             self._seconds["checksum"] += perf_counter() - start
             each(group, self._open, parses=True)
-            if self._decodes and not self._gives_source:
+            if self._decodes and not self.has_user_steps:
                 each(group, self._cut, parses=True)
             yield from group
 
     def _transformed(self, items: Iterator[InFlight], output: Output) -> Iterator[InFlight]:
         """The samples, decoded and through the user's steps."""
-        steps, seconds, clock = self._spec.user_steps, self._step_seconds, self._clock
+        steps, seconds = self._spec.user_steps, self._seconds
         assert steps is not None
 
-        def rendered(item: InFlight) -> InFlight:
+        def opened(item: InFlight) -> InFlight:
             each([item], lambda item: self._render(item, output, 0))
             return item
 
-        def run_steps(item: InFlight) -> None:
-            item.sample = steps(item.sample, item.seed, seconds, clock)
+        def record(item: InFlight) -> None:
+            item.sample = steps.record(item.sample, item.number & SAMPLE_MASK, item.seed)
 
-        for group in groups(map(rendered, items), InFlight.pixels, _GROUP_PIXELS):
-            start = clock()
-            each(group, run_steps)
-            if self._gives_source:
-                each(group, lambda item: steps.make_postponed(item.sample, seconds, clock))
-            self._seconds["transform"] += clock() - start
+        for group in groups(map(opened, items), InFlight.pixels, _GROUP_PIXELS):
+            start, counted = perf_counter(), sum(seconds.values())
+            each(group, record)
+            seconds["transform"] += (
+                perf_counter() - start - (sum(seconds.values()) - counted)
+            )  # Looks count apart.
+            each(group, lambda item: steps.render(item.sample))
             yield from group
 
     def _open(self, item: InFlight) -> None:
@@ -208,14 +213,15 @@ class BatchDecoder:
             item.sample = sample = {
                 name: sample[name] for name in spec.reads if name in sample
             }  # in their order
-        if self._gives_source:
-            sample["image"] = self._source(item, item.size, cast("Pixels | None", source))
+        if self.has_user_steps:
+            if source is None:
+                stored: Source = JpegSource(item.record.image, item.record.seek, item.size, self._renderer)
+            else:
+                stored = Source(cast(Pixels, source), self._renderer)
+            sample["image"] = stored.program(moves)
         elif source is not None and self._decodes:
             out = output.room(position, size)
-            if type(source) is Piece and len(moves) == 1:  # the usual case, without `render`'s loop
-                self._renderer.from_piece(source, out)
-            else:
-                self._renderer.render(source, narrowed(moves), out)
+            self._renderer.render(source, narrowed(moves) if moves[1:] else moves, out)
             if output.holds_pixels:
                 sample["image"] = out
             else:
@@ -230,17 +236,6 @@ class BatchDecoder:
         pixels = decode(item.record.image, self._spec.mode, upright=item.layout.upright)
         self._seconds["decode"] += perf_counter() - start
         return pixels
-
-    def _source(self, item: InFlight, size: tuple[int, int], pixels: Pixels | None) -> Source:
-        if pixels is not None:
-            return Source(self._renderer, size, lambda: pixels)
-        cut = functools.partial(self._renderer.cut, item.record.image, item.record.seek, *size)
-        return Source(self._renderer, size, functools.partial(self._decode, item), cut)
-
-    def _clock(self) -> float:
-        """Time, less what went on decoding, which a user's class may set off from inside its step."""
-        seconds = self._seconds
-        return perf_counter() - seconds["splice"] - seconds["decode"] - seconds["resize"]
 
     def _collate(self, samples: list[dict[str, Any]], output: Output, slot: Slot) -> dict[str, Any]:
         spec, batch = self._spec, {}

@@ -22,6 +22,7 @@ class InFlight:
     checksum: int | None
     draws: list[float]
     seed: int
+    number: int  # in the catalog, with its occurrence in the high bits
     record: Record = field(init=False)
     size: tuple[int, int] | None = None  # of a plain JPEG; others tell theirs when they are decoded
     moves: Moves = field(default_factory=list)

@@ -52,6 +52,8 @@ class Result:
     slot_size: int = 0  # what the slot had to hold
     seconds: dict[str, float] = field(default_factory=dict)  # by phase
     step_seconds: dict[str, float] = field(default_factory=dict)  # by the name of each of the user's steps
+    # By step: the images that it looked at, those of them that it needed whole, and the seconds that this took.
+    looks: dict[str, Any] = field(default_factory=dict)
     notices: list[str] = field(default_factory=list)  # warnings, which every worker may repeat
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from shardkit.shards.format.record import Layout
 from shardkit.transforms import crops
 
 if TYPE_CHECKING:
-    from shardkit.transforms.per_sample import UserSteps
+    from shardkit.transforms.run import UserSteps
 
 _PLANES = {Kind.MASK: 1, Kind.OBJECT_MASKS: 12, Kind.PAIR: 4}  # how many a sample is likely to have
 
@@ -35,7 +35,7 @@ class WorkerSpec:
     stack: bool  # whether images and masks are stacked, or listed
     empty_size: tuple[int, int]  # for a batch whose samples were all skipped
     draft: bool
-    native_resize: bool
+    variants: Mapping[Any, bool | None]  # what images/run.py has found, since finding it may take torch
     skip: bool  # whether damaged samples are left out
     flip: Flip = None
     pillow: PillowSettings = field(default_factory=PillowSettings)

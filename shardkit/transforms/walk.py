@@ -1,0 +1,109 @@
+"""Finds what a transform can reach: its attributes and closures, and the globals that its code names."""
+
+import functools
+import sys
+import types
+from collections.abc import Iterator
+from typing import Any
+
+# Their objects' attributes are walked, and their code is not.
+_LIBRARIES = {
+    "torch",
+    "torchvision",
+    "numpy",
+    "PIL",
+    "albumentations",
+    "albucore",
+    "timm",
+    "transformers",
+    "cv2",
+}
+_LIBRARIES |= {"shardkit", *sys.stdlib_module_names}
+_ATOMS = (int, float, complex, str, bytes, type(None))
+_LONGEST = 4096  # A larger container holds data, not steps.
+_MOST = 100_000
+
+
+def reachable(*roots: Any) -> Iterator[Any]:
+    """Each object once, code objects included. It calls no code of theirs, so a placeholder cannot raise."""
+    seen: dict[int, Any] = {}
+    waiting = list(roots)[::-1]
+    while waiting and len(seen) < _MOST:
+        value = waiting.pop()
+        if not issubclass(type(value), _ATOMS) and id(value) not in seen:
+            seen[id(value)] = value
+            yield value
+            waiting += reversed(parts_of(value))
+
+
+def parts_of(value: Any) -> list[Any]:
+    kind = type(value)
+    if kind is types.FunctionType:
+        return _named_by(value)
+    if kind is types.CodeType:
+        return [constant for constant in value.co_consts if type(constant) is types.CodeType]
+    if kind is types.MethodType:
+        return [value.__self__, value.__func__]
+    if kind is functools.partial:
+        return [value.func, *value.args, *value.keywords.values()]
+    if kind in (staticmethod, classmethod, property):
+        return [value.fget if kind is property else value.__func__]
+    if issubclass(kind, type):
+        return (
+            []
+            if _is_library(type.__getattribute__(value, "__module__"))
+            else [*vars(value).values(), *value.__bases__]
+        )
+    if issubclass(kind, types.ModuleType):
+        return []
+    parts = [kind, *_attributes(value)]
+    for container in dict, list, tuple:
+        if issubclass(kind, container) and container.__len__(value) <= _LONGEST:
+            parts += dict.values(value) if container is dict else container.__iter__(value)
+    return parts
+
+
+def _attributes(value: Any) -> list[Any]:
+    found = []
+    for kind in type(value).__mro__:
+        for name, member in vars(kind).items() if "__slots__" in vars(kind) else ():
+            if type(member) is types.MemberDescriptorType and not name.startswith("__"):
+                try:
+                    found.append(member.__get__(value))
+                except AttributeError:
+                    continue
+    try:
+        return [*found, *object.__getattribute__(value, "__dict__").values()]
+    except Exception:  # It has none, or is a proxy that refuses.
+        return found
+
+
+def _named_by(function: types.FunctionType) -> list[Any]:
+    parts = [
+        *(function.__defaults__ or ()),
+        *(function.__kwdefaults__ or {}).values(),
+        *vars(function).values(),
+    ]
+    for cell in function.__closure__ or ():
+        try:
+            parts.append(cell.cell_contents)
+        except ValueError:  # It has not been assigned yet.
+            continue
+    if _is_library(function.__globals__.get("__name__")):
+        return parts
+    names = dict.fromkeys(name for code in reachable(function.__code__) for name in code.co_names)
+    parts += [
+        function.__code__,
+        *(function.__globals__[name] for name in names if name in function.__globals__),
+    ]
+    modules: set[int] = set()
+    for part in parts:  # It grows, to reach `package.module.NAME`.
+        if issubclass(type(part), types.ModuleType) and id(part) not in modules:
+            modules.add(id(part))
+            own = object.__getattribute__(part, "__dict__")
+            parts += [] if _is_library(own.get("__name__")) else [own[name] for name in names if name in own]
+    return parts
+
+
+def _is_library(module: Any) -> bool:
+    return isinstance(module, str) and module.partition(".")[0] in _LIBRARIES
