@@ -14,6 +14,7 @@ from shardkit.device.transfer import upload
 from shardkit.errors import DamageError, printable, warn_once
 from shardkit.images.codecs import decode
 from shardkit.images.jpeg import encode_jpeg, read_header
+from shardkit.images.run import run
 from shardkit.images.view import Encoded, View
 
 Decoder = Callable[[list[torch.Tensor]], list[torch.Tensor]]
@@ -115,6 +116,9 @@ def _apply_views(images: list[torch.Tensor], views: list[View]) -> torch.Tensor:
     if kernels.attempt("views", device, images, views, out) is not None:
         return out
     for i, (image, view) in enumerate(zip(images, views)):
+        if image.is_cpu:
+            run(image.permute(1, 2, 0).numpy(), [view], out[i].permute(1, 2, 0).numpy())
+            continue
         image = image[:, view.top : view.top + view.height, view.left : view.left + view.width]
         if view.mirror_before:
             image = image.flip(-1)

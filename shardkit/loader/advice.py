@@ -56,7 +56,7 @@ def is_foreign(setup: Setup) -> bool:
 def advice(setup: Setup) -> dict[str, list[str]]:
     """What may help, by bottleneck."""
     found, crop = list(remedies(setup)), setup.plan.late_crop
-    blocker = [f"Put {name_of(crop)} first: the steps before it work on whole images."] if crop else []
+    blocker = [f"Put {name_of(crop)} first: the steps before it may need whole images."] if crop else []
     workers = "Give the loader more cores, and as many workers."
     smaller = [f"Try {remedy.change}." for remedy in found if remedy.storing.keys() == {"resize"}]
     quicker = [f"Try {change}." for change in [REPACK] * is_foreign(setup) + [r.change for r in found]]

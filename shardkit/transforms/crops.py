@@ -119,12 +119,17 @@ class RandomResizedCrop:
             height, width = round(math.sqrt(area / aspect)), round(math.sqrt(area * aspect))
             if 0 < height <= full_height and 0 < width <= full_width:
                 return _crop_anywhere(view, height, width, uniform)
-        height, width = full_height, full_width
-        if width / height < min(self.ratio):
-            height = max(round(width / min(self.ratio)), 1)
-        elif width / height > max(self.ratio):
-            width = max(round(height * max(self.ratio)), 1)
-        return view.cropped((full_height - height) // 2, (full_width - width) // 2, height, width)
+        return centred_crop(view, self.ratio)
+
+
+def centred_crop(view: View, ratio: Sequence[float]) -> View:
+    """What `RandomResizedCrop` takes when ten tries have not fitted."""
+    height, width = view.out_height, view.out_width
+    if width / height < min(ratio):
+        height = max(round(width / min(ratio)), 1)
+    elif width / height > max(ratio):
+        width = max(round(height * max(ratio)), 1)
+    return view.cropped((view.out_height - height) // 2, (view.out_width - width) // 2, height, width)
 
 
 @dataclass(frozen=True)

@@ -14,12 +14,13 @@ from typing import Any
 
 import torch
 from PIL import Image, ImageEnhance, ImageOps
+from torch.utils._pytree import tree_map_only
 from torchvision import transforms, tv_tensors
 from torchvision.transforms import _functional_pil, functional, v2
 from torchvision.transforms.v2 import functional as F
 
 from shardkit.images.program import Op
-from shardkit.transforms import albumentations, kernels
+from shardkit.transforms import albumentations, kernels, shortcuts
 from shardkit.transforms import lazy_pillow as pillow
 from shardkit.transforms.lazy_tensor import LazyTensor
 from shardkit.transforms.recording import Function, active, divert, still
@@ -76,29 +77,26 @@ def _as_plain(real: Function) -> Function:
     return wrap
 
 
-def _taking_pillow(real: Function) -> Function:
+def _converting(real: Function) -> Function:
     """`Normalize`, and a `ToDtype` to floats that no later step would convert, make a Pillow image its tensor."""
 
-    @functools.wraps(real)
-    def forward(step: Any, *inputs: Any) -> Any:
-        if (run := active.run) is None or id(step) in run.idle_steps:
-            return real(step, *inputs)
-        if isinstance(dtypes := getattr(step, "dtype", torch.float32), dict):
-            dtypes = dtypes.get(tv_tensors.Image, dtypes.get("others"))
+    def call(step: Any, *inputs: Any, **options: Any) -> Any:
+        if (run := active.run) is None or options:
+            return real(step, *inputs, **options)
         if (
             len(inputs) == 1
-            and isinstance(inputs[0], LazyTensor)
-            and type(step) in (v2.ToDtype, v2.Normalize)
+            and not run.start
+            and (result := shortcuts.converted(step, inputs[0])) is not None
         ):
-            return step.transform(
-                inputs[0], {}
-            )  # `forward` takes longer to find the image than all the rest.
-        if dtypes is not None and dtypes.is_floating_point:
+            return result
+        if isinstance(dtype := getattr(step, "dtype", torch.float32), dict):
+            dtype = dtype.get(tv_tensors.Image, dtype.get("others"))
+        if dtype is not None and dtype.is_floating_point and id(step) not in run.idle_steps:
             to_tensor = F.to_image if isinstance(step, v2.Transform) else functional.pil_to_tensor
-            inputs = torch.utils._pytree.tree_map_only(Image.Image, to_tensor, inputs)
+            inputs = tree_map_only(Image.Image, to_tensor, inputs)
         return real(step, *inputs)
 
-    return forward
+    return call
 
 
 def _pillow_rows() -> Iterator[Row]:
@@ -135,7 +133,7 @@ def _torchvision_rows() -> Iterator[Row]:
     yield F, "to_image", _to(kernels.to_image)
     yield tv_tensors, "wrap", _as_plain
     for step in v2.ToDtype, v2.Normalize, transforms.Normalize:
-        yield step, "forward", _taking_pillow
+        yield step, "__call__", _converting
     yield _kernels_of("pad"), Image.Image, _to(pillow.pad, pillow.pad_moves)
     for name, record in _ON_PILLOW.items():
         yield _kernels_of(name), Image.Image, _to(record, colours=True)
@@ -229,7 +227,7 @@ def _put(owner: Any, name: Any, value: Any) -> None:
 
 
 _lock = threading.RLock()
-_RECORDING = _Table(functools.cache(lambda: [*_pillow_rows(), *_torchvision_rows()]))
+_RECORDING = _Table(functools.cache(lambda: [*_pillow_rows(), *_torchvision_rows(), *shortcuts.rows()]))
 _TRAILS = _Table(functools.cache(lambda: [*_trail_rows()]))
 _OPTIONAL = _Table(_optional_rows)
 

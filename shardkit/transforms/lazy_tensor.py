@@ -279,17 +279,21 @@ def key_of(value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic) and value.size <= 3:
         return value.dtype, value.shape, value.tobytes()
     if type(value) is Tensor and not value.requires_grad and value.numel() <= 3:
-        return value.dtype, value.shape, tuple(value.flatten().tolist())
+        return value.dtype, value.shape, tuple(value.reshape(-1).tolist())
     raise TypeError
 
 
 def pointwise(func: Function, kind: Any, image: Any, *args: Any, **kwargs: Any) -> LazyTensor | None:
     """Record a function of each value alone, by running it on the 256 levels."""
+    key = func, *map(key_of, args), *kwargs, *map(key_of, kwargs.values())
+    return with_levels(image, kind, key, lambda table: func(table, *args, **kwargs))
+
+
+def with_levels(image: Any, kind: Any, key: Any, convert: Function) -> LazyTensor | None:
     if (record := record_of(image)) is None or record.patches:
         return None
-    key = func, *map(key_of, args), *kwargs, *map(key_of, kwargs.values())
     program, cell = record.images, image.cell
-    levels, same = converted(record.levels, program.channels, key, lambda table: func(table, *args, **kwargs))
+    levels, same = converted(record.levels, program.channels, key, convert)
     if not same:
         return lazy_tensor(program, levels, cell.planar, kind)
     if levels != record.levels and cell.is_shared:

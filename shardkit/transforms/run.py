@@ -240,7 +240,7 @@ def _blame(who: str, error: BaseException, given: Any = None) -> OptionError:
         text += "\nWorkers have no GPU. Pass work on the GPU as augment=, which runs in the training process."
     elif given is not None and not isinstance(error, OptionError):
         text += f"\nIt got {describe(given)}, as it would under ImageFolder."
-        if isinstance(given, Image.Image | np.ndarray):
+        if any(isinstance(view, Image.Image | np.ndarray) for view in leaves(given)):
             text += " If it was written for a (C, H, W) tensor, put v2.ToImage() before it."
         elif isinstance(given, torch.Tensor):
             text += (
