@@ -79,7 +79,9 @@ class Annotations:
     def runner(self, step: Any) -> Callable[[Work], Work]:
         """What runs the step on a sample."""
         run: Callable[[Any, Work], None] = self._alone
-        if not self.kinds or (known.moves_nothing(step) and not self.pairs):
+        if isinstance(step, v2.SanitizeBoundingBoxes):
+            run = self._sanitize
+        elif not self.kinds or (known.moves_nothing(step) and not self.pairs):
             run = _on_image
         elif inner := known.children(step):
             if type(step) is torch.nn.Sequential:
@@ -87,8 +89,6 @@ class Annotations:
             container = copy.copy(step)
             vars(container).update(transforms=list(map(self.runner, inner)), _modules={})
             return container
-        elif isinstance(step, v2.SanitizeBoundingBoxes):
-            run = self._sanitize
         elif isinstance(step, v2.Transform) and not isinstance(step, (*known.POLICIES, v2.Lambda)):
             run = self._handed
         elif getattr(step, "func", None) is box_mean:
