@@ -11,8 +11,9 @@ import torch
 
 import shardkit as sk
 from shardkit import errors
-from shardkit.device import kernels
+from shardkit.device import kernels, levels
 from shardkit.device.decode import decode_batch
+from shardkit.images.unconverted import Unconverted
 from shardkit.images.view import Encoded, View
 from tests.device.backends import noise
 
@@ -66,6 +67,10 @@ def test_the_kernels_compile(capability, monkeypatch):
     sk.Augment()(noise(2, 3, 64, 64))
     view = View(0, 0, 8, 8, False, 4, 4, 0, 0, 4, 1, False, False)
     decode_batch([Encoded(noise(8, 8, 3).numpy(), view)], torch.device("cpu"))
+    for memory_format in torch.channels_last, torch.contiguous_format:
+        for images in noise(2, 3, 64, 64), noise(1, 1, 1, 1):
+            table = torch.zeros(images.shape[1], 256, dtype=torch.bfloat16)
+            levels.finish(Unconverted(images, levels.as_levels(table)), memory_format)
     assert not kernels._failed
     assert compiled.keys() == {
         "convert",
@@ -75,6 +80,7 @@ def test_the_kernels_compile(capability, monkeypatch):
         "tally",
         "means",
         "resize",
+        "look_up",
     }
     assert all(asm["cubin"] and f".target sm_{capability}" in asm["ptx"] for asm in compiled.values())
 

@@ -1,4 +1,4 @@
-"""Views against torchvision, and drafts against exact pixels."""
+"""Views against Pillow and torchvision, and drafts against exact pixels."""
 
 import io
 import random
@@ -13,12 +13,13 @@ from torchvision.transforms.v2 import functional as F
 
 from shardkit import native
 from shardkit.errors import DamageError
+from shardkit.images import run
 from shardkit.images.codecs import decode
 from shardkit.images.jpeg import build_index
-from shardkit.images.render import Renderer, draft_factor, native_resize_is_exact
+from shardkit.images.render import Renderer, draft_factor
 from shardkit.images.sums import image_sums
 from shardkit.images.view import View
-from tests.extension import needs_uint8_resize
+from tests.extension import needs_uint8_resize, switch_off
 
 needs_avx2 = pytest.mark.skipif(
     not (native.BUILT and native.has_avx2())
@@ -27,8 +28,8 @@ needs_avx2 = pytest.mark.skipif(
 )
 
 
-def renderer(native_resize=True, draft=False):
-    return Renderer("RGB", draft=draft, native_resize=native_resize, seconds=defaultdict(float))
+def renderer(draft=False):
+    return Renderer("RGB", draft=draft, seconds=defaultdict(float))
 
 
 def blank(view, channels=3):
@@ -36,12 +37,12 @@ def blank(view, channels=3):
 
 
 def random_view(rng, image):
-    """A view, and what torchvision makes of the same steps."""
-    view = View.whole(*image.shape[1:])
+    """A view, and what torchvision makes of the same steps, on a tensor or on a Pillow image."""
+    view = View.whole(*F.get_size(image))
     for step in ("crop", "flip", "crop", "resize", "flip", "crop", "flip"):
         if rng.random() < (0.1 if step == "resize" else 0.5):
             continue
-        height, width = image.shape[1:]
+        height, width = F.get_size(image)
         if step == "crop":
             size = rng.randint(1, height), rng.randint(1, width)
             box = (rng.randint(0, height - size[0]), rng.randint(0, width - size[1]), *size)
@@ -51,29 +52,33 @@ def random_view(rng, image):
         else:
             size = [rng.choice([side, rng.randint(1, 20), rng.randint(1, 260)]) for side in (height, width)]
             how = rng.choice([InterpolationMode.BILINEAR, InterpolationMode.BICUBIC])
-            view, image = view.resized(*size, how.value == "bicubic"), F.resize(image, size, how)
+            view = view.resized(*size, how.value == "bicubic", torch.is_tensor(image))
+            image = F.resize(image, size, how)
     return view, image
 
 
 @needs_avx2
 @needs_uint8_resize
 def test_the_c_resize_is_in_use_where_it_can_be():
-    assert native_resize_is_exact()
+    assert None not in (run.variants[run.PILLOW_RESIZE], run.variants[run.TORCH_RESIZE])
 
 
-@pytest.mark.parametrize("native_resize", [pytest.param(True, marks=needs_avx2), False])
-@needs_uint8_resize
-def test_any_view_equals_torchvision(native_resize):
+@pytest.mark.parametrize("on_pillow", [True, pytest.param(False, marks=needs_uint8_resize)])
+@pytest.mark.parametrize("in_c", [True, False])
+def test_any_view_equals_torchvision(in_c, on_pillow, monkeypatch):
     rng, noise = random.Random(0), np.random.default_rng(0)
-    for _ in range(1500 if native_resize else 300):
+    if not in_c:
+        switch_off(monkeypatch)
+    for _ in range(1000 if in_c else 200):
         pixels = noise.integers(
             0, 256, (rng.randint(1, 200), rng.randint(1, 300), rng.choice([3, 3, 1])), np.uint8
         )
-        view, expected = random_view(rng, torch.from_numpy(pixels).permute(2, 0, 1))
+        image = torch.from_numpy(pixels).permute(2, 0, 1)
+        view, expected = random_view(rng, F.to_pil_image(image) if on_pillow else image)
         out = blank(view, pixels.shape[2])
-        top, left, bottom, right = view.reach() if native_resize else (0, 0, *pixels.shape[:2])
-        renderer(native_resize).from_pixels(pixels[top:bottom, left:right], view, out, top, left)
-        assert np.array_equal(out, expected.permute(1, 2, 0).numpy()), view
+        top, left, bottom, right = view.reach()
+        run.run(pixels[top:bottom, left:right], [view], out, top, left)
+        assert np.array_equal(out, np.atleast_3d(expected if on_pillow else expected.permute(1, 2, 0))), view
 
 
 @needs_avx2
@@ -83,8 +88,8 @@ def test_the_weights_round_as_torchs_do_for_every_usual_size(how):
     line = np.random.default_rng(0).integers(0, 256, (3, 4100, 3), np.uint8)
     for width in (*range(1, 700), *range(700, 4100, 37)):
         for target in (224, 256):
-            view = View.whole(3, width).resized(3, target, how.value == "bicubic")
-            renderer().from_pixels(line[:, :width], view, out := blank(view))
+            view = View.whole(3, width).resized(3, target, how.value == "bicubic", as_torch=True)
+            run.run(line[:, :width], [view], out := blank(view))
             expected = F.resize(torch.from_numpy(line[:, :width]).permute(2, 0, 1), [3, target], how)
             assert np.array_equal(out, expected.permute(1, 2, 0).numpy()), view
 
@@ -100,7 +105,7 @@ def test_a_draft_is_within_35_db_on_every_photo(shared):
             view = view.resized(side, side, False)
             for draft, out in zip((False, True), pair := (blank(view), blank(view))):
                 drawer = renderer(draft=draft)
-                drawer.from_piece(drawer.cut(jpeg, seek, height, width, view), out)
+                drawer.render(drawer.cut(jpeg, seek, height, width, view), [view], out)
             error = np.mean((pair[0].astype(float) - pair[1]) ** 2)
             worst[path.name, view] = 10 * np.log10(255**2 / max(error, 1e-9))
             drafted[draft_factor(view) > 1] += error > 0

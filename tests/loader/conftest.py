@@ -18,8 +18,12 @@ def jpeg(number, height, width):
     return file.getvalue()
 
 
+def as_pillow(path):
+    return Image.open(path).convert("RGB")
+
+
 def as_tensor(path):
-    return F.pil_to_tensor(Image.open(path).convert("RGB"))
+    return F.pil_to_tensor(as_pillow(path))
 
 
 def names(batches):

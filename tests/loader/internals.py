@@ -2,6 +2,7 @@
 
 from types import SimpleNamespace
 
+from shardkit.images import run
 from shardkit.loader import advice, tasks
 
 
@@ -47,4 +48,5 @@ def pretend_no_cores(monkeypatch):
 
 
 def distrust_native_resize(monkeypatch):
-    monkeypatch.setattr("shardkit.loader.config.native_resize_is_exact", lambda: False)
+    for kind in run.PILLOW_RESIZE, run.TORCH_RESIZE:
+        monkeypatch.setitem(run.variants, kind, None)

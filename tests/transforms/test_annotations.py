@@ -99,7 +99,7 @@ WORKER_STEPS = {
         classic.RandomHorizontalFlip(),
     ],
     "containers": [
-        classic.RandomApply([classic.RandomHorizontalFlip(1.0), lambda image: image + 0]),
+        classic.RandomApply([classic.RandomHorizontalFlip(1.0), lambda image: image.copy()]),
         v2.RandomChoice([v2.RandomVerticalFlip(1.0), v2.RandomRotation((90, 90), expand=True)]),
         v2.RandomCrop(40),
     ],
@@ -131,47 +131,21 @@ def test_images_are_a_list_until_a_step_fixes_the_size(scenes):
         assert isinstance(batch["boxes"], list) and batch["mask"][0].dtype == torch.int64
 
 
-@pytest.mark.parametrize(
-    ("step", "fix"),
-    [
-        (type("Turn", (classic.RandomRotation,), {})(10), "v2.RandomRotation"),
-        (v2.RandomApply([classic.ElasticTransform()]), "v2.ElasticTransform"),
-        (Preset(v2.TrivialAugmentWide()), "RandomAffine"),
-        (v2.RandAugment(), "RandomAffine"),
-        (lambda image: image[:, 5:], "sample_transform"),
-    ],
-)
-def test_a_step_that_would_move_the_image_alone_is_refused(scenes, step, fix):
-    with pytest.raises(sk.ShardkitError, match=fix):
+def test_a_classic_elastic_step_is_refused_unless_the_image_comes_alone(scenes):
+    step = v2.RandomApply([classic.ElasticTransform()], 1.0)
+    with pytest.raises(sk.ShardkitError, match=r"ElasticTransform.*sample_transform"):
         next(rows(scenes, transform=step))
     assert next(iter(sk.WebLoader(scenes, transform=step, fields=("image",), num_workers=0)))
 
 
-def mirror(image):
-    return image.flip(-1)
-
-
-def rarely_mirror(image):
-    return image.flip(-1) if random.random() < 0.001 else image
-
-
-@pytest.mark.parametrize("workers", [0, 2])
-@pytest.mark.parametrize("step", [mirror, rarely_mirror])
-def test_a_step_that_may_have_moved_the_image_is_named_once(scenes, step, workers):
-    with pytest.warns(match=f"whether the transform step {step.__name__} moves") as said:
-        list(sk.WebLoader(scenes, 2, transform=step, num_workers=workers))
-    assert len(said) == 1
-
-
 @pytest.mark.filterwarnings("error")
-def test_a_step_that_surely_holds_still_gets_no_warning(scenes):
-    steps = [lambda image: image.convert("RGB"), lambda image: image.float() / 255]
+def test_a_step_that_only_converts_is_neither_refused_nor_named(scenes):
+    steps = [lambda image: image.convert("RGB"), v2.ToImage(), lambda image: image.float() / 255]
     assert len(list(rows(scenes, transform=steps))) == 24
 
 
-def test_steps_on_boxes_after_the_conversion_leave_it_to_the_batch(scenes):
+def test_a_sample_transform_that_changes_nothing_leaves_sanitized_samples_as_they_are(scenes):
     steps = [v2.RandomCrop(40), v2.ToDtype(torch.float32, scale=True), v2.SanitizeBoundingBoxes(min_size=9)]
-    assert "batch: ToDtype" in str(sk.WebLoader(scenes, transform=steps))
     in_worker = rows(scenes, transform=steps, sample_transform=dict)
     for row, wanted in zip(rows(scenes, transform=steps), in_worker, strict=True):
         assert row.pop("filename") == wanted.pop("filename")

@@ -1,4 +1,4 @@
-"""Habits of real training code that run on a tensor with no error, and there give another result."""
+"""Habits of real training code that depend on the form of the image, or on where a step is kept."""
 
 import collections
 import types
@@ -7,13 +7,11 @@ import albumentations as A
 import numpy as np
 import pytest
 import torch
-from PIL import Image, ImageFilter, ImageOps
 from torchvision import transforms as T
 from torchvision.transforms import functional as F
 from torchvision.transforms import v2
 
 import shardkit as sk
-from tests.loader.conftest import as_tensor
 from tests.transforms.test_recipes import CROP, FLOATS, NEAREST, assert_alike, blur, both
 
 
@@ -23,13 +21,6 @@ class Holder:
 
     def __call__(self, image):
         return self.call(self, image)
-
-
-def blur_or_give_up(image):
-    try:
-        return image.filter(ImageFilter.BoxBlur(2))
-    except AttributeError:
-        return image
 
 
 def erase_a_copy(self, image):
@@ -43,8 +34,6 @@ def shrink(image):
 
 
 FOR_PILLOW = {
-    "a test of the type": [lambda x: ImageOps.invert(x) if isinstance(x, Image.Image) else x],
-    "a swallowed error": [blur_or_give_up, *FLOATS],
     "a nearest functional": [shrink, *FLOATS],
     "a nearest functional in a container": [T.RandomApply([shrink], 1.0), v2.ToImage()],
     "a nearest functional in a class": [Holder(lambda self, x: self.end(shrink(x)), end=T.ToTensor())],
@@ -65,51 +54,20 @@ FOR_PILLOW = {
 
 
 @pytest.mark.parametrize("name", FOR_PILLOW)
-def test_a_step_that_runs_on_both_forms_gives_imagefolders_result(shards, folder, name):
+def test_a_habit_gives_imagefolders_result(shards, folder, name):
     got, wanted, _ = both(shards, folder, T.Compose([CROP, *FOR_PILLOW[name]]), batch_size=6)
     assert_alike(got, wanted)
-
-
-def invert_tensors(image):
-    return 255 - image if torch.is_tensor(image) else image
-
-
-def test_a_step_that_only_acts_on_tensors_gets_one_behind_a_pillow_step(shards, folder):
-    got = both(shards, folder, T.Compose([CROP, ImageOps.mirror, invert_tensors]), batch_size=6)[0]
-    assert torch.equal(got, 255 - both(shards, folder, CROP, batch_size=6)[1].flip(-1))
-
-
-def test_a_nearest_functional_keeps_the_tensor_where_nothing_speaks_for_pillow(shards, folder):
-    with pytest.warns(UserWarning, match="step shrink gets a"):
-        assert_alike(*both(shards, folder, T.Compose([CROP, shrink]), on=as_tensor, batch_size=6)[:2])
 
 
 @pytest.fixture
 def square(tmp_path):
     pixels = np.random.default_rng(0).integers(0, 256, (8, 8, 3), np.uint8)
     sk.write([{"image": pixels, "weights": np.ones(3, np.float32)}] * 4, tmp_path / "square")
-    return tmp_path / "square", torch.from_numpy(pixels).permute(2, 0, 1)
+    return tmp_path / "square"
 
 
 def first_batch(shards, **options):
     return next(iter(sk.WebLoader(shards, 4, num_workers=0, **options)))
-
-
-def test_a_step_that_needs_the_images_own_size_is_tried_at_it(square):
-    def step(image):
-        return np.array(image).reshape(8, 8, 3)
-
-    assert torch.equal(first_batch(square[0], transform=[step, v2.ToImage()])["image"][0], square[1])
-
-
-def test_a_step_whose_axes_could_be_meant_either_way_is_named(square):
-    def bgr(image):
-        return torch.from_numpy(np.array(image)[:, :, ::-1].copy())
-
-    with pytest.warns(UserWarning, match=r"step bgr gets a \(C, H, W\) tensor.*v2\.ToPILImage"):
-        first_batch(square[0], transform=bgr)
-    settled = first_batch(square[0], transform=[v2.ToPILImage(), bgr])["image"][0]
-    assert torch.equal(settled, square[1].flip(0).permute(1, 2, 0))
 
 
 def noise():
@@ -138,7 +96,7 @@ HIDDEN = {
 
 @pytest.mark.parametrize("name", HIDDEN)
 def test_albumentations_follows_the_seed_wherever_it_is_kept(square, name):
-    one, again, other = (first_batch(square[0], transform=HIDDEN[name], seed=s)["image"] for s in (0, 0, 1))
+    one, again, other = (first_batch(square, transform=HIDDEN[name], seed=s)["image"] for s in (0, 0, 1))
     assert torch.equal(one, again) and not torch.equal(one, other)
 
 
@@ -147,7 +105,7 @@ def test_a_rename_that_changes_a_field_in_place_changes_it_once(square):
         sample["weights"] *= 2
         return {"pixel_values": sample["image"].flip(-1), "weights": sample["weights"]}
 
-    batch = first_batch(square[0], transform=T.ToTensor(), sample_transform=rename)
+    batch = first_batch(square, transform=T.ToTensor(), sample_transform=rename)
     assert all(weights.tolist() == [2, 2, 2] for weights in batch["weights"])
 
 
@@ -155,6 +113,6 @@ def test_every_view_that_a_rename_makes_is_converted(square):
     def rename(sample):
         return {"left": sample["image"], "right": sample["image"].flip(-1)}
 
-    batch = first_batch(square[0], transform=T.Compose(FLOATS), sample_transform=rename)
+    batch = first_batch(square, transform=T.Compose(FLOATS), sample_transform=rename)
     assert batch["left"].dtype == torch.float32
     torch.testing.assert_close(batch["right"], batch["left"].flip(-1))

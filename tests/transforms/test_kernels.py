@@ -1,7 +1,8 @@
-import copy
-import pickle
+"""v2's steps on a recorded tensor, against the same steps on an ordinary one."""
+
 import random
 import re
+from functools import partial
 
 import numpy as np
 import pytest
@@ -10,10 +11,15 @@ from torchvision import tv_tensors
 from torchvision.transforms import v2
 from torchvision.transforms.v2 import functional as F
 
+import shardkit as sk
 from shardkit import native
-from shardkit.transforms import kernels
-from shardkit.transforms.kernels import NativeImage, admit, mark, native_steps_are_exact
-from tests.extension import needs_uint8_resize, switch_off
+from shardkit.device.levels import finished
+from shardkit.images.source import Source
+from shardkit.images.unconverted import Unconverted
+from shardkit.transforms.annotations import Annotations
+from shardkit.transforms.prefix import split
+from shardkit.transforms.run import UserSteps
+from tests.extension import needs_uint8_resize
 from tests.pictures import assert_only_ties_differ, pictures
 
 NEAREST, BILINEAR, BICUBIC = (v2.InterpolationMode[name] for name in ("NEAREST", "BILINEAR", "BICUBIC"))
@@ -43,18 +49,28 @@ POLICIES = [
 
 
 def tensor(pixels):
-    return torch.from_numpy(pixels).permute(2, 0, 1)
+    return tv_tensors.Image(torch.from_numpy(pixels).permute(2, 0, 1))
+
+
+def recorded(step, pixels, seed=0):
+    """What a worker makes of a step behind `ToImage`. The lambda keeps it from the decoder."""
+    plan = split([v2.ToImage(), lambda image: step(image)], annotated=False, wide=False)
+    steps = UserSteps(plan, None, Annotations({}))
+    with steps.batch():
+        steps.render(sample := steps.record({"image": Source(pixels).program()}, 0, seed))
+    return finished(image, False) if type(image := sample["image"]) is Unconverted else image
 
 
 def noise(*shape):
-    return torch.randint(256, shape, dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    return np.random.default_rng(0).integers(0, 256, shape, np.uint8)
 
 
 @pytest.mark.usefixtures("either_build")
 @pytest.mark.parametrize("how", [NEAREST, BILINEAR])
 def test_warps_match_torchvision_even_where_sources_lie_between_pixels(how):
     rng, pairs = random.Random(0), []
-    for image in map(tensor, pictures()):
+    for pixels in pictures():
+        image = tensor(pixels)
         for _ in range(3):
             options = {
                 "interpolation": how,
@@ -68,26 +84,22 @@ def test_warps_match_torchvision_even_where_sources_lie_between_pixels(how):
                 (F.affine, {"translate": move, "scale": rng.choice([1, 1, 2, 0.7]), "shear": shear}),
                 (F.rotate, {"expand": rng.random() < 0.5}),
             ):
-                pairs.append([step(x, angle, **args, **options).numpy() for x in (mark(image), image)])
+                warp = partial(step, angle=angle, **args, **options)
+                pairs.append([recorded(warp, pixels).numpy(), warp(image).numpy()])
     assert_only_ties_differ(pairs)
 
 
 @pytest.mark.usefixtures("either_build")
 @pytest.mark.parametrize("policy", POLICIES, ids=lambda policy: type(policy).__name__)
 def test_a_seed_gives_the_bytes_that_it_gives_on_an_ordinary_image(policy):
-    admit(ours := copy.deepcopy(policy))
-    images = [tensor(pixels) for pixels in pictures([(40, 48)])]
-    for seed in range(40):
-        image = images[seed % len(images)]
-        image = image.contiguous() if seed % 3 == 0 else image
-        before = image.clone()
+    images = list(pictures([(40, 48)]))
+    for seed in range(24):
+        pixels = images[seed % len(images)]
         torch.manual_seed(seed)
-        wanted = policy(tv_tensors.Image(image))
-        torch.manual_seed(seed)
-        out = ours(mark(image))
-        assert type(out) is NativeImage
+        wanted = policy(tensor(before := pixels.copy()))
+        out = recorded(policy, pixels, seed)
         assert out.dtype == wanted.dtype and torch.equal(out, wanted), seed
-        assert torch.equal(image, before)
+        assert np.array_equal(pixels, before)
 
 
 @x86
@@ -96,32 +108,32 @@ def test_a_seed_gives_the_bytes_that_it_gives_on_an_ordinary_image(policy):
 )
 @needs_uint8_resize
 def test_policies_leave_no_slow_step_to_torchvision(policy):
-    image = mark(noise(37, 50, 3).permute(2, 0, 1))
-    policy(image), F.rotate(image, 5.0), F.resize(image, [9])
-    assert native_steps_are_exact()
-    torch.manual_seed(0)
+    def twenty_samples():
+        for seed in range(20):
+            recorded(policy, noise(37, 50, 3), seed)
+
+    twenty_samples()  # Each kind of operation is compared with torch's before its first use.
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        for _ in range(20):
-            policy(image)
+        twenty_samples()
     slow = re.compile("grid_sampler|conv2d|gather|clamp|upsample|pad|where|amin$|aten::index$")
     assert [event.key for event in profile.key_averages() if slow.search(event.key)] == []
 
 
-@pytest.mark.parametrize(
-    "image",
-    [
-        noise(3, 9, 8),
-        noise(1, 3, 9, 8),
-        noise(2, 3, 9, 8),
-        noise(4, 9, 8),
-        noise(3, 0, 8),
-        noise(3, 9, 8) / 255,
-        noise(3, 9, 8).to(torch.int16),
-        noise(20, 20, 3).permute(2, 0, 1)[:, 3:12, 5:13],
-        noise(1, 9, 8).expand(3, 9, 8),
-    ],
-)
-def test_odd_images_and_parameters_get_torchvisions_results_and_errors(image):
+ODD = {
+    "plain": lambda image: image,
+    "a batch": lambda image: image[None],
+    "four channels": lambda image: torch.cat([image, image[:1]]),
+    "grey": F.rgb_to_grayscale,
+    "empty": lambda image: image[:, :0],
+    "floats": lambda image: F.to_dtype(image, scale=True),
+    "int16": lambda image: image.to(torch.int16),
+    "a slice": lambda image: image[:, 1:8, 2:7],
+    "expanded": lambda image: image[:1].expand(3, 9, 8),
+}
+
+
+@pytest.mark.parametrize("name", ODD)
+def test_odd_images_and_parameters_get_torchvisions_results_and_errors(name):
     calls = [
         *((F.adjust_brightness, factor) for factor in (2, -1.0, 1e9, torch.tensor(0.5), "x", 1.5)),
         *((F.adjust_hue, factor) for factor in (0.7, float("nan"), 0.2)),
@@ -165,46 +177,15 @@ def test_odd_images_and_parameters_get_torchvisions_results_and_errors(image):
         ),
     ]
     for step, *args in calls:
+
+        def call(image, step=step, args=args):
+            return step(ODD[name](image), *args)
+
         try:
-            wanted = step(image, *args)
+            wanted = call(tensor(noise(9, 8, 3)))
         except Exception as error:
-            with pytest.raises(type(error), match=re.escape(str(error))):
-                step(mark(image), *args)
+            with pytest.raises(sk.ShardkitError, match=re.escape(f"{type(error).__name__}: {error}")):
+                recorded(call, noise(9, 8, 3))
         else:
-            out = step(mark(image), *args)
-            assert type(out) is NativeImage
-            torch.testing.assert_close(
-                out.as_subclass(torch.Tensor), wanted, rtol=0, atol=0, msg=f"{step} {args}"
-            )
-
-
-def test_steps_go_to_a_torch_that_rounds_another_way(monkeypatch):
-    image, add = noise(31, 37, 3).permute(2, 0, 1), torch.Tensor.add_
-    monkeypatch.setattr(torch.Tensor, "add_", lambda self, other, alpha=1: add(self, other * alpha))
-    kernels._blends_are_exact.cache_clear()
-    try:
-        assert not native_steps_are_exact()
-        assert torch.equal(F.adjust_saturation(mark(image), 0.3), F.adjust_saturation(image, 0.3))
-    finally:
-        kernels._blends_are_exact.cache_clear()
-
-
-def test_the_checks_draw_nothing():
-    state = torch.get_rng_state()
-    kernels._blends_are_exact.__wrapped__(), kernels._fused_grid.__wrapped__()
-    assert torch.equal(torch.get_rng_state(), state)
-
-
-def test_a_marked_image_shares_memory_and_pickles():
-    image = noise(3, 4, 5)
-    assert np.shares_memory(mark(image).numpy(), image.numpy())
-    assert torch.equal(pickle.loads(pickle.dumps(mark(image))), image)
-    assert type(mark(image).reshape(-1)) is torch.Tensor
-
-
-def test_without_the_extension_an_image_is_an_ordinary_one(monkeypatch):
-    marked = mark(image := noise(3, 9, 8))
-    switch_off(monkeypatch)
-    assert type(mark(image)) is tv_tensors.Image
-    assert not native_steps_are_exact()
-    assert torch.equal(F.equalize(marked), F.equalize(image))
+            out = recorded(call, noise(9, 8, 3))
+            torch.testing.assert_close(out, wanted, rtol=0, atol=0, msg=f"{step} {args}")

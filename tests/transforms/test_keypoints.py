@@ -184,9 +184,7 @@ class BoxesOnly(v2.Transform):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"transform": v2.RandAugment()}, "RandAugment moves the image and cannot move .*keypoints"),
         ({"transform": v2.SanitizeKeyPoints()}, "Take SanitizeKeyPoints out"),
-        ({"transform": lambda image: image[:, :20]}, "would leave its .*keypoints"),
         ({"transform": v2.Pad(4, padding_mode="reflect")}, "Pad failed .*not supported"),
         ({"transform": A.PadIfNeeded(200, 200, border_mode=4)}, "PadIfNeeded failed .*repeats keypoints"),
     ],
@@ -196,17 +194,8 @@ def test_a_step_that_cannot_move_them_is_refused(faces, options, message):
         list(rows(faces, **options))
 
 
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        ({"transform": lambda image: image.flip(-1)}, "keypoints or pairs stay behind"),
-        ({"transform": BoxesOnly()}, "BoxesOnly moved the boxes and not the keypoints"),
-        ({"augment": lambda images: images}, 'gets only the images, so "keypoints"'),
-    ],
-)
-def test_a_step_that_may_leave_them_behind_is_named(faces, options, message):
-    with pytest.warns(UserWarning, match=message):
-        list(rows(faces, **options))
+def test_keypoints_follow_a_v2_step_that_passes_them_by(faces):
+    assert check_dots(faces, transform=BoxesOnly())[0] == 21
 
 
 @pytest.mark.parametrize("path", ["decoder", "worker", "albumentations", "augment"])

@@ -11,6 +11,7 @@ from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 import shardkit as sk
+from tests.transforms.oracle import finished
 from tests.transforms.test_annotations import rows
 from tests.transforms.test_pixels import random_steps, replay
 
@@ -53,7 +54,7 @@ def test_the_decoder_treats_a_pair_as_v2_treats_an_image_or_a_mask(scenes, seed)
     steps, stored = random_steps(random.Random(seed)), sk.Dataset(scenes)
     for at, (image, copy, depth, double) in enumerate(samples(scenes, (*SAME, "double"), transform=steps)):
         assert torch.equal(copy, image)
-        assert torch.equal(copy, replay(steps, tv_tensors.Image(stored[at]["copy"]), at))
+        assert torch.equal(copy, finished(replay(steps, v2.functional.to_pil_image(stored[at]["copy"]), at)))
         assert torch.equal(depth, replay(steps, tv_tensors.Mask(stored[at]["depth"]), at))
         assert_twice(image, double)
 
@@ -147,14 +148,8 @@ def test_a_pair_that_sample_transform_renames_is_still_converted(scenes):
     [
         (v2.RandomAffine(9), 'RandomAffine failed .*the pair "double", which is 2 times as large'),
         (A.HorizontalFlip(), 'the pair "double" is not of its image\'s size'),
-        (v2.TrivialAugmentWide(), "cannot move .*pairs"),
     ],
 )
 def test_a_step_that_cannot_move_a_pair_is_refused(scenes, step, message):
     with pytest.raises(sk.ShardkitError, match=message):
         list(samples(scenes, LARGER, transform=step))
-
-
-def test_a_function_of_the_image_alone_is_named(scenes):
-    with pytest.warns(UserWarning, match='gets only the image, so the pair "copy" misses'):
-        list(samples(scenes, SAME[:2], transform=lambda image: 255 - image))

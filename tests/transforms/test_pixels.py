@@ -1,4 +1,4 @@
-"""The loader's pixels against torchvision v2 on the fully decoded tensor."""
+"""The loader's pixels against the same steps on the fully decoded Pillow image."""
 
 import random
 import tracemalloc
@@ -6,8 +6,7 @@ import tracemalloc
 import numpy as np
 import pytest
 import torch
-from PIL import Image, ImageFilter
-from shardkit.transforms.split import split
+from PIL import Image
 from torchvision import transforms as classic
 from torchvision import tv_tensors
 from torchvision.datasets import ImageFolder
@@ -18,10 +17,11 @@ import shardkit as sk
 from shardkit.draws import hashes, uniforms
 from shardkit.images.view import View
 from shardkit.transforms import crops
+from shardkit.transforms.prefix import split
 from tests.loader import internals
-from tests.loader.conftest import COUNT, as_tensor, same
+from tests.loader.conftest import COUNT, as_pillow, same
+from tests.transforms.oracle import finished
 
-MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 SCALE = v2.ToDtype(torch.float32, scale=True)
 
 
@@ -76,20 +76,21 @@ def random_steps(rng):
     return [*(rng.choice(makers)() for _ in range(rng.randint(0, 3))), rng.choice(last)]
 
 
-def check(shards, folder, transform, oracle, exact=True, batch_size=16, **options):
+def check(shards, folder, transform, oracle, batch_size=16, **options):
     seen = 0
     for batch in sk.WebLoader(shards, batch_size, transform=transform, num_workers=0, **options):
         for image, name in zip(batch["image"], batch["filename"], strict=True):
-            expected = oracle(as_tensor(folder / name), seen)
-            torch.testing.assert_close(image, expected, **({"atol": 0, "rtol": 0} if exact else {}))
+            expected = finished(oracle(as_pillow(folder / name), seen))
+            torch.testing.assert_close(image, expected, atol=0, rtol=0)
             seen += 1
     assert seen == len(sk.Dataset(shards))
 
 
 @pytest.mark.parametrize("seed", range(50))
 def test_any_run_of_decoder_steps_is_exact(shards, folder, seed):
-    steps = random_steps(random.Random(seed))
-    check(shards, folder, v2.Compose(steps), lambda image, n: replay(steps, image, n), batch_size=1)
+    steps, first = random_steps(random.Random(seed)), v2.Identity() if seed % 3 else v2.ToImage()
+    transform = v2.Compose([first, *steps])
+    check(shards, folder, transform, lambda image, n: replay(steps, first(image), n), batch_size=1)
 
 
 @pytest.mark.parametrize("mode", ["constant", "edge", "reflect", "symmetric"])
@@ -124,50 +125,15 @@ UNCOVERED = {
     "padding": [v2.Resize((20, 20)), v2.RandomInvert(0), v2.RandomCrop(28, padding=4, fill=9)],
     "colour first": [v2.RandomInvert(1.0), v2.Resize((40, 50))],
     "nested": [v2.Compose([v2.ToImage(), v2.Resize((40, 50))]), v2.RandomApply([v2.Grayscale(3)], 1.0)],
-    "function": [v2.Resize((40, 50)), lambda image: image.flip(0), v2.Lambda(lambda image: image // 2)],
+    "function": [v2.Resize((40, 50)), v2.ToImage(), lambda image: image.flip(0), v2.Lambda(lambda x: x // 2)],
 }
 
 
+@pytest.mark.filterwarnings("ignore:Anti-alias option is always applied")
 @pytest.mark.parametrize("name", UNCOVERED)
 def test_what_the_decoder_does_not_cover_is_torchvisions_too(shards, folder, name):
     transform = v2.Compose(UNCOVERED[name])
-    check(shards, folder, transform, lambda image, _: transform(image).as_subclass(torch.Tensor))
-
-
-def test_the_classic_recipe_gives_v2s_result(shards, folder):
-    transform = classic.Compose(
-        [classic.Resize(48), classic.CenterCrop(40), classic.ToTensor(), classic.Normalize(MEAN, STD)]
-    )
-    oracle = v2.Compose([v2.Resize(48), v2.CenterCrop(40), SCALE, v2.Normalize(MEAN, STD)])
-    check(shards, folder, transform, lambda image, _: oracle(image), exact=False)
-
-
-def test_totensor_scales_and_piltotensor_does_nothing_in_any_position(shards, folder):
-    steps = [classic.PILToTensor(), classic.ToTensor(), classic.Resize((30, 30)), classic.PILToTensor()]
-    check(
-        shards, folder, classic.Compose(steps), lambda image, _: F.resize(SCALE(image), [30, 30]), exact=False
-    )
-
-
-def test_a_step_can_work_in_pillow(shards, folder):
-    def blur(image):
-        return image.filter(ImageFilter.GaussianBlur(1))
-
-    def oracle(image, _):
-        return SCALE(F.pil_to_tensor(blur(F.to_pil_image(F.resize(image, [30, 30])))))
-
-    steps = [classic.Resize((30, 30)), classic.ToPILImage(), blur, classic.ToTensor()]
-    check(shards, folder, classic.Compose(steps), oracle, exact=False)
-    del steps[1]  # The loader finds out by itself that the step is Pillow's.
-    check(shards, folder, classic.Compose(steps), oracle, exact=False)
-
-
-def test_grey_mode_is_pillows(shards, folder):
-    for batch in sk.WebLoader(shards, 8, mode="L", transform=v2.Resize((33, 35)), num_workers=0):
-        for image, name in zip(batch["image"], batch["filename"]):
-            assert torch.equal(
-                image, F.resize(F.pil_to_tensor(Image.open(folder / name).convert("L")), [33, 35])
-            )
+    check(shards, folder, transform, lambda image, _: transform(image))
 
 
 def test_sixteen_bits_load_on_request_and_are_scaled_otherwise(tmp_path):
@@ -184,6 +150,20 @@ def test_sixteen_bits_load_on_request_and_are_scaled_otherwise(tmp_path):
     expected = F.resize(torch.from_numpy(values / 65535)[None].float(), [10, 10])
     scaled = load(mode="I;16", transform=v2.Compose([v2.Resize((10, 10)), SCALE]))
     torch.testing.assert_close(scaled, expected, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("through_a_step", [False, True])
+def test_sixteen_bit_steps_get_a_uint16_tensor_that_totensor_scales(tmp_path, through_a_step):
+    values, seen = np.random.default_rng(0).integers(0, 65536, (20, 30), np.uint16), []
+    (tmp_path / "in").mkdir()
+    Image.fromarray(values).save(tmp_path / "in" / "a.png")
+    sk.write(tmp_path / "in", tmp_path / "s")
+    steps = [*[lambda image: seen.append(image) or image] * through_a_step, classic.ToTensor()]
+    [batch] = sk.WebLoader(tmp_path / "s", mode="I;16", transform=classic.Compose(steps), num_workers=0)
+    assert [(x.dtype, x.shape) for x in seen] == [(torch.uint16, (1, 20, 30))] * through_a_step
+    torch.testing.assert_close(
+        batch["image"][0, 0], torch.from_numpy(values / 65535).float(), atol=1e-7, rtol=0
+    )
 
 
 @pytest.mark.parametrize("size", [(375, 500), (100, 900)])
@@ -228,7 +208,7 @@ def test_a_models_own_preset_takes_the_fast_path(shards, folder, maker):
     assert "decoder: Resize(256), CenterCrop(224x224)" in str(loader) and "worker: -" in str(loader)
     batch = next(iter(loader))
     expected = torch.stack([preset(Image.open(folder / name)) for name in batch["filename"]])
-    torch.testing.assert_close(batch["image"], expected, atol=1.01 / 255 / min(STD), rtol=0)
+    torch.testing.assert_close(batch["image"], expected, atol=0, rtol=0)
 
 
 def test_a_batch_of_large_jpegs_is_spliced_a_few_at_a_time(tmp_path):
@@ -243,7 +223,7 @@ def test_a_batch_of_large_jpegs_is_spliced_a_few_at_a_time(tmp_path):
             peak = tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()
-    assert torch.equal(images, v2.Compose(steps)(as_tensor(photo)).expand(40, -1, -1, -1))
+    assert torch.equal(images, finished(v2.Compose(steps)(as_pillow(photo))).expand(40, -1, -1, -1))
     assert peak < 40 * photo.stat().st_size / 3
 
 

@@ -7,7 +7,6 @@ import albumentations as A
 import numpy as np
 import pytest
 import torch
-from albumentations.pytorch import ToTensorV2
 from PIL import Image, ImageFilter, ImageOps
 from timm.data import create_transform
 from torch.utils.data import default_collate
@@ -18,7 +17,9 @@ import shardkit as sk
 from shardkit.device.generators import seed_all
 from shardkit.draws import hashes
 from shardkit.nested import leaves, map_leaves
-from tests.loader.conftest import as_tensor
+from tests.loader.conftest import as_pillow
+
+pytestmark = pytest.mark.usefixtures("one_thread")
 
 MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 FLOATS = [T.ToTensor(), T.Normalize(MEAN, STD)]
@@ -28,7 +29,7 @@ BICUBIC, NEAREST = InterpolationMode.BICUBIC, InterpolationMode.NEAREST
 Pair = collections.namedtuple("Pair", "weak strong")
 
 
-def both(shards, folder, transform, *, on=Image.open, batch_size=30, **options):
+def both(shards, folder, transform, *, batch_size=30, **options):
     """The loader's first batch, and the batch that a DataLoader would make of the same files."""
     loader = sk.WebLoader(shards, batch_size, transform=transform, **{"num_workers": 0} | options)
     with loader:
@@ -36,7 +37,7 @@ def both(shards, folder, transform, *, on=Image.open, batch_size=30, **options):
     samples = []
     for name, seed in zip(batch["filename"], hashes(0, 0, "sample", range(batch_size)).tolist()):
         seed_all(seed)
-        result = transform(on(folder / name))
+        result = transform(as_pillow(folder / name))
         samples.append(map_leaves(lambda x: T.PILToTensor()(x) if isinstance(x, Image.Image) else x, result))
     return batch["image"], default_collate(samples), str(loader)
 
@@ -45,11 +46,11 @@ def layout(batch):
     return map_leaves(lambda x: f"{x.dtype} {tuple(x.shape)}" if torch.is_tensor(x) else x, batch)
 
 
-def assert_alike(got, wanted, *, mean_error=1e-5):
+def assert_alike(got, wanted):
     assert layout(got) == layout(wanted)
     for ours, theirs in zip(leaves(got), leaves(wanted), strict=True):
         if torch.is_tensor(ours):
-            assert (ours.double() - theirs.double()).abs().mean() <= mean_error
+            torch.testing.assert_close(ours, theirs, atol=0, rtol=0)
 
 
 def blur(image):
@@ -81,7 +82,7 @@ FOR_PILLOW = {
     "channels first": [lambda image: np.array(image).transpose(2, 0, 1) / 255],
     "flattened": [lambda image: np.array(image).reshape(-1)],
     "a view of ToTensor's": [T.ToTensor(), T.Lambda(lambda x: x.view(-1))],
-    "another scale for each form": [to_tensor_if_needed],
+    "a test for a tensor": [to_tensor_if_needed],
     "convert": [T.Lambda(lambda image: image.convert("L")), T.ToTensor()],
     "in a container": [T.RandomApply([blur, Cutout()]), T.ToTensor()],
     "nearest": [T.Resize((31, 33), NEAREST), T.ToTensor()],
@@ -91,7 +92,6 @@ FOR_PILLOW = {
     "a bicubic rotation": [T.RandomRotation(30, BICUBIC), T.ToTensor()],
     "a bicubic policy": [v2.TrivialAugmentWide(interpolation=BICUBIC), *V2_FLOATS],
     "a colour to pad with": [T.Pad(2, fill=(124, 116, 104)), T.ToTensor()],
-    "ten crops": [T.TenCrop(20), T.Lambda(lambda crops: torch.stack([T.ToTensor()(crop) for crop in crops]))],
     "five crops": [v2.FiveCrop(20), *V2_FLOATS],
     "erasing": [*FLOATS, T.RandomErasing(0.7, value="random"), T.RandomErasing(value=(1, 2, 3))],
     "an image and a mask": [lambda image: (T.ToTensor()(image), np.random.rand(14, 14) > 0.5, 3, 0.5, "a")],
@@ -105,68 +105,21 @@ def test_a_transform_gives_what_it_gives_under_imagefolder(shards, folder, name)
     got, wanted, _ = both(shards, folder, T.Compose([CROP, *FOR_PILLOW[name]]))
     if name == "an image and a mask":
         wanted[-1] = list(wanted[-1])
-    assert_alike(got, wanted, mean_error=1e-4 if "bicubic" in name else 1e-5)
+    assert_alike(
+        got,
+        wanted,
+    )
 
 
-def test_a_rare_branch_that_needs_pillow_is_taken_as_often_as_ever(shards, folder):
-    got, wanted, shown = both(shards, folder, T.Compose([CROP, *[rarely_solarize] * 4]), batch_size=61)
-    assert "rarely_solarize [tensor]" in shown  # The trial missed it.
-    assert_alike(got, wanted, mean_error=0)
+def test_a_rare_branch_is_taken_as_often_as_ever(shards, folder):
+    got, wanted, _ = both(shards, folder, T.Compose([CROP, *[rarely_solarize] * 4]), batch_size=61)
+    assert_alike(got, wanted)
     assert not torch.equal(got, both(shards, folder, CROP, batch_size=61)[0])
 
 
 def test_a_classic_resize_with_no_antialias_is_pillows_and_stays_in_the_decoder(shards, folder):
     got, wanted, shown = both(shards, folder, T.Resize((20, 20), antialias=False))
-    assert "worker: -" in shown and (got.int() - wanted.int()).abs().max() <= 1
-
-
-def scaled(image):
-    return v2.Compose([v2.CenterCrop(40), v2.ToDtype(torch.float32, scale=True)])(image)
-
-
-FOR_TENSORS = {
-    "arithmetic": lambda image: image.float() / 255,
-    "indexing": lambda image: image[:, ::2, 3:],
-    "a v2 functional": lambda image: v2.functional.adjust_contrast(image, 1.4),
-    "a step that passes Pillow by": scaled,
-    "six channels": lambda image: torch.cat([image, image.flip(-1)]),
-}
-
-
-@pytest.mark.parametrize("name", FOR_TENSORS)
-def test_a_step_for_tensors_still_gets_one(shards, folder, name):
-    got, wanted, shown = both(shards, folder, T.Compose([CROP, FOR_TENSORS[name]]), on=as_tensor)
-    assert "[tensor]" in shown
-    assert_alike(got, wanted, mean_error=0)
-
-
-def test_an_array_that_is_the_image_arrives_channels_first(shards, folder):
-    for step in np.array, lambda image: np.asarray(image).transpose(1, 2, 0):
-        got = next(iter(sk.WebLoader(shards, 30, transform=[CROP, step], num_workers=0)))["image"]
-        assert torch.equal(got, both(shards, folder, CROP)[1])
-
-
-CLASSIC = [
-    T.ColorJitter(0.4, 0.4, 0.4, 0.1),
-    T.RandomGrayscale(0.5),
-    T.GaussianBlur(9),
-    T.RandomSolarize(128),
-    T.RandomAdjustSharpness(2),
-    T.RandomEqualize(),
-    T.RandomAffine(20, (0.1, 0.1), (0.8, 1.2), 10),
-    T.RandAugment(),
-    T.AutoAugment(),
-    T.TrivialAugmentWide(fill=[1, 2, 3]),
-]
-
-
-@pytest.mark.parametrize("step", CLASSIC, ids=lambda step: type(step).__name__)
-def test_a_classic_step_gives_its_v2_twins_bytes(shards, folder, step):
-    names = [name for name in vars(step) if not name.startswith("_") and name not in ("training", "policies")]
-    twin = getattr(v2, type(step).__name__)(**{name: getattr(step, name) for name in names})
-    got, wanted, _ = both(shards, folder, T.Compose([CROP, twin]), on=as_tensor)
-    assert (got != wanted).float().mean() <= 1e-3
-    assert torch.equal(both(shards, folder, T.Compose([CROP, step]))[0], got)
+    assert "worker: -" in shown and torch.equal(got, wanted)
 
 
 class Views:
@@ -212,17 +165,6 @@ class ChangesItsSize:
         return views
 
 
-class InlineSteps:
-    """v2 steps that the loader cannot find, one of them rare, around a pipeline that it can."""
-
-    def __init__(self):
-        self.pipeline = v2.Compose([v2.RandomCrop(30), *V2_FLOATS[:2]])
-
-    def __call__(self, image):
-        image = self.pipeline(v2.RandomInvert(1)(image) if 0.3 < random.random() < 0.33 else image)
-        return v2.RandomInvert(1)(image) if 0.3 < random.random() < 0.4 else image
-
-
 class Halves:
     def __init__(self):
         self.first, self.second = v2.Compose([v2.RandomCrop(30), *V2_FLOATS[:2]]), V2_FLOATS[2]
@@ -237,38 +179,25 @@ def simclr():
     return v2.Compose([*crops, *colours, *V2_FLOATS, v2.RandomErasing()])
 
 
-def every_postponed_step():
-    levels = [v2.RandomSolarize(99), v2.RandomPosterize(3), v2.RandomInvert(), v2.RandomEqualize()]
-    detail = [v2.RandomApply([v2.GaussianBlur(5), v2.RandomAdjustSharpness(2)]), v2.RandomAutocontrast()]
-    flips = [v2.RandomHorizontalFlip(), v2.RandomVerticalFlip()]
-    return v2.Compose([v2.RandomCrop(24, 9), *levels, *flips, *detail, *V2_FLOATS])
-
-
 def turned():
     return v2.Compose([v2.RandomCrop(20), v2.RandomRotation(20), *V2_FLOATS])
 
 
 CLASSES = {
-    "every step that can wait": (Views(*[every_postponed_step()] * 3), "converts on the batch"),
-    "views that wait, and one that cannot": (Views(simclr(), turned(), simclr()), "converts on the batch"),
-    "one view twice": (Views(simclr(), join=lambda views: views * 2), "converts on the batch"),
-    "two views": (Views(simclr(), simclr()), "crops in the decoder, converts on the batch"),
-    "stacked views": (Views(simclr(), simclr(), join=torch.stack), "[crops in the decoder]"),
-    "a module": (Preset(v2.RandomCrop(70, 8), *V2_FLOATS), "crops in the decoder, converts on the batch"),
-    "steps of its own": (InlineSteps(), "InlineSteps ["),
-    "two halves": (Halves(), "[crops in the decoder]"),
-    "one crop twice": (SameCrop(), "[crops in the decoder]"),
-    "a change between calls": (ChangesItsSize(), "[crops in the decoder]"),
-    "its own look at the image": (Views(simclr(), lambda image: image[:, :9, :9]), "converts on the batch"),
+    "views of two sizes": Views(simclr(), turned(), simclr()),
+    "one view twice": Views(simclr(), join=lambda views: views * 2),
+    "stacked views": Views(simclr(), simclr(), join=torch.stack),
+    "a module": Preset(v2.RandomCrop(70, 8), *V2_FLOATS),
+    "two halves": Halves(),
+    "one crop twice": SameCrop(),
+    "a change between calls": ChangesItsSize(),
+    "its own look at the image": Views(simclr(), lambda image: np.array(image)[:9, :9]),
 }
 
 
 @pytest.mark.parametrize("name", CLASSES)
 def test_a_class_that_holds_pipelines_gives_torchvisions_result(shards, folder, name):
-    transform, note = CLASSES[name]
-    got, wanted, shown = both(shards, folder, transform, on=as_tensor)
-    assert note in shown
-    assert_alike(got, wanted)
+    assert_alike(*both(shards, folder, CLASSES[name])[:2])
 
 
 def test_classic_views_with_pillow_steps_in_workers(shards, folder):
@@ -276,39 +205,14 @@ def test_classic_views_with_pillow_steps_in_workers(shards, folder):
         return T.Compose([T.RandomResizedCrop(side, interpolation=BICUBIC), blur, rarely_solarize, *FLOATS])
 
     dino = Views(view(40), view(40), view(16), view(16))
-    got, wanted, _ = both(shards, folder, dino, num_workers=2)
-    assert_alike(got, wanted, mean_error=0.1 / 255 / min(STD))  # The resize is within a level of Pillow's.
-    assert_alike(got, both(shards, folder, dino)[0], mean_error=0)
-
-
-@pytest.mark.parametrize(("views", "decodes"), [(1, "part"), (3, "whole")])
-def test_an_image_is_decoded_once_for_all_views(shards, monkeypatch, views, decodes):
-    import simplejpeg
-
-    decode, sizes = simplejpeg.decode_jpeg, []
-    monkeypatch.setattr(simplejpeg, "decode_jpeg", lambda *a, **k: sizes.append(x := decode(*a, **k)) or x)
-    next(iter(sk.WebLoader(shards, 30, transform=Views(*[v2.RandomCrop(8)] * views), num_workers=0)))
-    assert len(sizes) == 30
-    assert (np.median([len(image) for image in sizes]) < 40) == (decodes == "part")
-
-
-def test_views_that_only_colour_their_crops_decode_the_rectangle_around_them(shards, folder, monkeypatch):
-    import simplejpeg
-
-    views = Views(*[v2.Compose([v2.RandomCrop(8), v2.RandomInvert(), *V2_FLOATS])] * 2)
-    assert_alike(*both(shards, folder, views, on=as_tensor)[:2])
-    decode, decoded = simplejpeg.decode_jpeg, []
-    monkeypatch.setattr(simplejpeg, "decode_jpeg", lambda *a, **k: decoded.append(x := decode(*a, **k)) or x)
-    names = next(iter(sk.WebLoader(shards, 30, transform=views, num_workers=0)))["filename"]
-    assert len(decoded) == 30
-    assert sum(x.size for x in decoded) < 0.6 * sum(as_tensor(folder / name).numel() for name in names)
+    assert_alike(*both(shards, folder, dino, num_workers=2)[:2])
 
 
 def test_a_step_that_fails_on_a_views_pixels_is_named(shards):
-    rare = v2.RandomApply([v2.GaussianBlur(31)], 0.05)  # too large for the crop, and missed by the trial
+    rare = v2.RandomApply([v2.GaussianBlur(31)], 0.05)  # too large for the crop
     views = Views(*[v2.Compose([v2.RandomCrop(8), rare, *V2_FLOATS])] * 2)
     loader = sk.WebLoader(shards, 30, transform=views, num_workers=0)
-    with pytest.raises(sk.ShardkitError, match="step GaussianBlur failed"):
+    with pytest.raises(sk.ShardkitError, match="step Views failed with RuntimeError"):
         list(loader)
 
 
@@ -340,14 +244,15 @@ def test_timms_transforms(shards, folder, name):
     assert float(got.float().std()) == pytest.approx(scale, rel=0.15)
     # Inside a class the crop takes torchvision's or timm's own draws, so each image can be compared.
     got, wanted, _ = both(shards, folder, Views(transform))
-    assert_alike(got, wanted, mean_error=0.03 * scale)
+    assert_alike(got, wanted)
 
 
-def test_timms_crop_goes_to_the_decoder_and_its_erasing_to_the_batch(shards):
-    shown = str(sk.WebLoader(shards, transform=create_transform(48, is_training=True, **TIMM["rand"])))
-    decoder, worker, batch = shown.splitlines()[1:]
-    assert "RandomResizedCropAndInterpolation, RandomHorizontalFlip" in decoder
-    assert worker.strip() == "worker: RandAugment [Pillow]" and batch.endswith("RandomErasing")
+def test_timms_crop_goes_to_the_decoder_and_no_later_step_looks(shards):
+    transform = create_transform(48, is_training=True, **TIMM["rand"])
+    with sk.WebLoader(shards, 30, transform=transform, num_workers=0) as loader:
+        next(iter(loader))
+        assert "decoder: RandomResizedCropAndInterpolation, RandomHorizontalFlip" in str(loader)
+        assert loader.report().looks == {}
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.float16, torch.bfloat16])
@@ -357,7 +262,6 @@ def test_erasing_on_the_batch_writes_its_value_in_every_float_type(tmp_path, dty
     value = (0.1, -2.3, 7.7)
     steps = [v2.ToDtype(dtype, scale=True), v2.RandomErasing(1, scale=(0.1, 0.2), value=value)]
     with sk.WebLoader(tmp_path / "black", 4, transform=steps, memory_format=layout, num_workers=0) as loader:
-        assert str(loader).endswith("RandomErasing")
         images = next(iter(loader))["image"]
     erased = images[:, :1] != 0
     assert all(0.08 < share < 0.22 for share in erased.float().mean((1, 2, 3)))
@@ -390,30 +294,16 @@ def test_albumentations_draws_by_seed_sample_epoch_and_rank(tmp_path, transform)
             return torch.cat([batch["image"] for _ in range(2) for batch in loader])
 
     images = epochs()
-    assert images.shape == (16, 3, 20, 20) and torch.equal(images, epochs(num_workers=2))
+    assert images.shape == ((16, 3, 20, 20) if transform is SHARED_PIPELINE else (16, 20, 20, 3))
+    assert torch.equal(images, epochs(num_workers=2))
     everything = torch.cat([epochs(rank=0, world_size=2), epochs(rank=1, world_size=2), epochs(seed=1)])
     assert len(everything.unique(dim=0)) == 32
 
 
-def test_albumentations_gives_its_own_pixels(shards, folder):
-    pipeline = A.Compose([A.Resize(30, 40), A.Normalize(), ToTensorV2()])
-    got, wanted, _ = both(shards, folder, Wrapper(pipeline))
-    assert_alike(got, wanted, mean_error=0)
-    assert torch.equal(next(iter(sk.WebLoader(shards, 30, transform=pipeline, num_workers=0)))["image"], got)
-
-
-@pytest.mark.parametrize("use", ["bare", "first", "tensors"])
-def test_a_hugging_face_image_processor(shards, folder, use):
+def test_a_bare_hugging_face_processor_gives_its_own_result(shards, folder):
     from transformers import ViTImageProcessor
 
-    processor = ViTImageProcessor(size={"height": 32, "width": 40})
-    transform = {
-        "bare": processor,
-        "first": lambda image: processor(image)["pixel_values"][0],
-        "tensors": lambda image: processor(image, return_tensors="pt").pixel_values.squeeze(0),
-    }[use]
-    got, wanted, _ = both(shards, folder, transform)
-    assert_alike(got, wanted, mean_error=1 / 255)
+    assert_alike(*both(shards, folder, ViTImageProcessor(size={"height": 32, "width": 40}))[:2])
 
 
 @pytest.mark.parametrize("change", [lambda image: image, lambda image: image.flip(-1)], ids=["same", "new"])
@@ -440,20 +330,6 @@ def test_an_error_names_the_step_its_form_and_the_fix(shards):
         next(iter(sk.WebLoader(shards, transform=T.RandomApply([shout], 1.0), num_workers=0)))
 
 
-def test_a_trial_leaves_no_trace_in_the_step_or_the_generators(shards):
-    class Counter:
-        calls = 0
-
-        def __call__(self, image):
-            self.calls += 1
-            return image
-
-    step, before = Counter(), (torch.get_rng_state(), random.getstate())
-    loader = sk.WebLoader(shards, 5, transform=[CROP, step], num_workers=0)
-    assert "Counter [tensor]" in str(loader) and next(iter(loader)) and step.calls == 5
-    assert torch.equal(torch.get_rng_state(), before[0]) and random.getstate() == before[1]
-
-
 def test_the_report_names_the_slowest_step(shards, monkeypatch):
     now = [0.0]
 
@@ -461,6 +337,6 @@ def test_the_report_names_the_slowest_step(shards, monkeypatch):
         now[0] += 1
         return image
 
-    monkeypatch.setattr("shardkit.loader.workers.decode.perf_counter", lambda: now[0])
+    monkeypatch.setattr("shardkit.transforms.run.perf_counter", lambda: now[0])
     list(loader := sk.WebLoader(shards, 8, transform=[CROP, blur, slow, T.RandomInvert()], num_workers=0))
     assert loader.report().slowest_step == "slow" and "workers is slow." in str(loader.report())

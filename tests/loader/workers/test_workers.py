@@ -235,10 +235,6 @@ def test_a_forked_child_gets_its_own_workers_and_leaves_the_parents(shards):
 
 @linux_only
 def test_workers_import_no_torch_for_the_decoders_steps(shards):
-    from shardkit.images.render import native_resize_is_exact
-
-    if not native_resize_is_exact():
-        pytest.skip("torch does the resize on this processor")
     with make(shards, num_workers=1) as loader:
         list(loader)
         assert not any("libtorch" in mapping.path for mapping in workers_of()[0].memory_maps())
