@@ -18,7 +18,7 @@ import time
 from torchvision.transforms import v2
 
 def slow(image):
-    time.sleep(image.numel() * 1e-7)
+    time.sleep(image.width * image.height * 3e-7)
     return image
 
 transform = v2.Compose([slow, v2.RandomResizedCrop(16)])
@@ -153,9 +153,8 @@ def test_a_report_before_any_batch_blames_nothing(data):
     assert (found.bottleneck, found.advice) == (None, []) and "Nothing has been measured" in str(found)
 
 
-def test_geometry_that_blocks_the_crop_is_named_and_not_moved(data):
-    loader = sk.WebLoader(data, transform=(steps := [v2.RandomRotation(9), v2.CenterCrop(16)]))
-    assert "RandomRotation comes before CenterCrop(16x16)" in str(loader) and "Put " not in str(loader)
+def test_a_crop_is_not_advised_to_move_before_other_geometry(data):
+    steps = [v2.RandomRotation(9), v2.CenterCrop(16)]
     assert not any("move" in remedy.change for remedy in Trial(data, transform=steps).remedies())
 
 

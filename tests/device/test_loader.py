@@ -102,15 +102,22 @@ def test_box_mean_as_augment_and_in_a_worker(shards, target):
     blur = functools.partial(sk.box_mean, kernel_size=5, padding=2)
     plain = epoch(loader(shards, fields=("image",)))
     expected = [(torch.nn.functional.avg_pool2d(images.float(), 5, 1, 2),) for (images,) in plain]
-    for options in {"augment": blur}, {"steps": [*CROP, blur]}:
+    for options in {"augment": blur}, {"steps": [*CROP, blur]}, {"steps": [*CROP, v2.ToImage(), blur]}:
         got = epoch(loader(shards, fields=("image",), device=target, **options))
         torch.testing.assert_close(got, expected, check_device=False, atol=1e-3, rtol=0)
+
+
+def test_boxes_stay_where_they_are_through_box_mean_as_a_step(shards):
+    blurred = epoch(loader(shards, [*CROP, functools.partial(sk.box_mean, kernel_size=5, padding=2)]))
+    torch.testing.assert_close([boxes for _, boxes in blurred], [boxes for _, boxes in epoch(loader(shards))])
 
 
 def test_mistakes_are_found_when_the_loader_is_made(shards):
     for options, message in [
         ({"augment": sk.Augment(crop=49)}, "does not fit"),
         ({"augment": sk.Augment(mean=[0, 0, 0]), "mode": "L"}, "3 values"),
+        ({"steps": [*CROP, *TAIL], "augment": sk.Augment(contrast=0.1)}, "jitter colours after Normalize"),
+        ({"steps": [*CROP, v2.RandomInvert(), *TAIL], "augment": sk.Augment(mean=0.5)}, "normalise again"),
         ({"device": "cuda:99"}, "was asked for"),
     ]:
         with pytest.raises(sk.ShardkitError, match=message):

@@ -212,8 +212,6 @@ def test_a_converted_batch_lets_go_of_its_buffer(device):
         (lambda: stage(memory_format="channels_last"), "memory_format must be"),
         (lambda: stage(augment=sk.Augment), "augment must be"),
         (lambda: stage(tail=[FLOAT, v2.Normalize([0], [0])]), "divides by"),
-        (lambda: stage(None, [FLOAT, NORMALIZE], sk.Augment(contrast=0.1)), "jitter colours after Normalize"),
-        (lambda: stage(None, [FLOAT, NORMALIZE], sk.Augment(mean=0.5)), "normalise again"),
         (lambda: stage(tail=[FLOAT, NORMALIZE]).check(1, None), "3 values, and the images have 1"),
         (lambda: stage(augment=sk.Augment(crop=225)).check(3, (224, 224)), "does not fit"),
         (lambda: through(stage(tail=[NORMALIZE]), scenes(True)), "needs float images"),

@@ -52,10 +52,11 @@ def test_finetuning_writes_trains_and_reports(example, folder, tmp_path):  # noq
 @pytest.mark.parametrize(
     ("name", "place"),
     [
-        ("timm_recipe.py", "worker: RandAugment [Pillow]"),
-        ("simclr.py", "TwoViews [crops in the decoder, converts"),
+        ("timm_recipe.py", "worker: RandAugment"),
+        ("simclr.py", "worker: TwoViews"),
     ],
 )
 def test_a_whole_recipe_trains(example, shards, name, place):  # noqa: F811
     output = example(name, shards, "--size=32", "--batch-size=30")
-    assert place in output and re.search(r"epoch 0: loss \d+\.\d+", output)
+    assert place in output and "No step looks at the pixels." in output
+    assert re.search(r"epoch 0: loss \d+\.\d+", output)

@@ -15,6 +15,18 @@ from shardkit.transforms import crops
 from tests.extension import switch_off
 
 
+class Crop:
+    """A decoder step that crops at a given place."""
+
+    draws = 0
+
+    def __init__(self, box):
+        self.box = box
+
+    def apply(self, moves, view, uniform):
+        return view.cropped(*self.box)
+
+
 def random_step(rng, masks):
     """A decoder step, and torchvision's result for it."""
     height, width = masks.shape[-2:]
@@ -25,7 +37,7 @@ def random_step(rng, masks):
     return rng.choice(
         [
             (crops.Resize(size, None, False), F.resize(masks, list(size))),
-            (crops.Crop(*crop), F.crop(masks, *crop)),
+            (Crop(crop), F.crop(masks, *crop)),
             (pad, F.pad(masks, sides, fill)),
             (crops.Flip(1), F.horizontal_flip(masks)),
             (crops.VerticalFlip(1), F.vertical_flip(masks)),

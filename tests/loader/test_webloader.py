@@ -153,7 +153,7 @@ def test_an_epoch_of_one_batch_advances(shards):
 
 
 def test_a_pickled_loader_goes_on_from_the_same_place(shards):
-    loader = make(shards, transform=v2.Compose([CROP, lambda image: 255 - image]))
+    loader = make(shards, transform=v2.Compose([CROP, v2.ToImage(), lambda image: 255 - image]))
     list(loader)
     assert same(list(pickle.loads(pickle.dumps(loader))), list(loader))
 
@@ -167,7 +167,7 @@ def test_fields_give_a_tuple_and_decode_only_what_they_name(shards, monkeypatch)
 
 def test_sample_transform_sees_the_whole_sample_and_can_add_fields(shards):
     def change(sample):
-        assert sample["image"].shape == (3, 24, 24) and sample["image"].dtype == torch.uint8
+        assert sample["image"].shape == (3, 24, 24) and sample["image"].dtype == torch.float32
         return {**sample, "label": torch.eye(3)[sample["label"]], "number": int(sample["filename"][2:4])}
 
     transform = v2.Compose([CROP, v2.ToDtype(torch.float32, scale=True)])
@@ -183,9 +183,16 @@ def test_a_transform_may_give_several_views(shards):
         iter(make(shards, transform=lambda x: (CROP(x), CROP(x)), fields=("image", "label")))
     )
     assert first.shape == second.shape == (8, 3, 24, 24) and not torch.equal(first, second)
-    five = v2.Compose([v2.FiveCrop(16), torch.stack, v2.ToDtype(torch.bfloat16, scale=True), torch.neg])
+    five = v2.Compose(
+        [v2.ToImage(), v2.FiveCrop(16), torch.stack, v2.ToDtype(torch.bfloat16, scale=True), torch.neg]
+    )
     images = next(iter(make(shards, transform=five)))["image"]
     assert (images.shape, images.dtype) == ((8, 5, 3, 16, 16), torch.bfloat16) and images.min() < 0
+
+
+def test_a_step_for_tensors_behind_several_views_is_told_to_put_toimage_first(shards):
+    with pytest.raises(sk.ShardkitError, match=r"v2\.ToImage\(\)"):
+        next(iter(make(shards, transform=[v2.FiveCrop(16), torch.stack])))
 
 
 def test_print_shows_where_each_step_runs(shards):
@@ -196,10 +203,19 @@ def test_print_shows_where_each_step_runs(shards):
         v2.ToDtype(torch.float32),
         v2.Normalize([0], [1]),
     ]
-    _, decoder, worker, batch = str(make(shards, transform=v2.Compose(steps))).splitlines()
-    assert decoder.split() == ["decoder:", "Resize(32)"] and worker.split() == ["worker:", "ColorJitter"]
-    assert "ToDtype" in batch and "Normalize" in batch
-    assert "Put RandomResizedCrop(24x24) first" in str(make(shards, transform=v2.Compose([steps[2], CROP])))
+    _, decoder, worker, batch, _ = map(str.strip, str(make(shards, transform=steps)).splitlines())
+    assert (decoder, worker, batch) == (
+        "decoder: Resize(32)",
+        "worker: ColorJitter, ToDtype, Normalize",
+        "batch: -",
+    )
+    del steps[2]
+    _, decoder, worker, batch = map(str.strip, str(make(shards, transform=steps)).splitlines())
+    assert (
+        (decoder, worker) == ("decoder: Resize(32)", "worker: -")
+        and "ToDtype" in batch
+        and "Normalize" in batch
+    )
 
 
 @pytest.mark.parametrize("transform", [None, v2.Resize(32), v2.ColorJitter(0.1)])
@@ -235,14 +251,6 @@ def test_steps_after_several_views_reach_them_all(shards):
     steps = [lambda x: (CROP(x), CROP(x)), v2.ToDtype(torch.float32, scale=True), v2.RandomInvert(1.0)]
     views = next(iter(make(shards, transform=steps)))["image"]
     assert [(view.dtype, bool(view.max() <= 1)) for view in views] == [(torch.float32, True)] * 2
-
-
-def test_an_array_made_from_the_tensor_is_not_misread_as_hwc(shards):
-    assert same(list(make(shards, transform=[CROP, np.asarray])), list(make(shards)))
-    with pytest.raises(sk.ShardkitError, match=r"(?s)must be \(H, W, C\).*ToPILImage"):
-        next(iter(make(shards, transform=[CROP, lambda image: image.numpy()])))
-    through_pillow = make(shards, transform=[CROP, v2.ToPILImage(), np.array])
-    assert same(list(through_pillow), list(make(shards)))
 
 
 def test_one_batch_epochs_advance_in_a_counted_loop_but_ranks_can_still_peek(shards):

@@ -13,7 +13,7 @@ from torchvision.transforms import v2
 
 import shardkit as sk
 from shardkit.cli import main
-from tests.loader.conftest import as_tensor, jpeg
+from tests.loader.conftest import as_pillow, as_tensor, jpeg
 
 COUNT = 150
 
@@ -51,12 +51,21 @@ def test_mixed_sizes_give_the_same_exact_answer_from_shards_and_from_the_folder(
 @pytest.mark.parametrize("extra", [[], [v2.RandomInvert(1.0)]])
 def test_after_a_transform(data, extra):
     steps = [v2.Resize((16, 24)), *extra]
-    images = [v2.Compose(steps)(as_tensor(path)) for path in data.glob("images/*/*")]
+    images = [v2.Compose([*steps, v2.ToImage()])(as_pillow(path)) for path in data.glob("images/*/*")]
     scaled = classic.Compose([*steps, classic.ToTensor()])
     check(sk.compute_stats(data / "shards", transform=scaled, num_workers=0), images)
     normalised = v2.Compose([scaled, v2.Normalize([0.5], [0.25])])
     stats = sk.compute_stats(data / "shards", transform=normalised, num_workers=0)
     check(stats, [(image / 255 - 0.5) / 0.25 for image in images], scale=1, tolerance=1e-6)
+
+
+@pytest.mark.parametrize("size", [(16, 24), (3, 3), (2, 24)])
+def test_a_transforms_array_is_read_with_its_channels_last(data, size):
+    plain, arrays = (
+        sk.compute_stats(data / "shards", transform=[v2.Resize(size), *last], num_workers=0)
+        for last in ([], [np.array])
+    )
+    assert results(arrays) == results(plain) and len(arrays.mean) == 3
 
 
 def test_real_folders_are_read_upright_and_sixteen_bits_in_full(shared, tmp_path):

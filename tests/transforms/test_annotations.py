@@ -92,7 +92,11 @@ WORKER_STEPS = {
     "Albumentations for boxes": [
         A.Compose([A.RandomCrop(40, 40), A.VerticalFlip()], A.BboxParams("yolo", label_fields=["names"]))
     ],
-    "wrapped Albumentations": [Wrapper(A.HorizontalFlip(), A.RandomCrop(40, 40)), v2.RandomVerticalFlip()],
+    "wrapped Albumentations": [
+        Wrapper(A.HorizontalFlip(), A.RandomCrop(40, 40)),
+        v2.ToImage(),
+        v2.RandomVerticalFlip(),
+    ],
     "classic behind a worker step": [
         classic.GaussianBlur(1),
         classic.RandomCrop(40),

@@ -127,7 +127,9 @@ PATHS = {
         )
     },
     "a distortion": {"transform": A.Compose([A.GridDistortion(p=1), A.HorizontalFlip()])},
-    "albumentations in a class": {"transform": AlbumentationsHolder(A.VerticalFlip(), A.RandomRotate90())},
+    "albumentations in a class": {
+        "transform": [AlbumentationsHolder(A.VerticalFlip(), A.RandomRotate90()), v2.ToImage()]
+    },
     "augment": {"augment": sk.Augment(crop=60, flip=0.5)},
     "all": {"transform": [FLIPS[0], v2.RandomRotation(9), FLIPS[0]], "augment": sk.Augment(flip=0.5)},
 }

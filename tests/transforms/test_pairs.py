@@ -99,7 +99,7 @@ FOR_ONE_SIZE = {
         "transform": A.Compose([A.RandomCrop(40, 40), A.D4(), A.ColorJitter(), A.Normalize()])
     },
     "albumentations in a class": {
-        "transform": AlbumentationsHolder(A.RandomCrop(40, 50), A.HorizontalFlip())
+        "transform": [AlbumentationsHolder(A.RandomCrop(40, 50), A.HorizontalFlip()), v2.ToImage()]
     },
 }
 

@@ -18,6 +18,7 @@ from shardkit.device.generators import seed_all
 from shardkit.draws import hashes
 from shardkit.nested import leaves, map_leaves
 from tests.loader.conftest import as_pillow
+from tests.pictures import assert_only_ties_differ
 
 pytestmark = pytest.mark.usefixtures("one_thread")
 
@@ -244,7 +245,11 @@ def test_timms_transforms(shards, folder, name):
     assert float(got.float().std()) == pytest.approx(scale, rel=0.15)
     # Inside a class the crop takes torchvision's or timm's own draws, so each image can be compared.
     got, wanted, _ = both(shards, folder, Views(transform))
-    assert_alike(got, wanted)
+    if name == "three":  # Its blur is torch's, which may round a tie the other way.
+        std, mean = (torch.tensor(values).view(3, 1, 1) for values in (STD, MEAN))
+        assert_only_ties_differ([[((x * std + mean) * 255).round() for [x] in (got, wanted)]])
+    else:
+        assert_alike(got, wanted)
 
 
 def test_timms_crop_goes_to_the_decoder_and_no_later_step_looks(shards):
@@ -325,7 +330,7 @@ def test_an_error_names_the_step_its_form_and_the_fix(shards):
     def shout(image):
         return image.upper()
 
-    expected = r"(?s)step shout failed with AttributeError.*It got a Pillow image in mode RGB.*v2\.ToImage"
+    expected = r"(?s)step RandomApply\(shout\) failed with AttributeError.*It got a Pillow image in mode RGB.*v2\.ToImage"
     with pytest.raises(sk.ShardkitError, match=expected):
         next(iter(sk.WebLoader(shards, transform=T.RandomApply([shout], 1.0), num_workers=0)))
 

@@ -187,7 +187,7 @@ SCRIPT = """
             return 255 - image
 
     offset = 3
-    steps = [v2.Resize((8, 8)), Invert(), lambda image: image + offset]
+    steps = [v2.Resize((8, 8)), v2.ToImage(), Invert(), lambda image: image + offset]
     loader = sk.WebLoader(sys.argv[1], 1, transform=v2.Compose(steps), num_workers=1)
     kept = [batch for _ in range(6) for batch in loader]
     stuck = sk.WebLoader(sys.argv[1], 1, sample_transform=lambda s: print(len(kept)) or time.sleep(1000), num_workers=1)
