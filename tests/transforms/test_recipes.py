@@ -330,7 +330,9 @@ def test_an_error_names_the_step_its_form_and_the_fix(shards):
     def shout(image):
         return image.upper()
 
-    expected = r"(?s)step RandomApply\(shout\) failed with AttributeError.*It got a Pillow image in mode RGB.*v2\.ToImage"
+    expected = (
+        r"(?s)step RandomApply\(shout\) failed with AttributeError.*a Pillow image in mode RGB.*v2\.ToImage"
+    )
     with pytest.raises(sk.ShardkitError, match=expected):
         next(iter(sk.WebLoader(shards, transform=T.RandomApply([shout], 1.0), num_workers=0)))
 
