@@ -21,6 +21,7 @@ VIEWS = [
     View(0, 0, 64, 80, True, 25, 90, 5, 66, 20, 24, True, True),
     View(44, 56, 20, 24, False, 20, 24, 0, 0, 20, 24, True, True),
 ]
+VIEWS = [view._replace(as_torch=True) for view in VIEWS]
 WHOLE = View(0, 0, 64, 80, False, 64, 80, 0, 0, 64, 80, False, False)
 
 
@@ -39,12 +40,13 @@ def by_pillow(data):
 
 
 def by_torchvision(pixels, v):
-    image = F.crop(torch.from_numpy(pixels).permute(2, 0, 1), v.top, v.left, v.height, v.width)
+    image = F.to_image(pixels) if v.as_torch else Image.fromarray(pixels)
+    image = F.crop(image, v.top, v.left, v.height, v.width)
     image = F.horizontal_flip(image) if v.mirror_before else image
     mode = InterpolationMode.BICUBIC if v.bicubic else InterpolationMode.BILINEAR
     image = F.resize(image, [v.resized_height, v.resized_width], mode)
     image = F.crop(image, v.out_top, v.out_left, v.out_height, v.out_width)
-    return F.horizontal_flip(image) if v.mirror_after else image
+    return F.to_image(F.horizontal_flip(image) if v.mirror_after else image)
 
 
 def difference(got, expected):
@@ -70,6 +72,7 @@ def test_views_match_where_torchvision_resizes_in_floats(monkeypatch):
         return F.resize(image.float(), *args, **options).clamp(0, 255).round().byte()
 
     monkeypatch.setattr(decode, "resize", in_floats)
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
     pixels = [noise(64, 80, 3, seed=i).numpy() for i in range(len(VIEWS))]
     got = decode_batch([Encoded(*item) for item in zip(pixels, VIEWS)], torch.device("cpu"))
     errors = [difference(image, by_torchvision(*item)) for image, *item in zip(got, pixels, VIEWS)]
@@ -115,7 +118,6 @@ def test_only_the_file_that_the_decoder_refuses_goes_to_the_host(monkeypatch):
     assert [difference(i, by_torchvision(by_pillow(data), WHOLE)) for i, data in zip(got, files)] == [0] * 7
 
 
-@needs_uint8_resize
 def test_real_photos(shared):
     files = [
         np.fromfile(path, np.uint8) for path in sorted((shared / "photos").rglob("*.[jJ][pP]*[gG]"))[::40]
