@@ -99,6 +99,21 @@ def _converting(real: Function) -> Function:
     return call
 
 
+def _unbatched(real: Function) -> Function:
+    """`AugMix` makes its image a batch of one, which no recorder takes."""
+
+    def apply(step: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
+        if (run := active.run) is None or batch.ndim != 4 or len(batch) != 1:
+            return real(step, batch, *args, **kwargs)
+        given, run.given = run.given, batch[0]
+        try:
+            return real(step, run.given, *args, **kwargs)[None]
+        finally:
+            run.given = given
+
+    return apply
+
+
 def _pillow_rows() -> Iterator[Row]:
     image = Image.Image
     yield image, "__array_interface__", pillow.array_interface
@@ -131,6 +146,7 @@ def _torchvision_rows() -> Iterator[Row]:
         yield module, "pil_to_tensor", _to(kernels.pil_to_tensor)
         yield module, "to_pil_image", _to(kernels.to_pil_image)
     yield F, "to_image", _to(kernels.to_image)
+    yield v2.AugMix, "_apply_image_or_video_transform", _unbatched
     yield tv_tensors, "wrap", _as_plain
     for step in v2.ToDtype, v2.Normalize, transforms.Normalize:
         yield step, "__call__", _converting
