@@ -12,6 +12,7 @@ from shardkit.images.render import Piece, Renderer
 from shardkit.images.run import run
 from shardkit.images.view import Moves, View
 
+Wanted = Sequence[tuple[Program, Pixels]]  # a sample's finished programs, each with the memory for its result
 _MOST_LOOKS = 2  # An image that is looked at more often than this is decoded whole, and kept.
 _WORTH_JOINING = 1.2  # how much larger than its views' areas together the rectangle around them may be
 
@@ -36,16 +37,18 @@ class Source:
             return own
         return self._run(self._pixels, 0, 0, 1, program)
 
-    def render(self, programs: Sequence[Program]) -> list[Pixels]:
-        """The results of a sample's finished programs."""
-        return [self._run(self._pixels, 0, 0, 1, program) for program in programs]
+    def render(self, wanted: Wanted) -> None:
+        for program, out in wanted:
+            self._run(self._pixels, 0, 0, 1, program, out)
 
     def outlive_sample(self) -> None:
         """A step has kept the image, and the memory that it was read into is about to be reused."""
         self._pixels = self._pixels if self._pixels.flags.owndata else self._pixels.copy()
 
-    def _run(self, pixels: Pixels, top: int, left: int, shrink: int, program: Program) -> Pixels:
-        out = np.empty(program[2:], pixels.dtype)
+    def _run(
+        self, pixels: Pixels, top: int, left: int, shrink: int, program: Program, out: Pixels | None = None
+    ) -> Pixels:
+        out = np.empty(program[2:], pixels.dtype) if out is None else out
         if self._renderer is None:
             run(pixels, program.ops, out)
         else:
@@ -72,20 +75,23 @@ class JpegSource(Source):
             self._decoded = True
         return super().look(program)
 
-    def render(self, programs: Sequence[Program]) -> list[Pixels]:
+    def render(self, wanted: Wanted) -> None:
         if self._decoded:
-            return super().render(programs)
-        view = cast(View, programs[0].ops[0])
-        if len(programs) > 1:
-            reaches = [cast(View, program.ops[0]).reach() for program in programs]
+            return super().render(wanted)
+        view = cast(View, wanted[0][0].ops[0])
+        if len(wanted) > 1:
+            reaches = [cast(View, program.ops[0]).reach() for program, _ in wanted]
             tops, lefts, bottoms, rights = zip(*reaches)
             top, left = min(tops), min(lefts)
             view = View.whole(*self.shape[:2]).cropped(top, left, max(bottoms) - top, max(rights) - left)
             apart = sum((bottom - top) * (right - left) for top, left, bottom, right in reaches)
             if len(self._seek) and view.height * view.width > _WORTH_JOINING * apart:
-                return [pixels for program in programs for pixels in self.render([program])]
+                for one in wanted:
+                    self.render([one])
+                return
         decoded = self._renderer.decode_piece(self._cut(view))
-        return [self._run(*decoded, program) for program in programs]
+        for program, out in wanted:
+            self._run(*decoded, program, out)
 
     def outlive_sample(self) -> None:
         self._jpeg, self._seek = bytes(self._jpeg), bytes(self._seek)

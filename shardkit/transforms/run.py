@@ -21,6 +21,7 @@ from shardkit.device.generators import restored, seed_all
 from shardkit.device.levels import as_levels, finished
 from shardkit.errors import DamageError, OptionError
 from shardkit.fields.move import MovedRuns
+from shardkit.images.codecs import Pixels
 from shardkit.images.pillow_memory import CHANNELS, pixels_of
 from shardkit.images.program import Program
 from shardkit.images.source import Source
@@ -108,16 +109,18 @@ class UserSteps:
         finally:
             active.seeding = outer
 
-    def render(self, sample: Sample) -> None:
-        """Run the sample's programs. Those of one image share its decode."""
-        waiting: dict[Source, list[Unconverted]] = {}
-        for name in ("image", *self._annotations.pairs):
-            for leaf in leaves(sample.get(name)):
-                if type(leaf) is Unconverted and type(leaf.images) is Program:
-                    waiting.setdefault(leaf.images.source, []).append(leaf)
-        for source, views in waiting.items():
-            for view, pixels in zip(views, source.render([view.images for view in views])):
-                view.images = pixels
+    def render(self, sample: Sample, room: Callable[[int, tuple[int, ...]], Pixels] | None = None) -> None:
+        """Run the sample's programs. Those of one image share its decode. `room` gives each its memory, by number."""
+        waiting: dict[Source, list[tuple[Program, Pixels]]] = {}
+        views = leaves([sample.get(name) for name in ("image", *self._annotations.pairs)])
+        for number, view in enumerate(
+            v for v in views if type(v) is Unconverted and type(v.images) is Program
+        ):
+            program = view.images
+            view.images = room(number, program[2:]) if room else np.empty(program[2:], np.uint8)
+            waiting.setdefault(program.source, []).append((program, view.images))
+        for source, wanted in waiting.items():
+            source.render(wanted)
 
     @functools.cached_property
     def _compiled(self) -> _Compiled:

@@ -80,7 +80,7 @@ def test_a_folded_program_gives_the_bytes_of_its_steps_in_turn():
             program = program.moved(step) if moves else program.then(step)
             wanted = reference.apply(wanted, step)
         assert program[2:] == wanted.shape, seed
-        assert np.array_equal(program.source.render([program])[0], wanted), (seed, program.ops)
+        assert np.array_equal(program.source.look(program), wanted), (seed, program.ops)
 
 
 @pytest.mark.parametrize(("op", "reach"), [((Op.HUE, 9), (4, 5, 14, 25)), ((Op.EQUALIZE,), (0, 0, 40, 50))])
@@ -97,7 +97,7 @@ def test_a_kind_that_differs_from_the_installed_library_goes_to_the_reference(mo
     monkeypatch.setattr(run, "variants", type(run.variants)())
     for op in program.ops:
         pixels = reference.apply(pixels, op)
-    assert np.array_equal(program.source.render([program])[0], pixels)
+    assert np.array_equal(program.source.look(program), pixels)
     assert [kind for kind, variant in run.variants.items() if variant is None] == [Op.BRIGHTNESS]
 
 

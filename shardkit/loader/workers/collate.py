@@ -108,6 +108,9 @@ def _unconverted(name: str, values: list[Any], slot: Slot, stack: bool) -> Any:
         return Unconverted(images, group[0].levels, patches, written) if group[0].levels else images
 
     if stack:
+        for placed, rows in slot.stacks:
+            if all(value.images is row for value, row in zip(values, rows)):
+                return joined(placed._replace(shape=(len(values), *placed.shape[1:])), values)
         return joined(_stacked(name, [value.images for value in values], slot, True), values)
     return [joined(_single(value.images, slot, True), [value]) for value in values]
 

@@ -1,6 +1,7 @@
 """Turns stored samples into one batch. This is a worker's job, and needs torch only for a user's steps."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from time import perf_counter
 from typing import Any, cast
@@ -82,8 +83,10 @@ class BatchDecoder:
         items = self._in_flight(rows, seeds, draws, read_buffer)
         for row, item in enumerate(self._transformed(items, output) if self.has_user_steps else items):
             try:
-                if not (self.has_user_steps or item.refusal):
+                if not item.refusal and spec.user_steps is None:
                     self._render(item, output, len(samples))
+                elif not item.refusal and spec.user_steps:
+                    spec.user_steps.render(item.sample, functools.partial(output.room_for_view, len(samples)))
                 samples.append(item.take())
                 kept.append(row)
             except DamageError as error:
@@ -150,7 +153,7 @@ class BatchDecoder:
             yield from group
 
     def _transformed(self, items: Iterator[InFlight], output: Output) -> Iterator[InFlight]:
-        """The samples, decoded and through the user's steps."""
+        """The samples, with the user's steps recorded."""
         steps, seconds = self._spec.user_steps, self._seconds
         assert steps is not None
 
@@ -167,7 +170,6 @@ class BatchDecoder:
             seconds["transform"] += (
                 perf_counter() - start - (sum(seconds.values()) - counted)
             )  # Looks count apart.
-            each(group, lambda item: steps.render(item.sample))
             yield from group
 
     def _open(self, item: InFlight) -> None:

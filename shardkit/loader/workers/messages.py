@@ -63,6 +63,7 @@ class Slot:
     def __init__(self, memory: NDArray[np.uint8], start: int) -> None:
         self._memory = memory
         self.used = start
+        self.stacks: list[tuple[Placed, list[NDArray[np.uint8]]]] = []  # views that are built row by row
 
     def take(self, size: int) -> tuple[int | NDArray[np.uint8], NDArray[np.uint8]]:
         """A `Placed.where`, and the bytes to fill."""

@@ -24,6 +24,15 @@ class Output(abc.ABC):
         """Memory to decode an image into. One that turns out damaged leaves its position to the next."""
         return np.empty((*size, self._channels), self._dtype)
 
+    def room_for_view(self, position: int, number: int, shape: tuple[int, ...]) -> Pixels:
+        """Memory for one of a sample's programs to write to: its row of the batch, if it fits the first sample's."""
+        stacks = self._slot.stacks
+        if self._stack and not position and number == len(stacks):
+            placed, stacked = allocate(self._slot, (self._count, *shape), np.uint8, True)
+            stacks.append((placed, list(stacked)))
+        fits = number < len(stacks) and stacks[number][0].shape[1:] == shape
+        return stacks[number][1][position] if fits else np.empty(shape, np.uint8)
+
     def keep(self, image: Pixels) -> Any:
         """What a sample holds of its decoded image."""
         return image
@@ -64,7 +73,7 @@ class Rendered(Output):
 
 
 class Transformed(Output):
-    """Whatever the user's steps return, copied into the slot."""
+    """Whatever the user's steps return."""
 
     def join(self, images: list[Any]) -> Any:
         return collate("image", Kind.IMAGE, images, self._slot, self._stack)
