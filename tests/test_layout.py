@@ -21,13 +21,13 @@ from shardkit.writer.summary import Summary
 PACKAGE = Path(sk.__file__).parent
 # What each package holds, from the top down. A name may import only from those after it.
 ORDER = {
-    "shardkit": "cli stats loader transforms device writer sources shards fields images storage native "
+    "shardkit": "cli stats loader transforms device writer sources shards fields images storage processes native "
     "nested finalisers executors cores draws options errors",
-    "shardkit.loader": "trial webloader sampler weights epoch prefetch stages tasks reader advice config "
-    "preview report workers order",
+    "shardkit.loader": "trial webloader sampler weights epoch prefetch makers coordinator tasks reader advice config "
+    "report workers order",
     "shardkit.sources": "open finish formats interpret collected options values files sample",
     "shardkit.shards": "subsets dataset columns verify catalog cache locate foreign format",
-    "shardkit.storage": "remote scratch parallel lock local folder options urls cancel",
+    "shardkit.storage": "remote reopening scratch parallel lock local folder options urls cancel",
 }
 HEAVY = {"torch", "torchvision", "triton"}
 

@@ -44,11 +44,10 @@ class Pending:
 
 
 class DeviceStage:
-    """`send` runs ahead of the training loop, in one thread, and `receive` runs in the loop's own.
+    """Both `send` and `receive` run in the training loop's thread.
 
-    With CUDA, `send` copies on a side stream and `receive` launches the conversion, so the batches that wait
-    are still uint8. On the CPU `send` does both. Other backends are not safe across threads, so there
-    `receive` does both. A user's own `augment` always runs in `receive`, like the rest of their code.
+    With CUDA, `send` comes a batch early and copies on a side stream, and `receive` launches the conversion, so the
+    batch that waits is still uint8.
     """
 
     def __init__(
@@ -119,7 +118,7 @@ class DeviceStage:
             with torch.cuda.device(self.device), torch.cuda.stream(self._stream):
                 self._transfer(pending)
                 pending.arrived = self._stream.record_event()
-        elif self.device.type == "cpu":
+        else:
             self._transfer(pending)
             self._convert(pending)
         return pending
@@ -132,9 +131,6 @@ class DeviceStage:
             for block in pending.blocks:
                 if block.layout == torch.strided:
                     block.record_stream(stream)
-            self._convert(pending)
-        elif self.device.type != "cpu":
-            self._transfer(pending)
             self._convert(pending)
         batch, pending.batch, pending.blocks = pending.batch, {}, []
         if self._hook is not None and _has_images(batch):

@@ -43,9 +43,14 @@ def checked_device(device: Any) -> torch.device:
 
 
 def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """A tensor on the device, in its own layout, copied on the current stream. The source is free at once."""
+    """A tensor on the device, in its own layout, copied on the current stream.
+
+    The source is free at once, unless it is pinned. Then the GPU reads it later, and the host copies nothing.
+    """
     if device.type != "cuda" or not tensor.is_cpu or tensor.requires_grad or tensor.layout != torch.strided:
         return tensor.to(device)
+    if tensor.is_pinned():
+        return tensor.to(device, non_blocking=True)
     # torch keeps a pinned block from reuse until the copies that read it have ended.
     pinned = torch.empty_like(tensor, pin_memory=True)
     try:

@@ -28,6 +28,8 @@ _DEFAULTS: dict[tuple[str, str], Any] = {
 _INTERPRETER = uuid.uuid4()
 lock = threading.RLock()
 _waiting: dict[tuple[str, str], bytes] = {}  # the plugins that have come and are not yet loaded
+if sys.platform != "win32":  # A forked worker needs it, and would never get it from a thread that is gone.
+    os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 limit_users: list[int | None] = []  # Pillow's pixel limit, once for each thread that has lifted it
 
 

@@ -17,20 +17,21 @@ from shardkit.fields.keypoints import NO_SIDES
 from shardkit.fields.kinds import FOLLOWERS, Kind
 from shardkit.images.codecs import MODES
 from shardkit.images.run import TORCH_RESIZE, variants
-from shardkit.loader.preview import preview_looks
-from shardkit.loader.report import describe_looks
+from shardkit.loader.report import describe_looks, look_costs
 from shardkit.loader.workers.outputs import Compressed, Output, Rendered, Summed, Transformed
 from shardkit.loader.workers.spec import WorkerSpec
 from shardkit.options import one_of
 from shardkit.shards.catalog import Catalog
-from shardkit.transforms import known
+from shardkit.transforms import known, preview
 from shardkit.transforms.annotations import OR_WITHOUT_THEM, Annotations
 from shardkit.transforms.crops import FLIPS, RandomResizedCrop, Resize
 from shardkit.transforms.keeps import keeps_geometry
 from shardkit.transforms.known import name_of
 from shardkit.transforms.prefix import Plan, split
 from shardkit.transforms.run import UserSteps, levels_of
+from shardkit.transforms.walk import fingerprint
 
+_USUAL_SIZE = (375, 500)
 TARGET_INDEX = "target.index"  # the samples' indexes, in a batch that is yet to be given its targets
 
 
@@ -72,6 +73,7 @@ class Setup:
 
     def __init__(self, catalog: Catalog, config: LoaderConfig) -> None:
         self.catalog, self.config = catalog, config
+        self._fingerprint = fingerprint(config.transform, config.sample_transform)
         per_sample = config.sample_transform is not None
         self.fields = None if config.fields is None else _checked_fields(config.fields, catalog, per_sample)
         self.adds_index = "index" in (self.fields or ()) and "index" not in catalog.fields
@@ -148,6 +150,11 @@ class Setup:
         if not transformed:
             self.stage.check(channels, plan.size)
         native.warn_if_missing()
+
+    def current(self) -> "Setup":
+        """This one, unless something that the user's steps can reach has changed since it was made."""
+        unchanged = self._fingerprint == fingerprint(self.config.transform, self.config.sample_transform)
+        return self if unchanged else Setup(self.catalog, self.config)
 
     @property
     def gives_sums(self) -> bool:
@@ -228,7 +235,9 @@ class Setup:
 
     @functools.cached_property
     def _previewed(self) -> dict[str, dict[str, float]] | None:
-        return preview_looks(self.catalog, self.plan, self.spec)
+        sizes = [(height, width) for part in self.catalog.parts for height, width, _ in part.images.common]
+        looks = preview.preview_looks(self.plan, self.config.mode, [*sizes, _USUAL_SIZE][0])
+        return None if looks is None else look_costs(looks, preview.IMAGES)
 
     def _output(self) -> type[Output]:
         if self.config.for_stats and not self.plan.tail and self.stage.device.type == "cpu":

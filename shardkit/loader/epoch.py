@@ -1,8 +1,7 @@
 """One `for` loop over a loader: it takes an epoch's batches from the prefetcher, and moves the cursor."""
 
-import itertools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
@@ -11,12 +10,13 @@ from torch.utils.data import get_worker_info
 from shardkit.device.generators import generators_for, restored, seed_all
 from shardkit.draws import hashes
 from shardkit.errors import OptionError, ShardkitError, warn
+from shardkit.loader.makers import CLOSED
 from shardkit.loader.order import schedule as order
 from shardkit.loader.order.ranks import Rank, may_be_alone
-from shardkit.loader.order.schedule import Batching, Schedule
-from shardkit.loader.order.selection import Selection
+from shardkit.loader.order.schedule import Batching
 from shardkit.loader.order.state import Cursor, Identity, Position
-from shardkit.loader.prefetch import CLOSED, Prefetcher, holding
+from shardkit.loader.prefetch import Prefetcher
+from shardkit.processes.waiting import holding
 
 _MANY_PEEKS = 5
 
@@ -29,12 +29,12 @@ class EpochPass:
         prefetcher: Prefetcher,
         cursor: Cursor,
         identity: Identity,
-        selection: Selection,
+        samples: int,
         rank_and_batching: Callable[[], tuple[Rank, Batching]],
     ) -> None:
         self._prefetcher, self._cursor, self._identity = prefetcher, cursor, identity
         self._rank_and_batching = rank_and_batching  # A method of the loader, so it keeps the loader alive.
-        self._setup, self._selection, self._samples = prefetcher.setup, selection, selection.size
+        self._setup, self._samples = prefetcher.setup, samples
         self.position = Position()
         self._epoch: int | None = None
         self._handed = self._closings = self._advances = 0
@@ -83,7 +83,8 @@ class EpochPass:
                 f"{worker.num_workers} times unless each copy has a rank of its own. It has its own workers: loop "
                 "over it, or over its pipeline, with no DataLoader or webdataset.WebLoader around it."
             )
-        samples, batching = self._samples, self._batching
+        self._prefetcher.follow_changes()
+        self._setup, samples, batching = self._prefetcher.setup, self._samples, self._batching
         self._setup.check_sizes(batching.batch_size)
         if not order.batch_count(samples, batching):
             raise ShardkitError(
@@ -107,11 +108,8 @@ class EpochPass:
 
     def _step(self) -> tuple[dict[str, Any], int]:
         here, share = self.position, (self._rank, self._batching)
-        selection, identity = self._selection, self._identity
         following = here.after_batch(self._samples, self._batching)
-        taken = self._prefetcher.take(
-            (here, *share), (following, *share), lambda: _schedules(selection, identity, here, *share)
-        )
+        taken = self._prefetcher.take((here, *share), (following, *share))
         self.position, self._handed = following, self._handed + 1
         # The only batch of an epoch finishes it. With several ranks it stays a peek, to keep them in step.
         whole_epoch = self._batching.ranks == 1 and not here.progress and not following.progress
@@ -164,17 +162,3 @@ class EpochPass:
         if self._returned_at is not None:
             meter.add({"model": called_at - self._returned_at}, images)
         self._returned_at = now
-
-
-def _schedules(
-    selection: Selection, identity: Identity, start: Position, rank: int, batching: Batching
-) -> Iterator[Schedule]:
-    """The rest of this epoch, and then every later one."""
-    earlier, done = start.under(batching)
-    for epoch in itertools.count(start.epoch):
-        runs = selection.runs(identity.seed, epoch, identity.shuffle)
-        reach, runs = selection.reach(runs), order.unserved(runs, identity.seed, epoch, earlier)
-        schedule = order.schedule(runs, identity.seed, epoch, batching, rank, done)
-        del runs  # The other ranks' shares can be large.
-        yield schedule._replace(reach=reach)
-        earlier, done = (), 0

@@ -15,7 +15,7 @@ from shardkit.errors import DamageError, MissingFileError
 from shardkit.loader.order.schedule import SAMPLE_BITS, SAMPLE_MASK, Ints, Schedule
 from shardkit.loader.report import Meter
 from shardkit.loader.workers.messages import TASK_ROW
-from shardkit.loader.workers.shared_memory import Arena, Bytes
+from shardkit.processes.shared_memory import Arena, Bytes
 from shardkit.shards.catalog import Catalog
 from shardkit.storage import cancel
 
@@ -66,7 +66,7 @@ class Reader:
     """I/O threads. They are daemons, so that a read that never returns cannot keep a program from ending."""
 
     def __init__(self, catalog: Catalog, arena: Arena, meter: Meter) -> None:
-        self.catalog, self._arena, self._meter = catalog, arena, meter
+        self.catalog, self.arena, self.meter = catalog, arena, meter
         count = min(sum(part.concurrency for part in catalog.parts), _MOST_THREADS)
         self.ahead = max(count + 4, 8)
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
@@ -88,7 +88,7 @@ class Reader:
             if stop.is_set():
                 return
             try:
-                with cancel.scope(stop), self._meter.reading(len(samples)):
+                with cancel.scope(stop), self.meter.reading(len(samples)):
                     future.set_result(self._fetch(block, samples))
             except BaseException as error:
                 if not stop.is_set():  # Otherwise nobody waits, and the traceback would hold the slot.
@@ -136,7 +136,7 @@ class Reader:
         slots: list[tuple[int, Bytes]] = []
 
         def allocate(size: int) -> memoryview:
-            slots.append(self._arena.allocate(size))
+            slots.append(self.arena.allocate(size))
             return slots[-1][1].data
 
         found = self.catalog.parts[part].fetch(block, members, allocate)

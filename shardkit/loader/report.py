@@ -118,6 +118,17 @@ class Meter:
             self._seconds[phase] += spent
             self._images[phase] += images
 
+    def drain(self) -> list[tuple[str, float, int]]:
+        """What was added since the last call, for another process's `merge`."""
+        with self._lock:
+            return [
+                (phase, self._seconds.pop(phase), self._images.pop(phase)) for phase in list(self._seconds)
+            ]
+
+    def merge(self, drained: list[tuple[str, float, int]]) -> None:
+        for phase, seconds, images in drained:
+            self.add({phase: seconds}, images)
+
     def add_steps(self, seconds: Mapping[str, float], looks: Mapping[str, Any]) -> None:
         for step, spent in seconds.items():
             self._steps[step] += spent

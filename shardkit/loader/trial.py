@@ -18,8 +18,8 @@ class Trial(WebLoader):
     def __init__(self, data: Data, **options: Any) -> None:
         super().__init__(data, shuffle=True, fields=("image",), world_size=1, **options)
         self.catalog, self.workers = self._catalog, self._prefetcher.workers
-        self.is_foreign = advice.is_foreign(self._setup)
-        self.steps = self._setup.describe(None)  # where each step of the transform runs
+        self.is_foreign = advice.is_foreign(self._prefetcher.setup)
+        self.steps = self._prefetcher.setup.describe(None)  # where each step of the transform runs
 
     def measure(self, seconds: float, warm_up: float = 0) -> tuple[float, Report]:
         """Images a second, once every worker is up and the batches that they made meanwhile are used."""
@@ -36,12 +36,12 @@ class Trial(WebLoader):
 
     def remedies(self) -> Iterator[Remedy]:
         """Every change that is worth measuring."""
-        plan = self._setup.plan
+        plan = self._prefetcher.setup.plan
         if self.workers < usable_cores():
             yield Remedy(f"num_workers={usable_cores()}", {}, {"num_workers": usable_cores()})
         if crop := plan.late_crop:
             first = plan.rest[0]
-            steps = flatten(self._setup.config.transform)
+            steps = flatten(self._prefetcher.setup.config.transform)
             steps.insert(0, steps.pop(steps.index(crop)))
             yield Remedy(f"move {name_of(crop)} before {name_of(first)}", {}, {"transform": steps})
-        yield from advice.remedies(self._setup)
+        yield from advice.remedies(self._prefetcher.setup)

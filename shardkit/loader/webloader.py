@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import os
 import pickle
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -15,6 +16,7 @@ from shardkit.errors import OptionError, warn
 from shardkit.loader.advice import advice
 from shardkit.loader.config import LoaderConfig, Setup
 from shardkit.loader.epoch import EpochPass
+from shardkit.loader.order import epochs
 from shardkit.loader.order import schedule as order
 from shardkit.loader.order.ranks import Rank, find_rank
 from shardkit.loader.order.schedule import Batching
@@ -33,7 +35,7 @@ _CONFIGURED = {field.name for field in dataclasses.fields(LoaderConfig)}
 _READ_ONLY = ("dataset", "batch_size", "drop_last", "num_workers")
 # What __init__ makes. A pickle holds the arguments instead, and makes these again on first use.
 _MADE = {"_arguments", "_batch_size", "_window", "_drop_last", "_rank", "_world_size", "_identity"}
-_MADE |= {"_chosen", "_catalog", "_selection", "_setup", "_prefetcher", "_cursor"}
+_MADE |= {"_chosen", "_catalog", "_selection", "_prefetcher", "_cursor"}
 
 
 class WebLoader(PipelineStage):
@@ -126,8 +128,9 @@ class WebLoader(PipelineStage):
         given: dict[str, Any] = {name: self._arguments[name] for name in _CONFIGURED & self._arguments.keys()}
         given["seed"] = self._identity.seed
         self._catalog = catalog
-        self._setup = Setup(catalog, LoaderConfig(**given))
-        self._prefetcher = Prefetcher(self._setup, workers, timeout or None)
+        setup, largest = Setup(catalog, LoaderConfig(**given)), min(self._batch_size, self._selection.size)
+        schedules = functools.partial(epochs.endless, self._selection, self._identity)
+        self._prefetcher = Prefetcher(setup, schedules, largest, workers, timeout or None)
         self._prefetcher.close_with(self)
         self._cursor = Cursor()
         for name, value in self.__dict__.pop("_set_early", {}).items():
@@ -178,7 +181,7 @@ class WebLoader(PipelineStage):
     def __iter__(self) -> Iterator[Any]:
         """The batches of one epoch: dicts, or tuples in the order of `fields`."""
         return EpochPass(
-            self._prefetcher, self._cursor, self._identity, self._selection, self._rank_and_batching
+            self._prefetcher, self._cursor, self._identity, self._selection.size, self._rank_and_batching
         )
 
     def run(self, *upstream: object) -> Iterator[Any]:
@@ -217,7 +220,7 @@ class WebLoader(PipelineStage):
 
     def report(self) -> Report:
         """How long the loop has waited for batches, and for which stage."""
-        return self._prefetcher.meter.report(advice(self._setup))
+        return self._prefetcher.meter.report(advice(self._prefetcher.setup))
 
     def close(self) -> None:
         """End the workers and free the memory. Batches stay valid, and another pass starts them again."""
@@ -243,7 +246,7 @@ class WebLoader(PipelineStage):
             f"WebLoader({self._catalog.name}: {sum(self._chosen.sizes):,} samples, batch_size={self._batch_size}, "
             f"shuffle={self._identity.shuffle}, {epoch}num_workers={self._prefetcher.workers}; {share})"
         )
-        return "\n  ".join([head, *self._setup.describe(self._prefetcher.meter.looks())])
+        return "\n  ".join([head, *self._prefetcher.setup.describe(self._prefetcher.meter.looks())])
 
     def __setattr__(self, name: str, value: Any) -> None:
         """An option cannot change, but a subclass or a script may keep its own note of one."""

@@ -18,6 +18,7 @@ from torchvision.transforms import v2
 from shardkit.errors import OptionError, ShardkitError
 from shardkit.executors import as_executor, ordered_map, parallelism
 from shardkit.loader.config import LoaderConfig, Setup
+from shardkit.loader.order import epochs
 from shardkit.loader.order import schedule as order
 from shardkit.loader.order.ranks import group_rank
 from shardkit.loader.order.selection import Selection
@@ -126,10 +127,10 @@ class StatsJob:
         marks = [self._batches * group // self._groups for group in range(groups.start, groups.stop + 1)]
         span = range(marks[0] * self._batch, min(marks[-1] * self._batch, self.samples))
         runs = next(self._runs.pieces([span]))
-        schedule = order.schedule(runs, 0, 0, order.Batching(1, self._batch, 0, False), 0, 0)
+        schedules = functools.partial(epochs.once, runs, self._batch)
         full_scale = 65535 if self._setup.spec.mode == "I;16" else 255
-        with contextlib.closing(Prefetcher(self._setup, workers, None)) as prefetcher:
-            batches = prefetcher.run(schedule, marks[-1] - marks[0])
+        with contextlib.closing(Prefetcher(self._setup, schedules, self._batch, workers, None)) as prefetcher:
+            batches = (prefetcher.take(number, number + 1) for number in range(marks[-1] - marks[0]))
             for first, stop in itertools.pairwise(marks):
                 stats = Stats()
                 for batch, images in itertools.islice(batches, stop - first):

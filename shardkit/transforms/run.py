@@ -17,7 +17,7 @@ from PIL import Image
 from torchvision import transforms as classic
 from torchvision.transforms import v2
 
-from shardkit.device.generators import restored, seed_all
+from shardkit.device.generators import restored
 from shardkit.device.levels import as_levels, finished
 from shardkit.errors import DamageError, OptionError
 from shardkit.fields.move import MovedRuns
@@ -29,6 +29,7 @@ from shardkit.images.unconverted import Levels, Unconverted
 from shardkit.nested import CONTAINERS, leaves, map_leaves
 from shardkit.transforms import hooks, known
 from shardkit.transforms.annotations import Annotations, UnfollowedError
+from shardkit.transforms.generators import Generators
 from shardkit.transforms.lazy_pillow import lazy_image, recorded
 from shardkit.transforms.lazy_tensor import lazy_tensor, record_of, unwrapped
 from shardkit.transforms.prefix import Plan
@@ -66,12 +67,17 @@ class UserSteps:
     ) -> None:
         self._plan, self._sample_transform, self._annotations = plan, sample_transform, annotations
         self._keeps_index, self._for_stats = keeps_index, for_stats
+        self._is_new = True
         for step in plan.rest:
             annotations.check(step)
 
     def __getstate__(self) -> dict[str, Any]:
         """Each worker compiles the steps for itself."""
-        return {name: value for name, value in vars(self).items() if name not in ("_compiled", "account")}
+        return {
+            name: value
+            for name, value in vars(self).items()
+            if name not in ("_compiled", "_generators", "account")
+        }
 
     @contextlib.contextmanager
     def batch(self) -> Iterator[None]:
@@ -89,7 +95,7 @@ class UserSteps:
         """Takes the image as a program and the rest as arrays. Images that come back may still be programs."""
         program, annotations, compiled = sample["image"], self._annotations, self._compiled
         self._sources.append(weakref.ref(program.source))
-        seed_all(seed)
+        self._generators.seed(seed)
         run = SampleRun(program.source, compiled.lazy_tensors, compiled.idle)
         outer, active.seeding = active.seeding, (seed, [])
         try:
@@ -108,6 +114,9 @@ class UserSteps:
             return sample if self._sample_transform is None else self._transform_sample(sample, index, images)
         finally:
             active.seeding = outer
+            if self._is_new:  # A step may make its generator when it is first called.
+                self._is_new = False
+                del self._generators
 
     def render(self, sample: Sample, room: Callable[[int, tuple[int, ...]], Pixels] | None = None) -> None:
         """Run the sample's programs. Those of one image share its decode. `room` gives each its memory, by number."""
@@ -121,6 +130,18 @@ class UserSteps:
             waiting.setdefault(program.source, []).append((program, view.images))
         for source, wanted in waiting.items():
             source.render(wanted)
+
+    def warm_up(self) -> None:
+        """Take each lock that a sample will, in a worker that has just been forked."""
+        with self.batch():
+            self._generators.seed(len(self._compiled.steps))
+
+    def generators_restored(self) -> contextlib.AbstractContextManager[None]:
+        return self._generators.restored()
+
+    @functools.cached_property
+    def _generators(self) -> Generators:
+        return Generators(self._plan.rest, self._sample_transform)
 
     @functools.cached_property
     def _compiled(self) -> _Compiled:

@@ -1,10 +1,19 @@
 """Finds what a transform can reach: its attributes and closures, and the globals that its code names."""
 
+import collections
+import contextlib
 import functools
+import logging
+import marshal
+import random
 import sys
 import types
 from collections.abc import Iterator
 from typing import Any
+
+import numpy as np
+import torch
+import xxhash
 
 # Their objects' attributes are walked, and their code is not.
 _LIBRARIES = {
@@ -22,6 +31,15 @@ _LIBRARIES |= {"shardkit", *sys.stdlib_module_names}
 _ATOMS = (int, float, complex, str, bytes, type(None))
 _LONGEST = 4096  # A larger container holds data, not steps.
 _MOST = 100_000
+_MOST_BYTES = 256 << 20  # Of a larger array, only some values are compared.
+_CONTAINERS = (dict, list, tuple, set, frozenset, collections.deque)
+GENERATORS = (
+    random.Random,
+    np.random.Generator,
+    np.random.RandomState,
+    np.random.BitGenerator,
+    torch.Generator,
+)
 
 
 def reachable(*roots: Any) -> Iterator[Any]:
@@ -34,6 +52,40 @@ def reachable(*roots: Any) -> Iterator[Any]:
             seen[id(value)] = value
             yield value
             waiting += reversed(parts_of(value))
+
+
+def fingerprint(*roots: Any) -> int:
+    """It changes if anything that can be reached does, but for the state of generators."""
+    digest = xxhash.xxh3_128()
+    for value in reachable(*roots):
+        parts = [part if type(part) in (*_ATOMS, bool) else id(part) for part in parts_of(value)]
+        digest.update(marshal.dumps(parts, 2))
+        with contextlib.suppress(Exception):  # What cannot be read is passed over.
+            digest.update(_bulk(value))
+    return digest.intdigest()
+
+
+def _bulk(value: Any) -> Any:
+    """The bytes of data that is too large to walk."""
+    kind = type(value)
+    if issubclass(kind, torch.Tensor):
+        if not value.is_cpu or value.dtype is torch.bfloat16:
+            return b"%d" % value._version
+        value, kind = value.detach().numpy(), np.ndarray
+    if issubclass(kind, np.ndarray) and not issubclass(kind, np.memmap):
+        return (
+            value.flat[::1024].tobytes()
+            if value.nbytes > _MOST_BYTES
+            else np.ascontiguousarray(value).reshape(-1).view(np.uint8)
+        )
+    if kind is bytearray:
+        return value
+    if issubclass(kind, _CONTAINERS) and len(value) > _LONGEST:
+        items = [*value, *value.values()] if issubclass(kind, dict) else list(value)
+        with contextlib.suppress(ValueError):
+            return marshal.dumps(items, 2)
+        return marshal.dumps(list(map(id, items)), 2)
+    return b""
 
 
 def parts_of(value: Any) -> list[Any]:
@@ -54,12 +106,16 @@ def parts_of(value: Any) -> list[Any]:
             if _is_library(type.__getattribute__(value, "__module__"))
             else [*vars(value).values(), *value.__bases__]
         )
-    if issubclass(kind, types.ModuleType):
+    if issubclass(kind, (types.ModuleType, logging.Logger, *GENERATORS)) or kind.__module__.startswith(
+        "shardkit.loader"
+    ):
         return []
     parts = [kind, *_attributes(value)]
-    for container in dict, list, tuple:
+    for container in _CONTAINERS:
         if issubclass(kind, container) and container.__len__(value) <= _LONGEST:
-            parts += dict.values(value) if container is dict else container.__iter__(value)
+            parts += (
+                [*dict.keys(value), *dict.values(value)] if container is dict else container.__iter__(value)
+            )
     return parts
 
 

@@ -19,7 +19,7 @@ from torchvision.transforms import v2
 
 import shardkit as sk
 from shardkit.loader.reader import Reader
-from shardkit.loader.workers.shared_memory import Arena
+from shardkit.processes.shared_memory import Arena
 from tests.loader.conftest import COUNT, names, same
 from tests.loader.test_webloader import make
 from tests.loader.workers.test_workers import eventually, holdings, linux_only

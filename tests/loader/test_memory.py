@@ -11,7 +11,7 @@ import pytest
 from torchvision.transforms import v2
 
 import shardkit as sk
-from shardkit.loader.workers.shared_memory import Arena
+from shardkit.processes.shared_memory import Arena
 from tests.loader import internals
 from tests.loader.workers.test_workers import eventually, holdings
 
@@ -92,7 +92,7 @@ def test_a_kept_slot_loses_what_a_larger_one_left_in_it():
 
 
 def test_a_kept_slot_does_not_hold_those_that_were_dropped(monkeypatch):
-    monkeypatch.setattr("shardkit.loader.workers.shared_memory.SPARE", 4 * MIB)
+    monkeypatch.setattr("shardkit.processes.shared_memory.SPARE", 4 * MIB)
     arena = Arena()
     kept = [arena.allocate(MIB)[1] for _ in range(20)]
     for number in range(20):

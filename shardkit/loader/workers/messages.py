@@ -1,4 +1,4 @@
-"""The messages that pass between the training process and a worker."""
+"""The messages that pass between the coordinator and a worker."""
 
 import enum
 import struct
@@ -46,7 +46,7 @@ class BatchFailure(NamedTuple):
 
 @dataclass
 class Result:
-    batch: dict[str, Any] = field(default_factory=dict)  # arrays and `Placed` stand for tensors
+    batch: Any = field(default_factory=dict)  # Arrays and `Placed` stand for tensors. It travels pickled.
     damage: list[tuple[int, str]] = field(default_factory=list)  # rows that are not in the batch, and why
     failure: BatchFailure | None = None  # why there is no batch
     slot_size: int = 0  # what the slot had to hold

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from shardkit.errors import MissingFileError, OptionError
 from shardkit.storage.folder import Entry, ReplacedError, RequestError, TruncatedError
+from shardkit.storage.remote.retry import Retrier
 from shardkit.storage.urls import without_secrets
 
 # Pieces of this size stay in the processor's cache, and a broken read loses less than one.
@@ -20,6 +21,7 @@ class BaseFolder(ABC):
 
     concurrency = 16
     gap = 1 << 20
+    _retrier: Retrier
 
     def __init__(self, root: str, prefix: str, options: Mapping[str, Any]) -> None:
         self._root, self._prefix = root, prefix.strip("/")
@@ -28,6 +30,17 @@ class BaseFolder(ABC):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.describe(), self._options)
+
+    def learned(self) -> dict[str, Any]:
+        """What a copy in the coordinator takes over, through `knowing`."""
+        return {name: vars(self)[name] for name in ("_prefix", "_present", "_learned") if name in vars(self)}
+
+    def knowing(self, learned: Mapping[str, Any]) -> Self:
+        """The server has answered the original, so a failure is worth the long retries."""
+        copy = object.__new__(type(self))
+        copy.__dict__ = self.__dict__ | dict(learned)
+        copy._retrier.answered = True
+        return copy
 
     def describe(self, name: str = "") -> str:
         return "/".join(filter(None, (self._root, self._prefix, name)))

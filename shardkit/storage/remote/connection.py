@@ -103,6 +103,10 @@ class Connection:
         mended = self._mended(lambda: account.call(operation, arguments, stall))
         return retrier.run(mended, "write", where, expected=True, at=self._at())
 
+    def found_options(self) -> dict[str, Any]:
+        """The bucket's region, which may not be the one that was given."""
+        return {"region": self._account.store_config()["region"]} if self._account and self._mendings else {}
+
     def _at(self) -> str:
         return redact(self._account.endpoint) if self._account else ""
 

@@ -16,6 +16,7 @@ from shardkit.storage.remote.base import CHUNK_BYTES, BaseFolder, replaced_error
 from shardkit.storage.remote.connection import Connection
 from shardkit.storage.remote.failures import diagnose
 from shardkit.storage.remote.retry import error_for
+from shardkit.storage.reopening import Opening
 from shardkit.storage.urls import redact
 
 _PAGE_RETRIES = 3  # A fault on one page of a long listing need not start it again.
@@ -39,6 +40,11 @@ class RemoteFolder(BaseFolder):
             raise
         except ValueError:
             raise OptionError(f"{redact(url)} is not a valid URL.") from None
+        self.opening, self._retrier = Opening(type(self), url, options), self._connection.retrier
+
+    def learned(self) -> dict[str, Any]:
+        self.opening.options.update(self._connection.found_options())
+        return super().learned()
 
     def entries(self, *, recursive: bool = False) -> Iterator[Entry]:
         if recursive:

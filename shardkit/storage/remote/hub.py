@@ -23,6 +23,7 @@ from shardkit.storage.remote.failures import FailedError, Failure
 from shardkit.storage.remote.retry import RETRY_SECONDS, Retrier
 from shardkit.storage.remote.web import WebFolder
 from shardkit.storage.remote.web_client import WebClient
+from shardkit.storage.reopening import Opening
 from shardkit.storage.urls import is_web, redact, split_hub_url
 
 T = TypeVar("T")
@@ -54,6 +55,7 @@ class HubFolder(WebFolder):
         self._files = f"{endpoint}/datasets/{repository}/resolve"
         self._api = f"{endpoint}/api/datasets/{repository}"
         self._revision = unquote(revision) or "main"
+        self.opening = Opening(type(self), url, options)
         self._retrier = Retrier(options.get("retry_seconds", RETRY_SECONDS))
         self._client = WebClient(endpoint, lambda: _authorization(token), self._explain)
         self._learned: dict[object, Any] = {}

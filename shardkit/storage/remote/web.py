@@ -15,6 +15,7 @@ from shardkit.storage.remote.base import CHUNK_BYTES, BaseFolder, replaced_error
 from shardkit.storage.remote.failures import FailedError, Failure
 from shardkit.storage.remote.retry import RETRY_SECONDS, Retrier
 from shardkit.storage.remote.web_client import WebClient, checked_headers, login_header
+from shardkit.storage.reopening import Opening
 from shardkit.storage.urls import redact, split_query
 
 _NO_RANGES = Failure("the server does not answer range requests. Download the files, or use another server")
@@ -40,6 +41,7 @@ class WebFolder(BaseFolder):
         headers = login_header(url) | checked_headers(options.get("headers", {}))
         if ours := sorted(headers.keys() & {"Range", "Accept-Encoding"}):
             raise OptionError(f"storage_options: shardkit sets the header {ours[0]} itself. Leave it out.")
+        self.opening = Opening(type(self), url, options)
         self._retrier = Retrier(options.get("retry_seconds", RETRY_SECONDS))
         self._client = WebClient(self._home, lambda: headers, self._explain)
 

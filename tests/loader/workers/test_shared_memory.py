@@ -1,6 +1,6 @@
 import random
 
-from shardkit.loader.workers.shared_memory import Arena
+from shardkit.processes.shared_memory import Arena
 
 
 def test_slots_never_overlap_and_memory_is_reused():

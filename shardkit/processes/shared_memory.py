@@ -1,4 +1,4 @@
-"""Memory that the training process shares with its workers, handed out in slots.
+"""Memory that a loader's processes share, handed out in slots.
 
 On Linux it is a memfd, which a small /dev/shm does not limit and which vanishes with its last user.
 """
@@ -14,6 +14,7 @@ import tempfile
 import threading
 import weakref
 from collections import deque
+from collections.abc import Callable
 from typing import IO, Any
 
 import numpy as np
@@ -21,7 +22,8 @@ from numpy.typing import NDArray
 
 from shardkit.errors import ShardkitError
 from shardkit.finalisers import when_dropped
-from shardkit.loader.workers.limits import explained, largest_mapping
+from shardkit.processes.children import closed_in_forks
+from shardkit.processes.limits import explained, largest_mapping
 
 Bytes = NDArray[np.uint8]
 SPARE = 1 << 30  # free memory that may be kept for reuse
@@ -84,10 +86,14 @@ class _Lease(weakref.ref[Any]):
 class Arena:
     """A slot is an array. Its memory is reused once the array and every view of it are gone."""
 
-    def __init__(self) -> None:
-        self._file = _anonymous_file()
+    def __init__(
+        self, descriptor: int | None = None, before_discard: Callable[[int, int], None] | None = None
+    ) -> None:
+        """It takes over an empty file, or makes one. `before_discard` is told of each range whose pages are freed."""
+        self._file = _anonymous_file() if descriptor is None else open(descriptor, "r+b", buffering=0)  # noqa: SIM115
+        self._before_discard = before_discard
         self.descriptor = self._file.fileno()
-        self._mapping = Mapping(self.descriptor)
+        self.mapping = Mapping(self.descriptor)
         self._capacity = 0
         self._top = 0  # nothing from here on is in use
         self._touched = 0  # nothing from here on holds memory
@@ -108,7 +114,7 @@ class Arena:
                 raise ShardkitError("The loader was closed.")
             self._collect()
             offset = self._take(rounded)
-            slot = self._mapping.array(offset, size)
+            slot = self.mapping.array(offset, size)
             lease = self._leases[offset] = _Lease(slot, self._released.append)
             lease.start, lease.filled, lease.stop = offset, offset + rounded, offset + rounded
             self._in_use += rounded
@@ -130,12 +136,12 @@ class Arena:
         with self._lock:
             free = 0
             for start, lease in sorted(self._leases.items()):
-                if (slot := lease()) is not None and (memory := self._mapping.map) is not None:
+                if (slot := lease()) is not None and (memory := self.mapping.map) is not None:
                     self._discard(free, start)
                     when_dropped(slot, functools.partial(_discard, memory, start, lease.stop, os.getpid()))
                     free = lease.filled
             self._discard(free, self._touched)
-            self._mapping.map = None
+            self.mapping.map = None
             self._file.close()
 
     def _take(self, size: int) -> int:
@@ -157,7 +163,7 @@ class Arena:
         if sys.platform != "win32":  # There, mapping a file is what grows it.
             with explained(f"make {needed / 1e6:,.0f} MB of shared memory"):
                 self._file.truncate(capacity)
-        self._mapping.covering(capacity)
+        self.mapping.covering(capacity)
         self._capacity = capacity
 
     def _collect(self) -> None:
@@ -187,8 +193,10 @@ class Arena:
             self._touched = self._top
 
     def _discard(self, start: int, stop: int) -> None:
-        if self._mapping.map is not None:
-            _discard(self._mapping.map, start, stop, os.getpid())
+        if self._before_discard is not None and start < stop:
+            self._before_discard(start, stop)
+        if self.mapping.map is not None:
+            _discard(self.mapping.map, start, stop, os.getpid())
 
 
 def _discard(memory: memoryview, start: int, stop: int, owner: int) -> None:
@@ -201,8 +209,16 @@ def _round_up(size: int, grain: int) -> int:
     return -(-size // grain) * grain
 
 
+def file_with(data: bytes) -> IO[bytes]:
+    """A file in memory, to hand to a child."""
+    file, rest = _anonymous_file(), memoryview(data)
+    while rest:
+        rest = rest[file.write(rest) :]
+    return file
+
+
 def _anonymous_file() -> IO[bytes]:
     if sys.platform == "linux":
         with contextlib.suppress(AttributeError, OSError):  # Some builds and sandboxes lack it.
-            return open(os.memfd_create("shardkit"), "r+b", buffering=0)
-    return tempfile.TemporaryFile(prefix="shardkit-", buffering=0)
+            return closed_in_forks(open(os.memfd_create("shardkit"), "r+b", buffering=0))
+    return closed_in_forks(tempfile.TemporaryFile(prefix="shardkit-", buffering=0))

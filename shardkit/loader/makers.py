@@ -1,0 +1,247 @@
+"""The training process's side of the two ways that batches are made: by other processes, or in the calling thread."""
+
+import contextlib
+import functools
+import os
+import pickle
+import threading
+import time
+from concurrent.futures import Future
+from typing import Any
+
+from shardkit.errors import ShardkitError, counted, warn
+from shardkit.loader import coordinator
+from shardkit.loader.config import Setup
+from shardkit.loader.coordinator import Orders
+from shardkit.loader.reader import Reader
+from shardkit.loader.report import Meter
+from shardkit.loader.tasks import Made, Stream
+from shardkit.loader.workers import process
+from shardkit.loader.workers.decode import BatchDecoder
+from shardkit.loader.workers.messages import Job, Result, Task
+from shardkit.processes import children
+from shardkit.processes.children import Child
+from shardkit.processes.limits import explained
+from shardkit.processes.shared_memory import Arena, Bytes, file_with
+from shardkit.processes.waiting import holding, wait_patiently
+from shardkit.storage.reopening import pickled_with_access
+from shardkit.storage.urls import environment_without_secrets
+
+CLOSED = "The loader was closed during this pass. A new pass starts it again."
+_LOOK_SECONDS = 0.25  # A child that a user's step forked can keep a dead worker's connection open.
+
+
+class CoordinatorLostError(ShardkitError):
+    pass
+
+
+class Coordinated:
+    """A coordinator and its workers. Nothing happens here but in `start`, `take` and `close`."""
+
+    def __init__(self, setup: Setup, orders: Orders, batches: Arena, meter: Meter) -> None:
+        self.setup, self._batches, self._meter = setup, batches, meter
+        self._workers: dict[int, Child] = {}
+        self._slots: dict[int, Bytes] = {}  # those that the coordinator has
+        self._number, self._closed = 0, False
+        self._holdup = "the coordinator process, to start"
+        self._made: Made | Exception | None = None
+        with contextlib.ExitStack() as self._started, explained("start the loader"):
+            self._read_buffer = self._started.enter_context(file_with(b""))
+            with file_with(pickled_with_access(orders)) as file, children.interrupts_deferred():
+                files = [file.fileno(), self._read_buffer.fileno(), batches.descriptor]
+                self._coordinator = children.fresh(
+                    coordinator.serve, files, environment=os.environ, dies_with_parent=False
+                )
+                self._started.callback(self._end_children)
+            for _ in range(orders.workers):
+                if not self._add_worker():
+                    break
+            self._size = orders.sizes.of_slot(Job.BATCH)
+            self._lend(coordinator.most_tasks(orders.workers) + coordinator.FINISHED_AHEAD)
+            self._started = self._started.pop_all()
+
+    def start(self, place: Any) -> None:
+        self._number += 1
+        if isinstance(self._made, Made):
+            self._replace(self._made)
+        self._made = None
+        self._send("start", self._number, place)
+
+    def is_ready(self, seconds: float = 0) -> bool:
+        """Whether `take` would not wait. It waits this long for that."""
+        connection, deadline = self._coordinator.connection, time.monotonic() + seconds
+        while self._made is None:
+            try:
+                arrived = connection.poll(min(max(deadline - time.monotonic(), 0), _LOOK_SECONDS))
+                message = connection.recv() if arrived else None
+            except (EOFError, OSError):
+                message = ("ended",)
+            if self._closed:
+                raise ShardkitError(CLOSED)
+            if message is not None:
+                self._read(*message)
+            elif time.monotonic() >= deadline:
+                return False
+            elif self._coordinator.has_ended():
+                self._read("ended")
+            else:
+                for pid in [pid for pid, worker in self._workers.items() if worker.has_ended()]:
+                    self._read("lost", pid)
+        return True
+
+    def take(self, timeout: float | None) -> tuple[Made, Bytes]:
+        wait_patiently(self.is_ready, timeout, lambda: self._holdup)
+        made, self._made = self._made, None
+        if not isinstance(made, Made):
+            raise made  # type: ignore[misc]
+        made.result.batch = pickle.loads(made.result.batch)
+        return made, self._replace(made)
+
+    def interrupt(self) -> None:
+        """For another thread. A `take` under way ends."""
+        self._closed = True
+
+    def close(self) -> None:
+        self._started.close()
+        self._slots.clear()
+
+    def _read(self, kind: str, *values: Any) -> None:
+        if kind == "made":
+            number, made, self._size, reads = values
+            self._meter.merge(reads)
+            if number == self._number:
+                self._made = made
+            else:
+                self._replace(made)
+        elif kind == "error" and values[0] in (self._number, None):
+            self._made = values[1]
+        elif kind == "holdup":
+            (self._holdup,) = values
+        elif kind == "warning":
+            warn(*values)
+        elif kind == "lost" and (worker := self._workers.pop(values[0], None)):
+            self._send("gone", worker.pid, worker.end(grace=1))
+            self._add_worker()
+        elif kind == "ended":
+            self._made = CoordinatorLostError(
+                f"The loader's coordinator process {self._coordinator.end(grace=1)}."
+            )
+
+    def _replace(self, made: Made) -> Bytes:
+        """Take a slot back, and lend another."""
+        self._lend(1)
+        return self._slots.pop(made.offset)
+
+    def _lend(self, count: int) -> None:
+        self._slots.update(slots := [self._batches.allocate(self._size) for _ in range(count)])
+        self._send("slots", *((offset, len(slot)) for offset, slot in reversed(slots)))
+
+    def _send(self, *message: Any) -> None:
+        with contextlib.suppress(OSError):  # It has died, which the next read shows.
+            self._coordinator.connection.send(message)
+
+    def _add_worker(self) -> bool:
+        spec, files = self.setup.spec, [self._read_buffer.fileno(), self._batches.descriptor]
+        environment = environment_without_secrets() | {"CUDA_VISIBLE_DEVICES": ""}
+        try:
+            with children.interrupts_deferred(), explained("start a worker process"):
+                warm_up = spec.user_steps.warm_up if spec.user_steps else None
+                worker = children.forked(
+                    functools.partial(process.serve, spec=spec),
+                    files,
+                    environment=environment,
+                    warm_up=warm_up,
+                )
+                worker = worker or children.fresh(
+                    process.serve, [*files, self._spec_file], environment=environment, dies_with_parent=True
+                )
+                self._workers[worker.pid] = worker
+        except ShardkitError as error:
+            if not self._workers:
+                raise
+            warn(f"{error} The loader goes on with {counted(len(self._workers), 'worker')}.")
+            return False
+        self._send("worker", worker.pid)
+        self._coordinator.pass_on(worker.connection)
+        return True
+
+    @functools.cached_property
+    def _spec_file(self) -> int:
+        return self._started.enter_context(file_with(self.setup.pickled_spec())).fileno()
+
+    def _end_children(self) -> None:
+        children.end_all([self._coordinator, *self._workers.values()])
+
+
+class Inline:
+    """With no workers there is no other process. Threads read, and the user's own transform object runs."""
+
+    def __init__(self, setup: Setup, orders: Orders, batches: Arena, meter: Meter) -> None:
+        self.setup, self._orders, self._batches = setup, orders, batches
+        self._stream: Stream | None = None
+        self._decoder = setup, BatchDecoder(setup.spec)
+        self._woken, self._closed = threading.Event(), False
+        self._timeout: float | None = None
+        with contextlib.ExitStack() as started, explained("start the loader"):
+            read_buffer = started.enter_context(contextlib.closing(Arena()))
+            self._reader = started.enter_context(
+                contextlib.closing(Reader(orders.catalog, read_buffer, meter))
+            )
+            self._started = started.pop_all()
+
+    def start(self, place: Any) -> None:
+        if self._stream is not None:
+            self._stream.close()
+        orders = self._orders
+        self._stream = Stream(
+            self._reader, orders.schedules(place), orders.sizes, self._run, self._wait, skip=orders.skip
+        )
+
+    def is_ready(self) -> bool:
+        return False
+
+    def take(self, timeout: float | None) -> tuple[Made, Bytes]:
+        assert self._stream is not None
+        self._timeout = timeout
+        decoding = self._stream.begin(*self._batches.allocate(self._orders.sizes.of_slot(Job.BATCH)))
+        if decoding is None or self._closed:
+            raise ShardkitError(CLOSED)
+        return self._stream.collect(decoding), decoding.slot
+
+    def interrupt(self) -> None:
+        self._closed = True
+        self._woken.set()
+
+    def close(self) -> None:
+        with self._started:
+            stream, self._stream = self._stream, None
+            if stream is not None:
+                stream.close()
+
+    def _run(self, task: Task, held: Any) -> Future[Result]:
+        if self._decoder[0] is not self.setup:
+            self._decoder = self.setup, BatchDecoder(self.setup.spec)
+        future, steps = Future[Result](), self.setup.spec.user_steps
+        with contextlib.ExitStack() as stack:
+            if steps is not None:  # They seed the global generators, so one thread may run them at a time.
+                stack.enter_context(
+                    holding(
+                        _turn[0], self._timeout, "another thread, which runs a transform with num_workers=0"
+                    )
+                )
+                stack.enter_context(steps.generators_restored())
+            future.set_result(process.run_task(self._decoder[1], self._reader.arena.mapping, held[1], task))
+        return future
+
+    def _wait(self, read: Future[Any] | None, what: str) -> None:
+        if read is not None:
+            read.add_done_callback(lambda _: self._woken.set())
+            while not (read.done() or self._closed):
+                wait_patiently(self._woken.wait, self._timeout, lambda: what)
+                self._woken.clear()
+        if self._closed:
+            raise ShardkitError(CLOSED)
+
+
+_turn = [threading.RLock()]
+children.after_fork(lambda: _turn.__setitem__(0, threading.RLock()))

@@ -1,0 +1,62 @@
+"""Seeds the generators that steps keep for themselves, which would otherwise draw alike in every worker."""
+
+import contextlib
+import random
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from shardkit.device.generators import restored, seed_all
+from shardkit.transforms.known import is_albumentations
+from shardkit.transforms.walk import GENERATORS, reachable
+
+_GOLDEN = 0x9E3779B97F4A7C15
+
+
+class Generators:
+    """The global ones, and those that these steps can reach."""
+
+    def __init__(self, *steps: Any) -> None:
+        found = list(reachable(*steps))
+        # Albumentations' are seeded as each pipeline is called.
+        theirs = {id(part) for value in found if is_albumentations(value) for part in vars(value).values()}
+        self._own = [
+            value.bit_generator if isinstance(value, np.random.Generator) else value
+            for value in found
+            if issubclass(type(value), GENERATORS) and id(value) not in theirs and _can_be_seeded(value)
+        ]
+
+    def seed(self, seed: int) -> None:
+        for number, generator in enumerate(self._own, 1):
+            own = (seed + number * _GOLDEN) % 2**64
+            if isinstance(generator, np.random.BitGenerator):
+                generator.state = type(generator)(own).state
+            elif isinstance(generator, np.random.RandomState):
+                generator.set_state(
+                    np.random.RandomState(type(generator._bit_generator)(own)).get_state(legacy=False)
+                )
+            elif isinstance(generator, torch.Generator):
+                generator.manual_seed(own)
+            else:
+                generator.seed(own)
+        seed_all(seed)
+
+    @contextlib.contextmanager
+    def restored(self) -> Iterator[None]:
+        """With no workers they are the script's own, and it may draw from them too."""
+        with contextlib.ExitStack() as stack, restored():
+            for generator in self._own:
+                if isinstance(generator, np.random.BitGenerator):
+                    stack.callback(setattr, generator, "state", generator.state)
+                elif isinstance(generator, random.Random):
+                    stack.callback(generator.setstate, generator.getstate())
+                else:
+                    stack.callback(generator.set_state, generator.get_state())
+            yield
+
+
+def _can_be_seeded(generator: Any) -> bool:
+    on_device = isinstance(generator, torch.Generator) and generator.device.type != "cpu"
+    return not (on_device or isinstance(generator, random.SystemRandom))
