@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 from shardkit.finalisers import when_dropped
 
 _VALUES_A_THREAD = 1 << 20  # less work than this does not pay for starting one
-# malloc gives such sizes back to the system, and they are too small for huge pages, so each would fault again.
-_REUSED = range(1 << 20, 4 << 20)
-_spare: deque[NDArray[np.uint8]] = deque(maxlen=4)
+# malloc gives such sizes back to the system, so each batch would fault its pages in and clear them again.
+_LEAST_REUSED, _MOST_SPARE = 1 << 20, 256 << 20
+_spare: deque[NDArray[np.uint8]] = deque(maxlen=24)
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype, *, channels_last: bool) -> torch.Tensor:
@@ -28,16 +28,23 @@ def empty(shape: Sequence[int], dtype: torch.dtype, *, channels_last: bool) -> t
 
 
 def _memory(size: int) -> NDArray[np.uint8]:
-    if size not in _REUSED:
+    if not _LEAST_REUSED <= size <= _MOST_SPARE // 2:
         return np.empty(size, np.uint8)
-    whole = None
-    with contextlib.suppress(IndexError):
-        whole = _spare.pop()
-    if whole is None or len(whole) != size:
-        whole = np.empty(size, np.uint8)
+    whole, kept = None, 0
+    with contextlib.suppress(IndexError):  # Another thread may take one too.
+        for _ in range(len(_spare)):
+            if len(spare := _spare.pop()) == size and whole is None:
+                whole = spare
+            elif (kept := kept + len(spare)) <= _MOST_SPARE:
+                _spare.appendleft(spare)
+    whole = np.empty(size, np.uint8) if whole is None else whole
     lent = whole[:]
     when_dropped(lent, functools.partial(_spare.append, whole))
     return lent
+
+
+def free_spares() -> None:
+    _spare.clear()
 
 
 def share_out(work: Callable[[range], None], items: int, values: int) -> None:

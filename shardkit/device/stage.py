@@ -92,7 +92,7 @@ class DeviceStage:
     def describe(self) -> list[str]:
         lines = []
         if self.device.type == "cuda":
-            lines.append(f"copy to {self.device} through pinned memory, on a side stream")
+            lines.append(f"copy to {self.device} on a side stream")
         elif self.device.type != "cpu":
             lines.append(f"copy to {self.device}")
         lines += describe_conversion(self._tail.steps)

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from shardkit.cores import usable_cores
+from shardkit.device.host import free_spares
 from shardkit.device.pinning import Pins
 from shardkit.device.stage import Pending
 from shardkit.draws import hashes
@@ -155,6 +156,7 @@ class Prefetcher:
         with explained("start the loader"):
             self._batches = enter(contextlib.closing(Arena(before_discard=self._pins.release)))
         enter(contextlib.closing(self._pins))
+        self._started.callback(free_spares)
         maker: Coordinated | Inline = (Coordinated if workers else Inline)(
             setup, orders, self._batches, self.meter
         )

@@ -131,6 +131,11 @@ class UserSteps:
         for source, wanted in waiting.items():
             source.render(wanted)
 
+    @property
+    def needs_pixels(self) -> bool:
+        """Whether this batch's samples may be decoded by the time that they are recorded."""
+        return bool(self.account.looks or self._sample_transform or self._annotations.kinds)
+
     def warm_up(self) -> None:
         """Take each lock that a sample will, in a worker that has just been forked."""
         with self.batch():

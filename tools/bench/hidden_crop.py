@@ -27,7 +27,9 @@ def microseconds(loader: Any) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m tools.bench.hidden_crop", description=__doc__)
-    parser.add_argument("frames", type=Path, metavar="FRAMES", help="a folder with 1080x1920 JPEGs somewhere in it")
+    parser.add_argument(
+        "frames", type=Path, metavar="FRAMES", help="a folder with 1080x1920 JPEGs somewhere in it"
+    )
     crop = T.RandomCrop(384)
     with tempfile.TemporaryDirectory() as scratch:
         frames = repeat(find_jpegs(parser.parse_args().frames, FRAME_SIZE), 256, Path(scratch))
@@ -37,7 +39,9 @@ def main() -> None:
             for step in (crop, lambda image: crop(image))
         ]
         first, hidden = map(statistics.median, zip(*([*map(microseconds, loaders)] for _ in range(ROUNDS))))
-    print(f"{first:,.0f} µs of CPU an image as the first step, and {hidden:,.0f} in a closure: {hidden / first:.2f}x.")
+    print(
+        f"{first:,.0f} µs of CPU an image as the first step, and {hidden:,.0f} in a closure: {hidden / first:.2f}x."
+    )
 
 
 if __name__ == "__main__":

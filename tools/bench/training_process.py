@@ -70,7 +70,10 @@ def feeding(raw: Path, workers: int) -> None:
     with sk.WebLoader(raw, BATCH, drop_last=True, **options) as loader:
         batches = endless(loader)
         steps_a_second(batches, calls, from_batch=False)
-        for from_batch, title in (False, "overlap the wait for a batch"), (True, "start when a batch has come"):
+        for from_batch, title in (
+            (False, "overlap the wait for a batch"),
+            (True, "start when a batch has come"),
+        ):
             shares = [
                 steps_a_second(batches, calls, from_batch=from_batch)
                 / steps_a_second(itertools.repeat(None), calls, from_batch=from_batch)

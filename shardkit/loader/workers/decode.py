@@ -37,7 +37,7 @@ from shardkit.transforms import crops
 
 _PHASES = ("checksum", "splice", "decode", "resize", "transform", "total")
 _GROUP_BYTES = 8 << 20  # of the samples whose spliced JPEGs are held together
-_GROUP_PIXELS = 1 << 20  # of the images whose programs are recorded before any of them runs
+_GROUP_PIXELS = 1 << 20  # that recorded samples may hold before their programs run
 _DEVICE_SAMPLINGS = ("444", "422", "420", "440", "Gray")
 
 
@@ -157,19 +157,22 @@ class BatchDecoder:
         steps, seconds = self._spec.user_steps, self._seconds
         assert steps is not None
 
-        def opened(item: InFlight) -> InFlight:
+        def recorded(item: InFlight) -> InFlight:
             each([item], lambda item: self._render(item, output, 0))
+            start, counted = perf_counter(), sum(seconds.values())
+            each([item], record)
+            in_looks = sum(seconds.values()) - counted
+            seconds["transform"] += perf_counter() - start - in_looks
             return item
 
         def record(item: InFlight) -> None:
             item.sample = steps.record(item.sample, item.number & SAMPLE_MASK, item.seed)
 
-        for group in groups(map(opened, items), InFlight.pixels, _GROUP_PIXELS):
-            start, counted = perf_counter(), sum(seconds.values())
-            each(group, record)
-            seconds["transform"] += (
-                perf_counter() - start - (sum(seconds.values()) - counted)
-            )  # Looks count apart.
+        def held(item: InFlight) -> int:
+            """A JPEG that no step has looked at is still compressed."""
+            return item.pixels() if steps.needs_pixels or not item.is_jpeg else 0
+
+        for group in groups(map(recorded, items), held, _GROUP_PIXELS):
             yield from group
 
     def _open(self, item: InFlight) -> None:
@@ -177,6 +180,7 @@ class BatchDecoder:
         item.sample = to_arrays(self._unmoved, values, 0, 0)
         if self._needs_size and (size := plain_size(image, seek, item.layout.upright)):
             item.size, item.moves = size, crops.fold(self._spec.steps, size[0], size[1], item.draws)
+            item.is_jpeg = True
 
     def _cut(self, item: InFlight) -> None:
         if item.size is None:

@@ -25,6 +25,7 @@ class InFlight:
     number: int  # in the catalog, with its occurrence in the high bits
     record: Record = field(init=False)
     size: tuple[int, int] | None = None  # of a plain JPEG; others tell theirs when they are decoded
+    is_jpeg: bool = False
     moves: Moves = field(default_factory=list)
     sample: dict[str, Any] = field(init=False)
     piece: Piece | None = None  # what is left to decode of a plain JPEG
@@ -35,8 +36,7 @@ class InFlight:
         return len(self.data)
 
     def pixels(self) -> int:
-        """How many the decoder gives it."""
-        return self.moves[-1].out_height * self.moves[-1].out_width if self.moves else 0
+        return self.size[0] * self.size[1] if self.size else 0
 
     def take(self) -> dict[str, Any]:
         """Its sample, or the error that it met. The item lasts as long as its group, and must not keep the image."""
