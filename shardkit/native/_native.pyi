@@ -24,6 +24,12 @@ def splice(
 ) -> tuple[bytes, int, int, int, int]:
     """A smaller JPEG that covers the region, and the top, left, bottom and right that it holds."""
 
+def decode(jpeg: _Buffer, index: _Buffer, top: int, left: int, out: _Pixels, /) -> None:
+    """Write libjpeg-turbo's RGB pixels of the rectangle at (top, left) to `out`, which is (H, W, 3).
+
+    It takes only what it decodes faster than libjpeg-turbo does, and nothing on a processor without AVX2.
+    """
+
 def channel_sums(pixels: _Buffer, channels: int, /) -> list[tuple[int, int, int, int]]:
     """For each channel of interleaved uint8 pixels: the sum, the sum of squares, the min and the max."""
 

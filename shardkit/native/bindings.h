@@ -21,8 +21,12 @@ static inline PyObject *fail(Error error) {
 
 static inline PyObject *to_none(Error error) { return error ? fail(error) : Py_NewRef(Py_None); }
 
-/* In steps/bindings.c. */
 typedef PyObject *Binding(PyObject *module, PyObject *args);
+
+/* In decode/bindings.c. */
+Binding py_decode;
+
+/* In steps/bindings.c. */
 Binding py_run, py_lookup, py_repack;
 
 /* In pixels/gather_bindings.c. */

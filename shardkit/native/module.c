@@ -118,6 +118,7 @@ static PyMethodDef methods[] = {
     {"build_index", py_build_index, METH_VARARGS, NULL},
     {"jpeg_size", py_jpeg_size, METH_O, NULL},
     {"splice", py_splice, METH_VARARGS, NULL},
+    {"decode", py_decode, METH_VARARGS, NULL},
     {"channel_sums", py_channel_sums, METH_VARARGS, NULL},
     {"augment", py_augment, METH_VARARGS, NULL},
     {"gather", py_gather, METH_VARARGS, NULL},

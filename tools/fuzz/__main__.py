@@ -80,10 +80,11 @@ def fuzz(args):
             importlib.util.spec_from_file_location(NATIVE, built)
         )
         sys.modules[NATIVE].__spec__.loader.exec_module(sys.modules[NATIVE])
-    from tools.fuzz import formats, gather, native, steps  # only now, so that they get the sanitized build
+    from tools.fuzz import decode, formats, gather, native, steps  # only now, to get the sanitized build
 
     warnings.simplefilter("ignore")
     targets = native.targets(args.images) | steps.targets() | gather.targets() | formats.targets(args.scratch)
+    targets |= decode.targets()
     if unknown := set(args.target or ()) - set(targets):
         sys.exit(f"There is no target {', '.join(unknown)}. There are: {', '.join(targets)}.")
     chosen = args.target or list(targets)
