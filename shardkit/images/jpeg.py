@@ -3,6 +3,7 @@
 A JPEG is "plain" if simplejpeg decodes it to the upright pixels that Pillow gives. Pillow decodes the rest.
 """
 
+import functools
 import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -133,6 +134,30 @@ def decode_jpeg(
     return simplejpeg.decode_jpeg(
         jpeg, "GRAY" if grey else "RGB", False, coarse_colour, height, width, buffer=buffer
     )
+
+
+def decode_region(jpeg: Buffer, seek: Buffer, top: int, left: int, out: NDArray[np.uint8]) -> bool:
+    """Fill `out` with the RGB pixels from (top, left) on. False leaves them to `splice` and simplejpeg."""
+    try:
+        native.decode(jpeg, seek, top, left, out)
+    except ValueError:
+        return False
+    return True
+
+
+def decodes_regions() -> bool:
+    """Whether `decode_region` works on this processor, and gives the bytes of this build of simplejpeg."""
+    return native.BUILT and _agrees_with_simplejpeg()
+
+
+@functools.cache
+def _agrees_with_simplejpeg() -> bool:
+    noise = np.random.default_rng(0).integers(0, 256, (35, 45, 3), np.uint8)
+    for sampling in ("444", "422", "420", "440", "Gray"):
+        jpeg, out = simplejpeg.encode_jpeg(noise, 90, "RGB", sampling), np.empty_like(noise)
+        if not decode_region(jpeg, build_index(jpeg), 0, 0, out) or (out != decode_jpeg(jpeg)).any():
+            return False
+    return True
 
 
 def decode_checked(jpeg: bytes, draft_size: tuple[int, int] = (0, 0)) -> NDArray[np.uint8] | None:

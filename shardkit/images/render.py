@@ -9,7 +9,7 @@ import numpy as np
 from shardkit import native
 from shardkit.images import pillow
 from shardkit.images.codecs import MODES, Pixels, decode
-from shardkit.images.jpeg import Buffer, decode_jpeg, splice
+from shardkit.images.jpeg import Buffer, decode_jpeg, decode_region, decodes_regions, splice
 from shardkit.images.program import Operation
 from shardkit.images.run import run
 from shardkit.images.view import View
@@ -20,12 +20,13 @@ _DRAFT_HEADROOM = {8: 3.0, 4: 2.2, 2: 1.6}
 _COARSE_COLOUR = 2  # From this shrinkage on, the resize smooths halved chroma, and the decoder need not.
 _SMALL_OUTPUT = 64  # Below this side, the blurred edge of the crop is much of the picture.
 _SCRATCH_LIMIT = 256 << 20
+_Region = tuple[int, int, int, int]  # top, left, bottom and right
 
 
 class Piece(NamedTuple):
-    """The part of a JPEG that a view needs, as a smaller JPEG, and where it lies in the whole image."""
+    """The part of a JPEG that a view needs, and where it lies in the whole image."""
 
-    jpeg: Buffer
+    jpeg: Buffer  # a smaller JPEG of that part, unless there is a `seek`
     top: int
     left: int
     height: int
@@ -33,6 +34,7 @@ class Piece(NamedTuple):
     shrink: int  # to be decoded at 1/shrink of its size
     view: View
     whole: Buffer  # the original, for Pillow to decode if simplejpeg refuses the piece
+    seek: Buffer = b""  # the original's index, if the part is to be decoded straight from it
 
 
 class Renderer:
@@ -48,16 +50,15 @@ class Renderer:
     def cut(
         self, jpeg: Buffer, seek: Buffer, height: int, width: int, view: View, *, for_others: bool = False
     ) -> Piece:
-        """Splice out what the view needs. `for_others` says that another decoder will render it."""
+        """Choose what the view needs. `for_others` says that another decoder will render it."""
         shrink = draft_factor(view) if self._draft else 1
         if shrink == 1 and not for_others:
-            region = view.reach()
+            top, left, bottom, right = region = view.reach()
+            if len(seek) and self._mode == "RGB" and not self._has_coarse_colour(view) and decodes_regions():
+                return Piece(jpeg, top, left, bottom - top, right - left, 1, view, jpeg, seek)
         else:  # The GPU reads the whole rectangle, and a draft's filter reads other pixels.
             region = (view.top, view.left, view.top + view.height, view.left + view.width)
-        start = perf_counter()
-        part, top, left, bottom, right = splice(jpeg, seek, height, width, region)
-        self._seconds["splice"] += perf_counter() - start
-        return Piece(part, top, left, bottom - top, right - left, shrink, view, jpeg)
+        return self._spliced(jpeg, seek, (height, width), region, shrink, view)
 
     def render(self, source: Piece | Pixels, ops: Sequence[Operation], out: Pixels) -> None:
         """`source` is pixels, or the piece that was cut for the first operation."""
@@ -68,7 +69,7 @@ class Renderer:
 
     def decode_piece(self, piece: Piece, *, lasting: bool = False) -> tuple[Pixels, int, int, int]:
         """The first arguments of `run`. Unless the pixels are `lasting`, the next decode overwrites them."""
-        jpeg, top, left, height, width, shrink, view, whole = piece
+        jpeg, top, left, height, width, shrink, view, whole, seek = piece
         height, width = -(-height // shrink), -(-width // shrink)
         size = 3 * height * width
         reuses = size <= _SCRATCH_LIMIT and not lasting
@@ -76,10 +77,18 @@ class Renderer:
             self._scratch = np.empty(2 * size, np.uint8)
         buffer = self._scratch if reuses else None
         start = perf_counter()
+        if len(seek):
+            pixels = (np.empty(size, np.uint8) if buffer is None else buffer[:size]).reshape(height, width, 3)
+            taken = decode_region(jpeg, seek, top, left, pixels)
+            self._seconds["decode"] += perf_counter() - start
+            if taken:
+                return pixels, top, left, 1
+            region = (top, left, top + height, left + width)
+            piece = self._spliced(jpeg, seek, native.jpeg_size(jpeg), region, 1, view)
+            return self.decode_piece(piece, lasting=lasting)
         try:
             if shrink == 1:
-                coarse_colour = self._draft and _shrinkage(view) >= _COARSE_COLOUR
-                pixels = decode_jpeg(jpeg, coarse_colour=coarse_colour, buffer=buffer)
+                pixels = decode_jpeg(jpeg, coarse_colour=self._has_coarse_colour(view), buffer=buffer)
             else:
                 pixels = decode_jpeg(jpeg, draft_size=(height, width), buffer=buffer)
             if self._mode != "RGB":
@@ -96,6 +105,17 @@ class Renderer:
         start = perf_counter()
         run(pixels, ops, out, top, left, shrink)
         self._seconds["transform" if tuple in map(type, ops) else "resize"] += perf_counter() - start
+
+    def _spliced(
+        self, jpeg: Buffer, seek: Buffer, size: tuple[int, int], region: _Region, shrink: int, view: View
+    ) -> Piece:
+        start = perf_counter()
+        part, top, left, bottom, right = splice(jpeg, seek, *size, region)
+        self._seconds["splice"] += perf_counter() - start
+        return Piece(part, top, left, bottom - top, right - left, shrink, view, jpeg)
+
+    def _has_coarse_colour(self, view: View) -> bool:
+        return self._draft and _shrinkage(view) >= _COARSE_COLOUR
 
 
 def draft_factor(view: View) -> int:

@@ -13,6 +13,7 @@ from torchvision.transforms.v2 import functional as F
 
 from shardkit import native
 from shardkit.errors import DamageError
+from shardkit.images import jpeg as jpegs
 from shardkit.images import run
 from shardkit.images.codecs import decode
 from shardkit.images.jpeg import build_index
@@ -111,6 +112,52 @@ def test_a_draft_is_within_35_db_on_every_photo(shared):
             drafted[draft_factor(view) > 1] += error > 0
     assert drafted[True] > 300 and drafted[False] > 20  # at a smaller scale, and in colour alone
     assert min(worst.values()) >= 35, sorted(worst.items(), key=lambda item: item[1])[:5]
+
+
+def noisy_jpeg(**options):
+    pixels = np.random.default_rng(0).integers(0, 256, (120, 160, 3), np.uint8)
+    Image.fromarray(pixels).save(file := io.BytesIO(), "JPEG", **options)
+    return file.getvalue()
+
+
+@needs_avx2
+@pytest.mark.parametrize("options", [{}, {"qtables": [[300] * 64]}], ids=["taken", "refused"])
+def test_a_piece_has_pillows_pixels_whichever_decoder_takes_it(options):
+    jpeg, seconds = noisy_jpeg(**options), defaultdict(float)
+    drawer, view = Renderer("RGB", draft=False, seconds=seconds), View.whole(120, 160).cropped(33, 21, 40, 50)
+    drawer.render(drawer.cut(jpeg, build_index(jpeg), 120, 160, view), [view], out := blank(view))
+    assert np.array_equal(out, np.asarray(Image.open(io.BytesIO(jpeg)))[33:73, 21:71])
+    assert ("splice" in seconds) == bool(options)
+
+
+@needs_avx2
+def test_other_decoders_and_drafts_get_a_spliced_jpeg():
+    jpeg, view = noisy_jpeg(), View.whole(120, 160).cropped(33, 21, 60, 60)
+    cut = (jpeg, build_index(jpeg), 120, 160)
+    for piece in (
+        renderer().cut(*cut, view, for_others=True),
+        renderer(draft=True).cut(*cut, view.resized(12, 12, False)),
+    ):
+        assert not piece.seek and jpegs.read_header(piece.jpeg)[:2] == (piece.height, piece.width) < (
+            120,
+            160,
+        )
+
+
+@needs_avx2
+def test_a_decoder_that_differs_from_simplejpeg_is_not_used(monkeypatch):
+    assert jpegs.decodes_regions()
+    monkeypatch.setattr(native, "decode", lambda *arguments: arguments[-1].fill(0))
+    monkeypatch.setattr(jpegs, "_agrees_with_simplejpeg", jpegs._agrees_with_simplejpeg.__wrapped__)
+    jpeg = noisy_jpeg()
+    assert not renderer().cut(jpeg, build_index(jpeg), 120, 160, View.whole(120, 160)).seek
+
+
+@needs_avx2
+def test_the_splice_explains_an_index_of_another_jpeg():
+    drawer, view = renderer(), View.whole(120, 160).cropped(33, 21, 40, 50)
+    with pytest.raises(DamageError, match="does not belong"):
+        drawer.decode_piece(drawer.cut(noisy_jpeg(), build_index(noisy_jpeg(quality=50)), 120, 160, view))
 
 
 def test_awkward_files_decode_as_pillow_shows_them(shared):
