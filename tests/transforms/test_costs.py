@@ -9,7 +9,7 @@ from torchvision.transforms import v2
 
 import shardkit as sk
 from shardkit import native
-from shardkit.images import run
+from shardkit.images import jpeg, render, run
 from tests.transforms.oracle import assert_as_imagefolder, loaded, picture, write_files
 from tools.bench.transforms import TRANSFORMS
 
@@ -34,6 +34,12 @@ def decodes(files, monkeypatch):
         areas.append(pixels.shape[0] * pixels.shape[1])
         return pixels
 
+    def counted_region(*args):
+        areas.append(args[-1].shape[0] * args[-1].shape[1])
+        return jpeg.decode_region(*args)
+
+    jpeg.decodes_regions()  # Its first call decodes some JPEGs of its own.
+    monkeypatch.setattr(render, "decode_region", counted_region)
     monkeypatch.setattr(simplejpeg, "decode_jpeg", counted)
     return areas
 
