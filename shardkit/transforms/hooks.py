@@ -7,6 +7,7 @@ a look, and changes no pixel.
 
 import contextlib
 import functools
+import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -243,6 +244,8 @@ def _put(owner: Any, name: Any, value: Any) -> None:
 
 
 _lock = threading.RLock()
+if sys.platform != "win32":  # A forked worker needs it, and needs no table to be half in place.
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 _RECORDING = _Table(functools.cache(lambda: [*_pillow_rows(), *_torchvision_rows(), *shortcuts.rows()]))
 _TRAILS = _Table(functools.cache(lambda: [*_trail_rows()]))
 _OPTIONAL = _Table(_optional_rows)
