@@ -10,7 +10,7 @@ import torch
 
 from shardkit.device.generators import restored, seed_all
 from shardkit.transforms.known import is_albumentations
-from shardkit.transforms.walk import GENERATORS, reachable
+from shardkit.transforms.walk import GENERATORS, parts_of, reachable
 
 _GOLDEN = 0x9E3779B97F4A7C15
 
@@ -21,11 +21,13 @@ class Generators:
     def __init__(self, *steps: Any) -> None:
         found = list(reachable(*steps))
         # Albumentations' are seeded as each pipeline is called.
-        theirs = {id(part) for value in found if is_albumentations(value) for part in vars(value).values()}
+        # Some of Cython's types have no text for a module's name, which `is_albumentations` would read.
+        holders = [value for value in found if any(map(_is_generator, parts_of(value)))]
+        theirs = {id(part) for value in holders if is_albumentations(value) for part in parts_of(value)}
         self._own = [
             value.bit_generator if isinstance(value, np.random.Generator) else value
             for value in found
-            if issubclass(type(value), GENERATORS) and id(value) not in theirs and _can_be_seeded(value)
+            if _is_generator(value) and id(value) not in theirs and _can_be_seeded(value)
         ]
 
     def seed(self, seed: int) -> None:
@@ -33,6 +35,8 @@ class Generators:
             own = (seed + number * _GOLDEN) % 2**64
             if isinstance(generator, np.random.BitGenerator):
                 generator.state = type(generator)(own).state
+            elif isinstance(generator, np.random.RandomState) and _is_twister(generator):
+                generator.seed([own >> 32, own % 2**32])  # This is many times faster than the next.
             elif isinstance(generator, np.random.RandomState):
                 generator.set_state(
                     np.random.RandomState(type(generator._bit_generator)(own)).get_state(legacy=False)
@@ -52,9 +56,19 @@ class Generators:
                     stack.callback(setattr, generator, "state", generator.state)
                 elif isinstance(generator, random.Random):
                     stack.callback(generator.setstate, generator.getstate())
+                elif isinstance(generator, np.random.RandomState):
+                    stack.callback(generator.set_state, generator.get_state(legacy=False))
                 else:
                     stack.callback(generator.set_state, generator.get_state())
             yield
+
+
+def _is_generator(value: Any) -> bool:
+    return issubclass(type(value), GENERATORS)
+
+
+def _is_twister(generator: np.random.RandomState) -> bool:
+    return isinstance(generator._bit_generator, np.random.MT19937)
 
 
 def _can_be_seeded(generator: Any) -> bool:

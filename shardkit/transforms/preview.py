@@ -28,7 +28,7 @@ IMAGES, _SECONDS = 8, 10
 
 def preview_looks(plan: Plan, mode: str, size: tuple[int, int]) -> dict[str, Any] | None:
     """As `Result.looks`, for `IMAGES` made-up images of this size. None if that cannot be found out."""
-    with contextlib.ExitStack() as stack, contextlib.suppress(OSError, EOFError):
+    with contextlib.ExitStack() as stack, contextlib.suppress(OSError, EOFError, children.ForksHangError):
         with children.interrupts_deferred():
             target = functools.partial(_send_looks, plan, mode, size)
             if (child := children.forked(target, [], environment=dict(os.environ), warm_up=None)) is None:

@@ -2,6 +2,8 @@
 
 import collections
 import contextlib
+import dataclasses
+import dis
 import functools
 import logging
 import marshal
@@ -29,6 +31,7 @@ _LIBRARIES = {
 }
 _LIBRARIES |= {"shardkit", *sys.stdlib_module_names}
 _ATOMS = (int, float, complex, str, bytes, type(None))
+_PLAIN = {*_ATOMS, bool}
 _LONGEST = 4096  # A larger container holds data, not steps.
 _MOST = 100_000
 _MOST_BYTES = 256 << 20  # Of a larger array, only some values are compared.
@@ -54,15 +57,22 @@ def reachable(*roots: Any) -> Iterator[Any]:
             waiting += reversed(parts_of(value))
 
 
-def fingerprint(*roots: Any) -> int:
+@dataclasses.dataclass(frozen=True)
+class Fingerprint:
+    digest: int
+    # The digest holds their addresses, which a new object must not get.
+    parts: list[Any] = dataclasses.field(compare=False, repr=False)
+
+
+def fingerprint(*roots: Any) -> Fingerprint:
     """It changes if anything that can be reached does, but for the state of generators."""
-    digest = xxhash.xxh3_128()
+    digest, kept = xxhash.xxh3_128(), []
     for value in reachable(*roots):
-        parts = [part if type(part) in (*_ATOMS, bool) else id(part) for part in parts_of(value)]
-        digest.update(marshal.dumps(parts, 2))
+        kept.append(parts := parts_of(value))
+        digest.update(marshal.dumps([part if type(part) in _PLAIN else id(part) for part in parts], 2))
         with contextlib.suppress(Exception):  # What cannot be read is passed over.
             digest.update(_bulk(value))
-    return digest.intdigest()
+    return Fingerprint(digest.intdigest(), kept)
 
 
 def _bulk(value: Any) -> Any:
@@ -96,6 +106,8 @@ def parts_of(value: Any) -> list[Any]:
         return [constant for constant in value.co_consts if type(constant) is types.CodeType]
     if kind is types.MethodType:
         return [value.__self__, value.__func__]
+    if kind is types.BuiltinMethodType:
+        return [value.__self__]
     if kind is functools.partial:
         return [value.func, *value.args, *value.keywords.values()]
     if kind in (staticmethod, classmethod, property):
@@ -106,9 +118,9 @@ def parts_of(value: Any) -> list[Any]:
             if _is_library(type.__getattribute__(value, "__module__"))
             else [*vars(value).values(), *value.__bases__]
         )
-    if issubclass(kind, (types.ModuleType, logging.Logger, *GENERATORS)) or kind.__module__.startswith(
-        "shardkit.loader"
-    ):
+    if issubclass(kind, (types.ModuleType, logging.Logger, *GENERATORS)):
+        return []
+    if str(kind.__module__).startswith("shardkit.loader"):
         return []
     parts = [kind, *_attributes(value)]
     for container in _CONTAINERS:
@@ -147,10 +159,11 @@ def _named_by(function: types.FunctionType) -> list[Any]:
             continue
     if _is_library(function.__globals__.get("__name__")):
         return parts
-    names = dict.fromkeys(name for code in reachable(function.__code__) for name in code.co_names)
+    names, global_names, imported = _names_in(function.__code__)
     parts += [
         function.__code__,
-        *(function.__globals__[name] for name in names if name in function.__globals__),
+        *(function.__globals__[name] for name in global_names if name in function.__globals__),
+        *(sys.modules[name] for name in imported if name in sys.modules and not _is_library(name)),
     ]
     modules: set[int] = set()
     for part in parts:  # It grows, to reach `package.module.NAME`.
@@ -159,6 +172,18 @@ def _named_by(function: types.FunctionType) -> list[Any]:
             own = object.__getattribute__(part, "__dict__")
             parts += [] if _is_library(own.get("__name__")) else [own[name] for name in names if name in own]
     return parts
+
+
+@functools.lru_cache(maxsize=4096)
+def _names_in(function: types.CodeType) -> tuple[list[str], list[str], list[str]]:
+    """All names, those of globals, and those of imports. `image.size` must not name the script's own `size`."""
+    codes = list(reachable(function))
+    steps = [step for code in codes for step in dis.get_instructions(code)]
+    return (
+        list(dict.fromkeys(name for code in codes for name in code.co_names)),
+        list(dict.fromkeys(step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"))),
+        list(dict.fromkeys(step.argval for step in steps if step.opname == "IMPORT_NAME")),
+    )
 
 
 def _is_library(module: Any) -> bool:
