@@ -9,6 +9,7 @@ import functools
 import mmap
 import sys
 from collections import deque
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,18 +44,17 @@ class Pins:
 
     def register(self, offset: int, slot: NDArray[np.uint8], used: int) -> None:
         """Registering fills every page, and a slot may be far too large, so this takes little more than is used."""
-        if not self._works:
+        if not (self._works or self._ranges):
             return
-        address, used, room = (
-            slot.ctypes.data,
-            min(used, len(slot)),
-            -(-len(slot) // mmap.PAGESIZE) * mmap.PAGESIZE,
-        )
+        address, used = slot.ctypes.data, min(used, len(slot))
+        room = -(-len(slot) // mmap.PAGESIZE) * mmap.PAGESIZE
         known = self._ranges.get(offset)
         if known and known.address == address and used <= known.stop - offset <= room:
             return
         size = min(-(-used * 5 // 4 // mmap.PAGESIZE) * mmap.PAGESIZE + mmap.PAGESIZE, room)
         self.release(offset, offset + room)  # These were of slots that are gone, so no copy reads them.
+        if not self._works:  # A slot that is only partly registered could not be copied at all.
+            return
         self._works = False
         with contextlib.suppress(OSError, AttributeError), self._current():
             if driver().cuMemHostRegister_v2(address, size, _PORTABLE) == 0:
@@ -82,7 +82,7 @@ class Pins:
             self.release(0, sys.maxsize)
 
     @contextlib.contextmanager
-    def _current(self) -> Any:
+    def _current(self) -> Iterator[None]:
         with torch.cuda.device(self._device):
             torch.cuda.current_stream().query()  # Any call of the runtime gives this thread the driver's context.
             yield

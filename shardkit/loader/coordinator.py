@@ -15,18 +15,18 @@ from concurrent.futures import Future
 from multiprocessing import connection
 from typing import Any, NamedTuple
 
-from shardkit.errors import ShardkitError
 from shardkit.loader.order.schedule import Schedule
 from shardkit.loader.reader import Reader
 from shardkit.loader.report import Meter
 from shardkit.loader.tasks import Decoding, Sizes, Stream
 from shardkit.loader.workers.messages import Job
 from shardkit.loader.workers.pool import Pool
-from shardkit.processes.children import receive_connection
+from shardkit.processes.children import portable, receive_connection
 from shardkit.processes.limits import explained
 from shardkit.processes.shared_memory import Arena, Mapping
 from shardkit.shards.catalog import Catalog
 
+_WHO = "The loader's coordinator"
 FINISHED_AHEAD = 2  # batches that wait for the loop
 _FEWEST_BATCHES = 3  # under way, so that workers have portions while one batch is joined
 
@@ -60,9 +60,7 @@ def serve(parent: Any, orders: int, read_buffer: int, batches: int) -> None:
         coordinator.run()
     except Exception as error:
         with contextlib.suppress(OSError):  # The training process may be what has gone.
-            parent.send(("error", None, _portable(error)))
-            while True:
-                parent.recv_bytes()
+            parent.send(("error", None, portable(error, _WHO)))
     finally:
         for pid in pool.busy():  # An idle worker ends when its connection does.
             with contextlib.suppress(OSError):
@@ -76,9 +74,7 @@ class _Coordinator:
         self._parent_pid, self._most_tasks = os.getppid(), most_tasks(orders.workers)
         self._reader = Reader(orders.catalog, read_buffer, Meter())
         self._wakeup, self._waker = connection.Pipe(duplex=False)
-        self._free: list[
-            tuple[int, int]
-        ] = []  # The newest slot goes first, so one that is not needed stays untouched.
+        self._free: list[tuple[int, int]] = []  # The newest goes first, so a spare slot stays untouched.
         self._lent: dict[int, int] = {}
         self._decoding: deque[Decoding | Exception] = deque()
         self._stream: Stream | None = None
@@ -88,6 +84,8 @@ class _Coordinator:
         warnings.showwarning = lambda text, kind, *_, **__: self._warnings.append((str(text), kind))
 
     def run(self) -> None:
+        # Each read may need a file or a socket, which the workers' connections must leave room for.
+        self._parent.send(("ready", self._reader.ahead + 4))
         start = None
         while True:
             try:
@@ -165,7 +163,8 @@ class _Coordinator:
         if command == "slots":
             self._free += values
         elif command == "worker":
-            self._pool.add(values[0], receive_connection(self._parent))
+            with explained("start a worker process"):
+                self._pool.add(values[0], receive_connection(self._parent))
         elif command == "gone":
             self._pool.bury(*values)
         else:
@@ -183,15 +182,8 @@ class _Coordinator:
                     raise head
                 made = self._stream.collect(head)
             except Exception as error:
-                self._parent.send(("error", self._number, _portable(error)))
+                self._parent.send(("error", self._number, portable(error, _WHO)))
             else:
                 del self._lent[made.offset]
                 wanted = self._orders.sizes.of_slot(Job.BATCH)
                 self._parent.send(("made", self._number, made, wanted, self._reader.meter.drain()))
-
-
-def _portable(error: Exception) -> Exception:
-    """The error, if it can be raised again in another process."""
-    with contextlib.suppress(Exception):
-        return pickle.loads(pickle.dumps(error))
-    return ShardkitError(f"The loader's coordinator failed: {error!r}.")

@@ -1,15 +1,13 @@
 """The training process's side of the two ways that batches are made: by other processes, or in the calling thread."""
 
 import contextlib
-import functools
-import os
 import pickle
 import threading
 import time
 from concurrent.futures import Future
 from typing import Any
 
-from shardkit.errors import ShardkitError, counted, warn
+from shardkit.errors import ShardkitError, warn
 from shardkit.loader import coordinator
 from shardkit.loader.config import Setup
 from shardkit.loader.coordinator import Orders
@@ -20,7 +18,7 @@ from shardkit.loader.workers import process
 from shardkit.loader.workers.decode import BatchDecoder
 from shardkit.loader.workers.messages import Job, Result, Task
 from shardkit.processes import children
-from shardkit.processes.children import Child
+from shardkit.processes.crew import Crew, Work
 from shardkit.processes.limits import explained
 from shardkit.processes.shared_memory import Arena, Bytes, file_with
 from shardkit.processes.waiting import holding, wait_patiently
@@ -39,37 +37,25 @@ class Coordinated:
     """A coordinator and its workers. Nothing happens here but in `start`, `take` and `close`."""
 
     def __init__(self, setup: Setup, orders: Orders, batches: Arena, meter: Meter) -> None:
-        self.setup, self._batches, self._meter = setup, batches, meter
-        self._workers: dict[int, Child] = {}
+        self.setup, self._orders, self._batches, self._meter = setup, orders, batches, meter
         self._slots: dict[int, Bytes] = {}  # those that the coordinator has
-        self._number, self._closed = 0, False
+        self._number, self._closed, self._size = 0, False, orders.sizes.of_slot(Job.BATCH)
         self._holdup = "the coordinator process, to start"
         self._made: Made | Exception | None = None
-        with contextlib.ExitStack() as self._started, explained("start the loader"):
-            self._read_buffer = self._started.enter_context(file_with(b""))
-            with file_with(pickled_with_access(orders)) as file, children.interrupts_deferred():
-                files = [file.fileno(), self._read_buffer.fileno(), batches.descriptor]
-                self._coordinator = children.fresh(
-                    coordinator.serve, files, environment=os.environ, dies_with_parent=False
-                )
-                self._started.callback(self._end_children)
-            for _ in range(orders.workers):
-                if not self._add_worker():
-                    break
-            self._size = orders.sizes.of_slot(Job.BATCH)
-            self._lend(coordinator.most_tasks(orders.workers) + coordinator.FINISHED_AHEAD)
-            self._started = self._started.pop_all()
+        self._started = contextlib.ExitStack()
 
     def start(self, place: Any) -> None:
+        if not self._number:
+            self._launch()
         self._number += 1
         if isinstance(self._made, Made):
             self._replace(self._made)
         self._made = None
-        self._send("start", self._number, place)
+        self._crew.leader.send("start", self._number, place)
 
     def is_ready(self, seconds: float = 0) -> bool:
         """Whether `take` would not wait. It waits this long for that."""
-        connection, deadline = self._coordinator.connection, time.monotonic() + seconds
+        connection, deadline = self._crew.leader.connection, time.monotonic() + seconds
         while self._made is None:
             try:
                 arrived = connection.poll(min(max(deadline - time.monotonic(), 0), _LOOK_SECONDS))
@@ -82,11 +68,10 @@ class Coordinated:
                 self._read(*message)
             elif time.monotonic() >= deadline:
                 return False
-            elif self._coordinator.has_ended():
+            elif self._crew.leader.has_ended():
                 self._read("ended")
             else:
-                for pid in [pid for pid, worker in self._workers.items() if worker.has_ended()]:
-                    self._read("lost", pid)
+                self._crew.replace_ended()
         return True
 
     def take(self, timeout: float | None) -> tuple[Made, Bytes]:
@@ -105,6 +90,22 @@ class Coordinated:
         self._started.close()
         self._slots.clear()
 
+    def _launch(self) -> None:
+        setup, steps, enter = self.setup, self.setup.spec.user_steps, self._started.enter_context
+        environment = environment_without_secrets() | {"CUDA_VISIBLE_DEVICES": ""}
+        with explained("start the loader"):
+            self._read_buffer = enter(file_with(b""))
+            self._started.callback(self._read_buffer.truncate, 0)  # A step's own child may still map it.
+            files = [self._read_buffer.fileno(), self._batches.descriptor]
+            warm_up = steps.warm_up if steps else None
+            work = Work(process.serve, files, environment, setup.spec, setup.pickled_spec, warm_up)
+            self._crew = enter(contextlib.closing(Crew(work)))
+            self._crew.start_leader(coordinator.serve, pickled_with_access(self._orders))
+        self._crew.hire(
+            1
+        )  # Under a limit on processes, more would leave no room for the coordinator's threads.
+        self._lend(coordinator.most_tasks(self._orders.workers) + coordinator.FINISHED_AHEAD)
+
     def _read(self, kind: str, *values: Any) -> None:
         if kind == "made":
             number, made, self._size, reads = values
@@ -119,13 +120,13 @@ class Coordinated:
             (self._holdup,) = values
         elif kind == "warning":
             warn(*values)
-        elif kind == "lost" and (worker := self._workers.pop(values[0], None)):
-            self._send("gone", worker.pid, worker.end(grace=1))
-            self._add_worker()
+        elif kind == "ready":
+            self._crew.hire(self._orders.workers, spare_descriptors=values[0])
+        elif kind == "lost":
+            self._crew.replace(*values)
         elif kind == "ended":
-            self._made = CoordinatorLostError(
-                f"The loader's coordinator process {self._coordinator.end(grace=1)}."
-            )
+            how = self._crew.leader.end(grace=1)
+            self._made = CoordinatorLostError(f"The loader's coordinator process {how}.")
 
     def _replace(self, made: Made) -> Bytes:
         """Take a slot back, and lend another."""
@@ -134,43 +135,7 @@ class Coordinated:
 
     def _lend(self, count: int) -> None:
         self._slots.update(slots := [self._batches.allocate(self._size) for _ in range(count)])
-        self._send("slots", *((offset, len(slot)) for offset, slot in reversed(slots)))
-
-    def _send(self, *message: Any) -> None:
-        with contextlib.suppress(OSError):  # It has died, which the next read shows.
-            self._coordinator.connection.send(message)
-
-    def _add_worker(self) -> bool:
-        spec, files = self.setup.spec, [self._read_buffer.fileno(), self._batches.descriptor]
-        environment = environment_without_secrets() | {"CUDA_VISIBLE_DEVICES": ""}
-        try:
-            with children.interrupts_deferred(), explained("start a worker process"):
-                warm_up = spec.user_steps.warm_up if spec.user_steps else None
-                worker = children.forked(
-                    functools.partial(process.serve, spec=spec),
-                    files,
-                    environment=environment,
-                    warm_up=warm_up,
-                )
-                worker = worker or children.fresh(
-                    process.serve, [*files, self._spec_file], environment=environment, dies_with_parent=True
-                )
-                self._workers[worker.pid] = worker
-        except ShardkitError as error:
-            if not self._workers:
-                raise
-            warn(f"{error} The loader goes on with {counted(len(self._workers), 'worker')}.")
-            return False
-        self._send("worker", worker.pid)
-        self._coordinator.pass_on(worker.connection)
-        return True
-
-    @functools.cached_property
-    def _spec_file(self) -> int:
-        return self._started.enter_context(file_with(self.setup.pickled_spec())).fileno()
-
-    def _end_children(self) -> None:
-        children.end_all([self._coordinator, *self._workers.values()])
+        self._crew.leader.send("slots", *((offset, len(slot)) for offset, slot in reversed(slots)))
 
 
 class Inline:

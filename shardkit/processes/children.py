@@ -4,14 +4,19 @@ Neither kind imports the user's script again, so it needs no `__main__` guard, a
 is in a process group of its own, and so leaves Ctrl-C to its parent.
 """
 
+import array
 import contextlib
 import ctypes
+import errno
 import functools
 import gc
+import io
 import json
 import multiprocessing
 import os
+import pickle
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -23,6 +28,8 @@ from multiprocessing import connection, reduction
 from typing import Any, TypeVar
 
 import numpy as np
+
+from shardkit.errors import ShardkitError
 
 T = TypeVar("T")
 
@@ -37,12 +44,17 @@ _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM
 _PR_SET_PDEATHSIG = 1
 _END_SECONDS = 5  # A process that is stuck in the kernel outlasts even a kill.
 _FORK_WAIT_SECONDS = 30
-_WARM_UP_SECONDS = (1, 2, 4)
+_WARM_UP_SECONDS = (1, 1, 2, 4, 8)
 
 # Popen waits until its child's end of a pipe is closed. A fork in another thread, such as a DataLoader's, would
 # inherit that end and keep it open, so forks wait while a child starts.
 _starting = threading.RLock()
 _ours: weakref.WeakSet[Any] = weakref.WeakSet()
+_forking = threading.local()  # Its `spared` are the descriptors that this thread's child is to keep.
+
+
+class ForksHangError(ShardkitError):
+    pass
 
 
 def after_fork(action: Callable[[], object]) -> None:
@@ -58,15 +70,17 @@ def closed_in_forks(file: T) -> T:
 
 def _close_ours() -> None:
     for file in list(_ours):
-        with contextlib.suppress(OSError):
-            file.close()
+        with contextlib.suppress(OSError, ValueError):  # It is closed already.
+            if file.fileno() not in getattr(_forking, "spared", ()):
+                file.close()
+    _forking.spared = ()
 
 
 if sys.platform != "win32":
     os.register_at_fork(
         before=functools.partial(_starting.acquire, timeout=_FORK_WAIT_SECONDS),
         after_in_parent=_starting.release,
-        after_in_child=_starting.release,
+        after_in_child=_starting._at_fork_reinit,  # type: ignore[attr-defined]
     )
     after_fork(_close_ours)
 
@@ -89,7 +103,8 @@ class _Forked:
 
     def kill(self) -> None:
         if self.poll() is None:
-            os.kill(self.pid, signal.SIGKILL)
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, signal.SIGKILL)
 
 
 class Child:
@@ -99,10 +114,20 @@ class Child:
     def has_ended(self) -> bool:
         return self._process.poll() is not None
 
+    def send(self, *message: Any) -> None:
+        with contextlib.suppress(OSError):  # It has died, which the next read shows.
+            self.connection.send(message)
+
     def pass_on(self, other: Any) -> None:
         """Give it a copy of a connection, for `receive_connection`."""
-        with contextlib.suppress(OSError):  # It has died, which the next read shows.
-            reduction.send_handle(self.connection, other.fileno(), self.pid)
+        with contextlib.suppress(ConnectionError):  # It has died, which the next read shows.
+            if sys.platform == "win32":
+                reduction.send_handle(self.connection, other.fileno(), self.pid)
+                return
+            # send_handle needs a spare descriptor, and on macOS takes the child's next message for its answer.
+            with _as_socket(self.connection) as channel:
+                rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [other.fileno()])
+                channel.sendmsg([b"\0"], [rights])
 
     def end(self, grace: float = 0) -> str:
         """Returns how it ended. Its connection closes a moment before its status is there, hence the `grace`."""
@@ -128,7 +153,42 @@ def end_all(children: Sequence[Child]) -> None:
 
 
 def receive_connection(parent: Any) -> Any:
-    return type(parent)(reduction.recv_handle(parent))
+    if sys.platform == "win32":
+        return type(parent)(reduction.recv_handle(parent))
+    with _as_socket(parent) as channel:
+        mark, descriptors, *_ = socket.recv_fds(channel, 1, 1)
+    if not descriptors:
+        raise OSError(errno.EMFILE, os.strerror(errno.EMFILE)) if mark else EOFError()
+    return type(parent)(descriptors[0])
+
+
+@contextlib.contextmanager
+def _as_socket(end: Any) -> Iterator[socket.socket]:
+    with interrupts_deferred():  # A socket that is not detached would close the descriptor.
+        channel = socket.socket(fileno=end.fileno())
+        try:
+            channel.setblocking(True)  # The script may have set a default timeout.
+            yield channel
+        finally:
+            channel.detach()
+
+
+@contextlib.contextmanager
+def descriptors_kept_free(count: int) -> Iterator[None]:
+    """What is opened inside this leaves room for as many more."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):
+            for _ in range(count):
+                stack.enter_context(closed_in_forks(io.FileIO(os.devnull)))
+        yield
+
+
+def portable(error: Exception, who: str) -> Exception:
+    """The error, if it can be raised again in another process."""
+    with contextlib.suppress(Exception):
+        copy: Exception = pickle.loads(pickle.dumps(error))
+        return copy
+    return ShardkitError(f"{who} failed: {error!r}.")
 
 
 @contextlib.contextmanager
@@ -157,7 +217,7 @@ def fresh(
     dies_with_parent: bool,
 ) -> Child:
     """Runs `target(connection, *files)` in a new interpreter."""
-    with _connected() as (ours, theirs):
+    with _no_forks(), _connected() as (ours, theirs):
         handles = [theirs.fileno(), *files]
         options: dict[str, Any] = {"pass_fds": handles, "process_group": 0}
         if sys.platform == "win32":
@@ -205,83 +265,98 @@ def forked(
     """Runs `target(connection, *files)` in a copy of this process. None if `multiprocessing` would not fork.
 
     A lock that another thread held at the fork stays locked in the child for ever. So `warm_up` takes the locks that
-    the child will need, and one that hangs there is replaced. If that keeps happening, this gives None too.
+    the child will need, and one that hangs before it is through is replaced. If all do, that is a `ForksHangError`.
     """
     if (
         multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
     ) != "fork":
         return None
     for seconds in _WARM_UP_SECONDS:
-        with _connected() as (ours, theirs), contextlib.ExitStack() as stack:
-            copies = [os.dup(descriptor) for descriptor in files]  # The child closes the originals.
-            for descriptor in copies:
-                stack.callback(os.close, descriptor)
+        with _connected() as (ours, theirs):
             parent = _lasting_parent()
-            if not (pid := _fork()):
+            if not (pid := _fork([theirs.fileno(), *files])):
                 try:
                     _start_as_fork(parent, environment)
                     if warm_up is not None:
-                        warm_up()
-                        theirs.send_bytes(b"")
-                    target(theirs, *copies)
+                        with contextlib.suppress(Exception):  # The real work will raise it, and report it.
+                            warm_up()
+                    theirs.send_bytes(b"")
+                    target(theirs, *files)
                 except SystemExit as error:
                     os._exit(error.code if isinstance(error.code, int) else 1)
+                except ConnectionError:  # The parent has gone.
+                    os._exit(1)
                 except BaseException:
                     sys.excepthook(*sys.exc_info())
                     os._exit(1)
                 finally:
                     os._exit(0)
         child = Child(_Forked(pid), ours)
-        with contextlib.suppress(EOFError, OSError):
-            if warm_up is None or (ours.poll(seconds) and ours.recv_bytes() == b""):
+        with contextlib.ExitStack() as stack, contextlib.suppress(EOFError, OSError):
+            stack.callback(child.end)
+            if ours.poll(seconds) and ours.recv_bytes() == b"":
+                stack.pop_all()
                 return child
-        child.end()
-    return None
+    raise ForksHangError("Forked processes hang or die as they start, as when another thread holds a lock.")
+
+
+@contextlib.contextmanager
+def _no_forks() -> Iterator[None]:
+    """Never fork inside this. A fork takes other locks first, which a fork in another thread may hold."""
+    with contextlib.ExitStack() as stack:
+        if _starting.acquire(timeout=_FORK_WAIT_SECONDS):
+            stack.callback(_starting.release)
+        yield
 
 
 @contextlib.contextmanager
 def _connected() -> Iterator[tuple[Any, Any]]:
     """Our end of a new connection, and the child's, which is closed here afterwards."""
-    with contextlib.ExitStack() as stack:
-        if _starting.acquire(timeout=_FORK_WAIT_SECONDS):
-            stack.callback(_starting.release)
-        ours, theirs = connection.Pipe()
-        stack.enter_context(theirs)
+    with _no_forks():
+        ours, theirs = map(closed_in_forks, connection.Pipe())
+    with theirs:
         try:
-            yield closed_in_forks(ours), theirs
+            yield ours, theirs
         except BaseException:
             ours.close()
             raise
 
 
-def _fork() -> int:
+def _fork(spared: Sequence[int]) -> int:
     """At a moment when no other thread is drawing from NumPy's global generator, and likely none from torch's."""
     for stream in sys.stdout, sys.stderr:
         with contextlib.suppress(AttributeError, OSError, ValueError):
             stream.flush()  # Otherwise the child would write its copy of the buffer too.
     numpy_lock = np.random.get_bit_generator().lock  # type: ignore[attr-defined]
-    with warnings.catch_warnings(action="ignore"), numpy_lock:  # Python warns of a fork beside threads.
+    # Python warns of a fork beside threads.
+    with numpy_lock, warnings.catch_warnings(action="ignore", category=DeprecationWarning):
         if torch := sys.modules.get("torch"):
             torch.default_generator.get_state()  # It waits for the generator's lock while it holds the GIL.
-        return os.fork()
+        try:
+            _forking.spared = spared
+            return os.fork()
+        finally:
+            _forking.spared = ()
 
 
 def _start_as_fork(parent: int | None, environment: Mapping[str, str]) -> None:
     gc.freeze()  # The collector would write to every inherited page, and run the parent's finalisers.
-    _starting.release()
     os.setpgid(0, 0)
     for number in signal.valid_signals():
         if callable(signal.getsignal(number)):
             signal.signal(number, signal.SIG_DFL)
     signal.set_wakeup_fd(-1)
     sys.stdin = open(os.devnull)  # noqa: SIM115
+    for stream in sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__:
+        buffer: Any = getattr(stream, "buffer", None)
+        if type(buffer) is io.BufferedWriter and not buffer.closed:
+            io.BufferedWriter.__init__(buffer, buffer.raw)  # A thread that was printing holds its old lock.
     for name in os.environ.keys() - environment.keys():
         del os.environ[name]
     os.environ.update({**environment, **_ONE_THREAD})
     if torch := sys.modules.get("torch"):
-        torch.set_num_threads(
-            1
-        )  # Its pool of threads is gone, and the first large operation would wait for it.
+        # Its pool of threads is gone, and the first large operation would wait for it.
+        torch.set_num_threads(1)
     _settle_in(parent)
 
 

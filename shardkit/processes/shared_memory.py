@@ -212,8 +212,11 @@ def _round_up(size: int, grain: int) -> int:
 def file_with(data: bytes) -> IO[bytes]:
     """A file in memory, to hand to a child."""
     file, rest = _anonymous_file(), memoryview(data)
-    while rest:
-        rest = rest[file.write(rest) :]
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(file)
+        while rest:
+            rest = rest[file.write(rest) :]
+        stack.pop_all()
     return file
 
 

@@ -9,6 +9,8 @@ import pickle
 from collections.abc import Mapping
 from typing import Any
 
+import cloudpickle
+
 
 class Opening:
     """How a remote folder was opened. It and its children share one connection, and so will their copies."""
@@ -28,11 +30,13 @@ class Opening:
         return self._folder
 
 
-class _Pickler(pickle.Pickler):
+class _Pickler(cloudpickle.Pickler):
+    """An option may be a function of the script's, such as one that gives credentials."""
+
     def reducer_override(self, value: Any) -> Any:
         if isinstance(opening := getattr(value, "__dict__", {}).get("opening"), Opening):
             return _reopened, (opening, value.learned())
-        return NotImplemented
+        return super().reducer_override(value)
 
 
 def pickled_with_access(value: Any) -> bytes:

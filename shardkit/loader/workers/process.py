@@ -33,7 +33,7 @@ def serve(connection: Any, read_buffer: int, batches: int, spec: WorkerSpec | in
                 slot = (reads if task.job == Job.PORTION else made).array(task.offset, task.size)
                 result = run_task(decoder, reads, slot, task)
                 if task.job != Job.PORTION:  # The coordinator passes it on unread, and so needs no torch.
-                    result.batch = (cloudpickle if decoder.has_user_steps else pickle).dumps(result.batch)
+                    result.batch = _pickled(result.batch)
             except Exception:
                 doing = "make or send a batch" if decoder else "load transform or sample_transform"
                 message = f"A worker could not {doing}:\n\n{traceback.format_exc().rstrip()}"
@@ -41,6 +41,13 @@ def serve(connection: Any, read_buffer: int, batches: int, spec: WorkerSpec | in
             with contextlib.suppress(AttributeError, OSError, ValueError):  # A worker's end flushes nothing.
                 sys.stdout.flush()
             connection.send_bytes(pickle.dumps(result))
+
+
+def _pickled(batch: Any) -> bytes:
+    """cloudpickle alone would give the script a copy of a class of its own."""
+    with contextlib.suppress(pickle.PicklingError, AttributeError, TypeError):
+        return pickle.dumps(batch, pickle.HIGHEST_PROTOCOL)
+    return bytes(cloudpickle.dumps(batch))
 
 
 def run_task(decoder: BatchDecoder, read_buffer: Mapping, slot: Bytes, task: Task) -> Result:
