@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 from pathlib import Path
 
@@ -42,6 +43,30 @@ def one_thread():
     torch.set_num_threads(1)
     yield
     torch.set_num_threads(threads)
+
+
+@pytest.fixture
+def start_method():
+    """Call it to set multiprocessing's start method for this test."""
+    before = multiprocessing.get_start_method(allow_none=True)
+
+    def choose(method):
+        if method not in multiprocessing.get_all_start_methods():
+            pytest.skip(f"this platform has no {method}")
+        multiprocessing.set_start_method(method, force=True)
+
+    yield choose
+    multiprocessing.set_start_method(before, force=True)
+
+
+@pytest.fixture
+def forking(start_method):
+    start_method("fork")
+
+
+@pytest.fixture
+def spawning(start_method):
+    start_method("spawn")
 
 
 def pytest_runtest_setup(item):

@@ -182,6 +182,10 @@ def test_a_workers_modules_do_not_load_torch():
     assert heavy_imports(f"import {', '.join(workers)}, shardkit.transforms.crops") == set()
 
 
+def test_the_coordinators_modules_do_not_load_torch():
+    assert heavy_imports("import shardkit.loader.coordinator, shardkit.loader.order.epochs") == set()
+
+
 def test_the_light_commands_do_not_load_torch(tmp_path):
     source, shards = tmp_path / "photos", tmp_path / "shards"
     source.mkdir()

@@ -9,8 +9,7 @@ from torchvision.transforms import v2
 import shardkit as sk
 from shardkit.cli import main
 from shardkit.loader.trial import Trial
-from shardkit.shards.format.part import NativePart
-from tests.loader import internals
+from tests.loader import in_coordinator, internals
 from tests.loader.conftest import jpeg
 
 TRANSFORM = """
@@ -34,13 +33,7 @@ def data(tmp_path_factory):
 
 @pytest.fixture
 def slow_storage(monkeypatch):
-    fetch = NativePart.fetch
-
-    def slow(part, *arguments):
-        time.sleep(0.5 if "planted" in part.name else 0)
-        return fetch(part, *arguments)
-
-    monkeypatch.setattr(NativePart, "fetch", slow)
+    internals.patch_everywhere(monkeypatch, in_coordinator.slow_storage, "planted", 0.5)
 
 
 def bench(capsys, data, *flags):

@@ -16,7 +16,7 @@ from torchvision.transforms import v2
 
 import shardkit as sk
 from shardkit.storage.local import LocalFolder
-from tests.loader import internals
+from tests.loader import in_coordinator, internals
 from tests.loader.conftest import COUNT, names, same
 from tests.loader.test_webloader import make
 
@@ -74,7 +74,9 @@ def test_first_occurrences_keep_their_crops_and_repeats_get_others(data):
 
 @pytest.mark.parametrize("kept", [0, 1 << 28])
 def test_workers_and_resume_change_nothing(data, monkeypatch, kept):
-    monkeypatch.setattr("shardkit.loader.reader._KEPT_BYTES", kept)
+    internals.patch_everywhere(
+        monkeypatch, in_coordinator.constant, "shardkit.loader.reader", "_KEPT_BYTES", kept
+    )
     options = {"weights": WEIGHTS, "epoch_size": 77, "window": 3}
     loader, states, batches = make(data, **options), [], []
     for batch in itertools.chain(loader, loader):

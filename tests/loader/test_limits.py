@@ -20,6 +20,7 @@ from torchvision.transforms import v2
 import shardkit as sk
 from shardkit.loader.reader import Reader
 from shardkit.processes.shared_memory import Arena
+from tests.loader import in_coordinator, internals
 from tests.loader.conftest import COUNT, names, same
 from tests.loader.test_webloader import make
 from tests.loader.workers.test_workers import eventually, holdings, linux_only
@@ -83,40 +84,52 @@ def test_any_limit_on_descriptors(shards, leaves_nothing):
 
 
 @linux_only
-@pytest.mark.parametrize("allowed", range(7))
-def test_a_thread_that_cannot_start_leaves_nothing(shards, monkeypatch, leaves_nothing, allowed):
-    loader, start, count = make(shards, num_workers=1), threading.Thread.start, itertools.count()
-
-    def refusing(thread):
-        if next(count) >= allowed:
-            raise RuntimeError("can't start new thread")
-        start(thread)
-
-    monkeypatch.setattr(threading.Thread, "start", refusing)
+@pytest.mark.parametrize(("workers", "allowed"), [(0, 0), (0, 1), (0, 3), (1, 0), (1, 3)])
+def test_a_thread_that_cannot_start_leaves_nothing(shards, monkeypatch, leaves_nothing, workers, allowed):
+    loader = make(shards, num_workers=workers)
+    internals.patch_everywhere(monkeypatch, in_coordinator.few_threads, allowed)
     before = holdings()
     with pytest.raises(sk.ShardkitError, match="ulimit -u"):
         list(loader)
     assert holdings()[:3] == before[:3]
 
 
-def test_a_limit_on_processes(shards, monkeypatch):
-    room, popen = [1], subprocess.Popen
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_a_limit_on_processes(shards, monkeypatch, start_method, method):
+    def refusing(start):
+        def call(*args, **options):
+            if not room:
+                raise OSError(errno.EAGAIN, os.strerror(errno.EAGAIN))
+            return room.pop() and start(*args, **options)
 
-    def refusing(*args, **options):
-        if not room:
-            raise OSError(errno.EAGAIN, os.strerror(errno.EAGAIN))
-        return room.pop() and popen(*args, **options)
+        return call
 
-    monkeypatch.setattr(subprocess, "Popen", refusing)
+    start_method(method)
+    room = [1, 1]
+    monkeypatch.setattr(subprocess, "Popen", refusing(subprocess.Popen))
+    monkeypatch.setattr(os, "fork", refusing(getattr(os, "fork", None)), raising=False)
     with make(shards, num_workers=3) as loader, pytest.warns(match="ulimit -u.*goes on with 1 worker"):
         assert same(list(loader), list(make(shards)))
-    with pytest.raises(sk.ShardkitError, match=r"Cannot start a worker.*ulimit -u"):
-        list(loader)
+    room = [1]
+    for what in "a worker", "the loader":
+        with pytest.raises(sk.ShardkitError, match=f"Cannot start {what}.*ulimit -u"):
+            list(loader)
+
+
+@linux_only
+def test_workers_leave_the_coordinator_descriptors_to_read_with(shards, leaves_nothing):
+    expected, taken = list(make(shards)), set(map(int, os.listdir("/proc/self/fd")))
+    limit = [number for number in range(len(taken) + 30) if number not in taken][26]
+    with limited("RLIMIT_NOFILE", limit), make(shards, num_workers=50) as loader:
+        with pytest.warns(match=r"ulimit -n.*goes on with \d+ workers"):
+            assert same(list(loader), expected)
+        for spare in [os.dup(0) for _ in range(8)]:
+            os.close(spare)
 
 
 @linux_only
 @pytest.mark.filterwarnings("ignore:.*fork")
-def test_a_fork_while_a_worker_starts_does_not_hold_it_up(shards, monkeypatch):
+def test_a_fork_while_the_coordinator_starts_does_not_hold_it_up(shards, monkeypatch):
     children, fork_exec = [], subprocess._fork_exec
 
     def fork():
@@ -126,8 +139,9 @@ def test_a_fork_while_a_worker_starts_does_not_hold_it_up(shards, monkeypatch):
         children.append(child)
 
     def beside_a_fork(*args):
-        forker.start()
-        forker.join(0.3)  # Here Popen's pipe is open.
+        if forker.ident is None:
+            forker.start()
+            forker.join(0.3)  # Here Popen's pipe is open.
         return fork_exec(*args)
 
     forker = threading.Thread(target=fork)

@@ -42,23 +42,25 @@ def large(tmp_path_factory):
 
 @pytest.mark.filterwarnings("ignore:.*copies of one dataset")
 @pytest.mark.parametrize("workers", [0, 2])
-def test_shared_memory_keeps_to_the_formula(large, tmp_path, workers):
+def test_shared_memory_keeps_to_the_formula(large, tmp_path, monkeypatch, workers):
+    made = internals.Batches(monkeypatch, tmp_path)
     copies = [shutil.copytree(large, tmp_path / str(n), copy_function=os.link) for n in range(8)]
     options = {"shuffle": True, "window": 4, "transform": v2.RandomCrop(32), "num_workers": workers}
     with sk.WebLoader(copies, 160, **options) as loader:  # A batch is stored in 480 MiB.
         shades = [shade for batch in loader for shade in batch["image"][:, 0, 0, 0].tolist()]
-        eventually(lambda: not workers or len(internals.epochs_made_ahead(loader)) >= 2)
+        eventually(lambda: not workers or len(made.epochs()) >= len(loader) + 2)
         # Memory that was once used is kept for reuse, so this is the peak.
-        peak = sum(resident(arena.descriptor) for arena in internals.arenas_of(loader))
+        peak = sum(map(resident, internals.arenas_of(loader)))
     assert sorted(shades) == sorted([*range(40)] * 8)
     assert 48 * MIB < peak < formula(workers, 4, 3 * MIB, 32, 160 * 32 * 32 * 3)
 
 
-def test_ordinary_batches_stay_whole(shards):
+def test_ordinary_batches_stay_whole(shards, tmp_path, monkeypatch):
+    made = internals.Batches(monkeypatch, tmp_path)
     with sk.WebLoader(shards, 32, transform=v2.CenterCrop(8), num_workers=1) as loader:
         next(iter(loader))
-        eventually(lambda: internals.epochs_made_ahead(loader))
-        assert not any(batch.portions for batch in internals.stream_of(loader)._decoding.copy())
+        eventually(lambda: len(made.epochs()) > 1)
+    assert not any(made.portions())
 
 
 @pytest.mark.parametrize("workers", [0, 1])
@@ -66,7 +68,7 @@ def test_a_kept_batch_costs_its_own_size_after_its_loader_is_gone(large, workers
     gc.collect()
     before, loader = holdings(), sk.WebLoader(large, 2, num_workers=workers)
     kept = [batch["image"] for batch in loader]
-    files = [os.dup(arena.descriptor) for arena in internals.arenas_of(loader)]
+    files = list(map(os.dup, internals.arenas_of(loader)))
     expected = kept[-1].clone()
     del loader
     for count in (20, 1):

@@ -47,12 +47,13 @@ def test_batches_are_the_same(shards, monkeypatch, case):
     assert len(joins) == 4
 
 
-def test_workers_share_batches_over_epochs(shards, monkeypatch):
+def test_workers_share_batches_over_epochs(shards, monkeypatch, tmp_path):
     whole = [list(loader) for loader in [make(shards, 16)] * 3]
-    joins = internals.cut_into_portions(monkeypatch, 12_000)
+    internals.cut_into_portions(monkeypatch, 12_000)
+    made = internals.Batches(monkeypatch, tmp_path)
     with make(shards, 16, num_workers=2) as loader:
         assert_same([list(loader) for _ in whole], whole)
-    assert len(joins) >= 12
+    assert sum(count > 1 for count in made.portions()) >= 12
 
 
 @pytest.mark.parametrize("transform", [None, CROP])

@@ -3,6 +3,7 @@
 import io
 import itertools
 import json
+import pickle
 import threading
 import time
 
@@ -101,7 +102,7 @@ def test_a_dataset_replaced_mid_run_is_an_error_and_never_a_mix(local, remote, s
     assert all(int(name[:-4]) < 120 for name in names)
 
 
-def test_no_secret_reaches_a_worker_or_the_state(local, remote, monkeypatch):
+def test_no_secret_reaches_a_fresh_worker_or_the_state(local, remote, monkeypatch, spawning):
     options = {"access_key_id": KEY, "secret_access_key": SECRET}
     monkeypatch.setenv("AWS_SESSION_TOKEN", "")
 
@@ -120,6 +121,30 @@ def test_no_secret_reaches_a_worker_or_the_state(local, remote, monkeypatch):
         assert not next(iter(batches))["leaked"][0]
         commands = [child.cmdline() for child in psutil.Process().children()]
         assert SECRET not in f"{json.dumps(batches.state_dict())} {batches} {commands}"
+
+
+@pytest.mark.parametrize("keys", ["options", "environment"])
+def test_the_coordinator_gets_the_keys_and_the_region(local, remote, proxy, monkeypatch, keys):
+    moved = 301, {"x-amz-bucket-region": "eu-north-1"}, b""
+    proxy.fault = lambda r: None if "/eu-north-1/" in r.headers.get("authorization", "") else moved
+    options = {}
+    if keys == "options":
+        options = {"access_key_id": KEY, "secret_access_key": SECRET}
+        monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "not-the-right-one")
+    with loader(remote, num_workers=2, storage_options=options) as batches:
+        monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "of-another-login")
+        proxy.requests.clear()
+        assert [plain(batches)] == epochs(local, 1)  # This process's own client is live at the forks.
+        assert all("/eu-north-1/" in request.headers["authorization"] for request in proxy.requests)
+        assert SECRET.encode() not in pickle.dumps(batches)
+
+
+def test_workers_read_through_faults_and_a_cache(local, remote, proxy, tmp_path):
+    left = proxy.fail("503", "reset", None, "short", when=lambda r: "shard-" in r.path)
+    assert epochs(remote, cache=tmp_path / "cache", num_workers=1) == epochs(local) and not left
+    proxy.requests.clear()
+    assert epochs(remote, cache=tmp_path / "cache", num_workers=1) == epochs(local)
+    assert not shards_asked_for(proxy)
 
 
 def test_state_saved_on_a_disk_resumes_from_s3(local, remote):

@@ -11,6 +11,7 @@ import warnings
 from typing import Any
 
 import numpy as np
+import psutil
 from PIL import Image
 from torchvision.transforms import v2
 
@@ -27,11 +28,12 @@ def _photo(side: int) -> bytes:
 
 def _watch(loader: Any, done: threading.Event, seen: list[tuple[int, int]]) -> None:
     """Notes the bytes of shared memory, and the workers that have work."""
+    maker = loader._prefetcher._maker
+    files = maker._read_buffer.fileno(), loader._prefetcher._batches.descriptor
+    workers = [psutil.Process(pid) for pid in maker._crew.workers]
     while not done.wait(0.05):
-        if stages := loader._prefetcher._stages:
-            arenas = stages._read_buffer, stages._batches
-            held = sum(os.fstat(arena.descriptor).st_blocks * 512 for arena in arenas)
-            seen.append((held, sum(bool(worker.assignments) for worker in list(stages.pool._workers))))
+        held = sum(os.fstat(file).st_blocks * 512 for file in files)
+        seen.append((held, sum(worker.status() == psutil.STATUS_RUNNING for worker in workers)))
 
 
 def main() -> None:
@@ -46,8 +48,9 @@ def main() -> None:
         ]
         crop = v2.RandomResizedCrop(224, (0.08, 0.2))
         with sk.WebLoader(data, 256, shuffle=True, num_workers=16, transform=crop) as loader:
+            next(batches := iter(loader))  # Memory that was once used is kept, so its peak is not missed.
             (watcher := threading.Thread(target=_watch, args=(loader, done, seen))).start()
-            for _ in itertools.islice(loader, 8):
+            for _ in itertools.islice(batches, 7):
                 pass
             time.sleep(4)  # With the loop stopped, the loader reads as far ahead as it ever does.
             done.set()

@@ -8,7 +8,6 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 import tracemalloc
 from collections.abc import Callable
@@ -35,22 +34,23 @@ def train_loader(shards: Path, batch_size: int = BATCH, **options: Any) -> sk.We
     )
 
 
-def cpu_by_thread() -> dict[str, float]:
-    """CPU seconds so far of the I/O threads, the rest of this process, and the workers."""
-    readers = [t.ident for t in threading.enumerate() if t.name == "shardkit-read" and t.ident]
-    read = sum(time.clock_gettime(time.pthread_getcpuclockid(ident)) for ident in readers)
-    workers = sum(sum(child.cpu_times()[:2]) for child in psutil.Process().children())
-    return {"read": read, "parent": time.process_time() - read, "workers": workers}
+def cpu_by_process(loader: Any) -> dict[str, float]:
+    """CPU seconds so far of the coordinator, this process, and the workers."""
+    crew = loader._prefetcher._maker._crew
+    spent = [sum(psutil.Process(pid).cpu_times()[:2]) for pid in (crew.leader.pid, *crew.workers)]
+    return {"coordinator": spent[0], "parent": time.process_time(), "workers": sum(spent[1:])}
 
 
 def timed_epochs(loader: sk.WebLoader, epochs: int) -> tuple[float, dict[str, float]]:
     """Images a second, and CPU microseconds an image, after a warm-up epoch."""
     sum(1 for _ in loader)
     loader._prefetcher.meter.reset()  # so that its report covers the same epochs
-    before, start = cpu_by_thread(), time.perf_counter()
+    before, start = cpu_by_process(loader), time.perf_counter()
     images = sum(len(labels) for _ in range(epochs) for *_, labels in loader)
     rate = images / (time.perf_counter() - start)
-    return rate, {name: 1e6 * (spent - before[name]) / images for name, spent in cpu_by_thread().items()}
+    return rate, {
+        name: 1e6 * (spent - before[name]) / images for name, spent in cpu_by_process(loader).items()
+    }
 
 
 def budget(shards: Path) -> None:
@@ -59,21 +59,23 @@ def budget(shards: Path) -> None:
         _, cpu = timed_epochs(loader, 3)
         phases = loader.report().microseconds
     rows = {
-        "read": cpu["read"],
+        "order, read": cpu["coordinator"],
         **{name: phases[name] for name in ("checksum", "splice", "decode", "resize")},
     }
     rows |= {"transport": cpu["parent"], "Python": phases["other"]}
     for name, spent in rows.items():
-        print(f"  {name:<10}{spent:7.1f} us {spent / sum(rows.values()):7.1%}")
-    print(f"  {'all':<10}{sum(rows.values()):7.1f} us; by the processes' own clocks, {sum(cpu.values()):.1f}")
+        print(f"  {name:<12}{spent:7.1f} us {spent / sum(rows.values()):7.1%}")
+    print(f"  {'all':<12}{sum(rows.values()):7.1f} us; by the processes' own clocks, {sum(cpu.values()):.1f}")
 
 
 def without_decoding(shards: Path) -> None:
     """Labels alone: every byte is still read, passed to a worker and checked, and nothing is decoded."""
     with sk.WebLoader(shards, 256, shuffle=True, fields=("label",), num_workers=1) as loader:
         rate, cpu = timed_epochs(loader, 10)
-    print(f"  {rate:,.0f} images a second; an image costs the I/O threads {cpu['read']:.1f} us of CPU,")
-    print(f"  and the rest of the training process, which is what holds the GIL, {cpu['parent']:.1f} us")
+    print(
+        f"  {rate:,.0f} images a second; an image costs the coordinator {cpu['coordinator']:.1f} us of CPU,"
+    )
+    print(f"  and the training process {cpu['parent']:.1f} us")
 
 
 def start_up(shards: Path) -> None:

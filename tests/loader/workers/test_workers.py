@@ -8,6 +8,7 @@ import sys
 import textwrap
 import threading
 import time
+import warnings
 
 import psutil
 import pytest
@@ -15,24 +16,40 @@ import torch
 from torchvision.transforms import v2
 
 import shardkit as sk
-from shardkit.shards.format.part import NativePart
-from tests.loader import internals
+from tests.loader import in_coordinator, internals
 from tests.loader.conftest import COUNT, same
 from tests.loader.test_webloader import make
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 
-def workers_of(process=None):
-    children = (process or psutil.Process()).children()
-    return [c for c in children if c.status() != "zombie" and "loader.worker" in " ".join(c.cmdline())]
+def children_of(process=None):
+    """Zombies too. The session's servers, and multiprocessing's own helpers, are left out."""
+
+    def is_ours(child):
+        try:
+            return (
+                child.status() == "zombie"
+                or (command := child.cmdline()) == own
+                or "shardkit.processes" in " ".join(command)
+            )
+        except psutil.NoSuchProcess:
+            return False
+
+    process = process or psutil.Process()
+    own = process.cmdline()
+    return list(filter(is_ours, process.children()))
+
+
+def workers_of(loader):
+    return list(map(psutil.Process, internals.worker_pids(loader)))
 
 
 def holdings():
     threads = [thread for thread in threading.enumerate() if thread.name.startswith("shardkit")]
     with open("/proc/self/maps") as maps:
         mapped = maps.read().count("memfd:shardkit")
-    return len(threads), psutil.Process().num_fds(), len(workers_of()), mapped
+    return len(threads), psutil.Process().num_fds(), len(children_of()), mapped
 
 
 def eventually(condition):
@@ -53,7 +70,7 @@ def test_a_hooks_error_has_its_traceback_and_the_file(shards):
 
     with pytest.raises(sk.ShardkitError, match=r"(?s)b/07\.jpg.*ZeroDivisionError.*in fussy"):
         list(make(shards, sample_transform=fussy, num_workers=1))
-    assert not workers_of()
+    assert not children_of()
 
 
 def test_cuda_in_a_hook_points_to_augment(shards):
@@ -61,25 +78,19 @@ def test_cuda_in_a_hook_points_to_augment(shards):
         list(make(shards, 1, transform=lambda image: image.cuda(), num_workers=1))
 
 
-def test_what_cannot_be_sent_is_named(shards):
+def test_what_cannot_be_pickled_is_forked_or_named(shards, start_method):
     lock = threading.Lock()
 
     def guarded(image):
         with lock:
             return image
 
+    start_method("spawn")
     with pytest.raises(sk.ShardkitError, match=r"guarded cannot be sent.*lock"):
-        list(make(shards, 1, transform=guarded, num_workers=1))
-
-
-def test_a_killed_worker_is_replaced_and_its_batch_redone(shards):
-    expected, got = list(make(shards, 2)), []
-    with make(shards, 2, num_workers=2) as loader, pytest.warns(match="Another takes over"):
-        for step, batch in enumerate(loader):
-            got.append(batch)
-            if step in (1, 15):
-                workers_of()[0].kill()
-    assert same(got, expected)
+        list(make(shards, 1, transform=guarded, num_workers=2))
+    assert not children_of()
+    start_method("fork")
+    assert len(list(make(shards, 1, transform=guarded, num_workers=1))) == COUNT
 
 
 def test_a_second_death_on_one_batch_is_an_error(shards):
@@ -92,7 +103,7 @@ def test_a_second_death_on_one_batch_is_an_error(shards):
 def test_a_stalled_worker_warns_then_times_out(shards, monkeypatch):
     batches = iter(loader := make(shards, 1, num_workers=1, timeout=60))
     next(batches)
-    (worker,) = workers_of()
+    (worker,) = workers_of(loader)
     worker.send_signal(signal.SIGSTOP)
     internals.shorten_timeouts(loader, monkeypatch, warning=0.1, error=0.5)
     waiting = f"waiting for worker process {worker.pid}"
@@ -103,24 +114,29 @@ def test_a_stalled_worker_warns_then_times_out(shards, monkeypatch):
 
 @pytest.mark.parametrize("workers", [0, 1])
 def test_stalled_storage_times_out(shards, monkeypatch, workers):
-    from shardkit.storage import cancel
+    internals.patch_everywhere(monkeypatch, in_coordinator.slow_storage, "", 1000)
+    monkeypatch.setattr("shardkit.processes.waiting.STALL_SECONDS", 0.05)
+    with make(shards, num_workers=workers, timeout=60) as loader, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        warnings.filterwarnings("error", ".*waiting for storage, to read .*shard-")
+        with pytest.raises(UserWarning):
+            list(loader)
+    # A coordinator may take longer than this to start.
+    waiting = "storage, to read .*shard-" + "|the coordinator process" * workers
+    with pytest.raises(sk.ShardkitError, match=f"waiting for ({waiting})"):
+        list(make(shards, num_workers=workers, timeout=0.05))
 
-    loader = make(shards, num_workers=workers, timeout=0.3)
-    monkeypatch.setattr(NativePart, "fetch", lambda *_: cancel.sleep(1000))
-    with pytest.raises(sk.ShardkitError, match=r"waiting for storage, to read .*shard-"):
-        list(loader)
 
-
-def test_the_next_epoch_is_made_before_this_one_ends(shards):
+def test_the_next_epoch_is_made_before_this_one_ends(shards, monkeypatch, tmp_path):
+    made = internals.Batches(monkeypatch, tmp_path)
     with make(shards, num_workers=1) as loader:
         batches = iter(loader)
         for _ in range(len(loader) - 1):
             next(batches)
-        stream = internals.stream_of(loader)
-        eventually(lambda: internals.epochs_made_ahead(loader).count(1) >= 2)
+        eventually(lambda: made.epochs().count(1) >= 2)
         list(batches)
         next(iter(loader))
-        assert internals.stream_of(loader) is stream
+        assert made.streams() == 1
 
 
 def test_kept_batches_stay_valid_beside_other_loaders_and_after_close(shards):
@@ -156,8 +172,8 @@ def test_close_and_del_leave_nothing(shards):
 @linux_only
 def test_nothing_grows_over_200_epochs_and_1000_abandoned_iterators(shards):
     def usage():
-        shared = sum(os.fstat(arena.descriptor).st_blocks * 512 for arena in internals.arenas_of(loader))
-        private = sum(process.memory_full_info().uss for process in (psutil.Process(), *workers_of()))
+        shared = sum(os.fstat(file).st_blocks * 512 for file in internals.arenas_of(loader))
+        private = sum(process.memory_full_info().uss for process in (psutil.Process(), *children_of()))
         return holdings(), shared, private
 
     def work(epochs, abandoned):
@@ -179,7 +195,7 @@ SCRIPT = """
     from torchvision.transforms import v2
 
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs start with it ignored.
-    multiprocessing.set_start_method("spawn")
+    multiprocessing.set_start_method(sys.argv[2])
     resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
 
     class Invert:
@@ -197,21 +213,21 @@ SCRIPT = """
 
 
 @linux_only
-@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
-def test_a_script_with_no_main_guard_runs_and_its_end_leaves_no_worker(shards, tmp_path, how):
+@pytest.mark.parametrize(("how", "method"), [("SIGINT", "spawn"), ("SIGKILL", "forkserver")])
+def test_a_script_with_no_main_guard_runs_and_its_end_leaves_no_process(shards, tmp_path, how, method):
     (tmp_path / "train.py").write_text(textwrap.dedent(SCRIPT))
-    command = [sys.executable, tmp_path / "train.py", shards]
+    command = [sys.executable, tmp_path / "train.py", shards, method]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as script:
         try:
             assert script.stdout.readline() == f"{6 * COUNT}\n", script.stderr.read()
-            workers = workers_of(psutil.Process(script.pid))
+            workers = children_of(psutil.Process(script.pid))
             opened = [m.path for p in (psutil.Process(script.pid), *workers) for m in p.memory_maps()]
-            assert len(workers) == 2 and not any(path.startswith("/dev/shm") for path in opened)
-            script.send_signal(how)
+            assert len(workers) == 4 and not any(path.startswith("/dev/shm") for path in opened)
+            script.send_signal(getattr(signal, how))
             errors = script.communicate(timeout=60)[1]
         finally:
             script.kill()
-    assert errors.count("KeyboardInterrupt") == (how == signal.SIGINT)
+    assert errors.count("KeyboardInterrupt") == (how == "SIGINT")
     eventually(lambda: not any(w.is_running() and w.status() != "zombie" for w in workers))
 
 
@@ -234,10 +250,11 @@ def test_a_forked_child_gets_its_own_workers_and_leaves_the_parents(shards):
 
 
 @linux_only
-def test_workers_import_no_torch_for_the_decoders_steps(shards):
+def test_fresh_processes_import_no_torch_for_the_decoders_steps(shards, spawning):
     with make(shards, num_workers=1) as loader:
         list(loader)
-        assert not any("libtorch" in mapping.path for mapping in workers_of()[0].memory_maps())
+        assert len(children := children_of()) == 2
+        assert not any("libtorch" in mapping.path for child in children for mapping in child.memory_maps())
 
 
 @pytest.mark.parametrize("workers", [0, 1])

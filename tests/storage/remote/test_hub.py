@@ -132,8 +132,10 @@ def test_each_shards_redirect_is_followed_once_and_again_when_it_expires(hub, re
         hub.signature += 1
 
 
-def test_opening_and_two_epochs_cost_one_request_a_shard(hub):
-    with sk.WebLoader(f"{URL}/{{train/t-0,train/t-1,a}}.tar", 4, shuffle=True, num_workers=0) as loader:
+@pytest.mark.parametrize("workers", [0, 1])
+def test_opening_and_two_epochs_cost_one_request_a_shard(hub, workers):
+    hub.access, options = "private", {"num_workers": workers, "storage_options": {"token": TOKEN}}
+    with sk.WebLoader(f"{URL}/{{train/t-0,train/t-1,a}}.tar", 4, shuffle=True, **options) as loader:
         assert [len(list(loader)) for _ in range(2)] == [3, 3]
     assert sorted(resolved(hub)) == TARS[:3]
     assert len(hub.site.requests) == 3 + 3  # with the commit and two listings
@@ -155,7 +157,7 @@ def test_the_token_goes_to_the_hub_alone(hub, repository, tmp_path, monkeypatch,
             samples(URL, **options | refusal)
 
 
-def test_the_token_reaches_no_pickle_file_or_worker(hub, tmp_path, monkeypatch):
+def test_the_token_reaches_no_pickle_file_or_fresh_worker(hub, tmp_path, monkeypatch, spawning):
     def look_for_the_token(sample):
         import gc
         import os

@@ -140,11 +140,22 @@ def test_a_file_replaced_between_two_halves_of_a_read_is_an_error(server):
         read(server.endpoint, 0, 200)
 
 
-def test_headers_go_to_their_own_host_alone_and_into_no_pickle(server, tmp_path):
+def test_a_signed_url_reaches_the_coordinator_and_no_pickle(server, tmp_path):
+    write(tmp_path / "shards")
+    with sk.WebLoader(f"{server.endpoint}/shards?signature=hidden", 8, num_workers=1) as loader:
+        server.requests.clear()
+        assert len(list(loader)) == 5 and b"hidden" not in pickle.dumps(loader)
+    assert server.requests and all("signature=hidden" in request.path for request in server.requests)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_headers_go_to_their_own_host_alone_and_into_no_pickle(server, tmp_path, workers):
     write(tmp_path / "shards")
     options = {"headers": {"authorization": "Bearer hidden", "X-Api-Key": "hidden"}}
     with WebServer(lambda request: (302, {"Location": server.endpoint + request.path}, b"")) as gate:
-        with sk.WebLoader(f"{gate.endpoint}/shards", 8, num_workers=0, storage_options=options) as loader:
+        with sk.WebLoader(
+            f"{gate.endpoint}/shards", 8, num_workers=workers, storage_options=options
+        ) as loader:
             assert len(list(loader)) == 5
             assert b"hidden" not in pickle.dumps([loader, open_folder(gate.endpoint, options)])
         sent = {(request.headers["authorization"], request.headers["x-api-key"]) for request in gate.requests}
