@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 from urllib.parse import quote, urlsplit
 
 from urllib3 import BaseHTTPResponse
@@ -44,6 +44,14 @@ class WebFolder(BaseFolder):
         self.opening = Opening(type(self), url, options)
         self._retrier = Retrier(options.get("retry_seconds", RETRY_SECONDS))
         self._client = WebClient(self._home, lambda: headers, self._explain)
+
+    def learned(self) -> dict[str, Any]:
+        return super().learned() | {"redirects": self._client.redirects}
+
+    def knowing(self, learned: Mapping[str, Any]) -> Self:
+        """Each redirect that is followed again may count against a rate limit."""
+        self._client.redirects.update(learned["redirects"])
+        return super().knowing({name: value for name, value in learned.items() if name != "redirects"})
 
     def entries(self, *, recursive: bool = False) -> Iterator[Entry]:
         raise self._unlistable()

@@ -47,7 +47,7 @@ class WebClient:
         explain: Callable[[Failure, Mapping[str, str]], Failure],
     ) -> None:
         self._home, self._credentials, self._explain = home, credentials, explain
-        self._redirects: dict[str, str] = {}  # where each URL led
+        self.redirects: dict[str, str] = {}  # where each URL led
         self._followers: dict[tuple[int, str], threading.Lock] = {}
 
     @contextlib.contextmanager
@@ -69,7 +69,7 @@ class WebClient:
 
     def _answer(self, url: str, headers: Mapping[str, str]) -> BaseHTTPResponse:
         """Ask where `url` led the last time. If that address has expired, follow the redirect anew."""
-        if address := self._redirects.get(url):
+        if address := self.redirects.get(url):
             try:
                 return self._follow(address, headers)[1]
             except FailedError as error:
@@ -81,9 +81,9 @@ class WebClient:
         follower = self._followers.setdefault((os.getpid(), url), threading.Lock())
         held = follower.acquire(timeout=retry.STALL_SECONDS)
         try:
-            if (newest := self._redirects.get(url)) == address:
-                self._redirects.pop(url, None)
-                self._redirects[url], answer = self._follow(url, headers)
+            if (newest := self.redirects.get(url)) == address:
+                self.redirects.pop(url, None)
+                self.redirects[url], answer = self._follow(url, headers)
                 return answer
         finally:
             if held:
