@@ -1,7 +1,7 @@
 """The process that does a rank's order, reads and handing out, so that the training process has no thread of ours.
 
-It is a fresh interpreter, since an object store's client hangs after a fork. Its threads only read. The training
-process owns the memory of batches: it lends slots, and gets each one back with a batch in it.
+It is a fresh interpreter, since an object store's client hangs after a fork. Its threads only read and send. The
+training process owns the memory of batches: it lends slots, and gets each one back with a batch in it.
 """
 
 import contextlib
@@ -23,10 +23,12 @@ from shardkit.loader.workers.messages import Job
 from shardkit.loader.workers.pool import Pool
 from shardkit.processes.children import portable, receive_connection
 from shardkit.processes.limits import explained
+from shardkit.processes.outbox import Outbox
 from shardkit.processes.shared_memory import Arena, Mapping
 from shardkit.shards.catalog import Catalog
 
 _WHO = "The loader's coordinator"
+_PARENT = os.getppid()
 FINISHED_AHEAD = 2  # batches that wait for the loop
 _FEWEST_BATCHES = 3  # under way, so that workers have portions while one batch is joined
 
@@ -52,15 +54,19 @@ class _Jump(BaseException):
 
 def serve(parent: Any, orders: int, read_buffer: int, batches: int) -> None:
     """The numbers are descriptors of files."""
-    pool = Pool(lambda pid: parent.send(("lost", pid)))
+    outbox = Outbox(parent)
+    pool = Pool(lambda pid: outbox.send("lost", pid))
     try:
         with open(orders, "rb") as file, explained("start the loader"):
+            outbox.start()
             file.seek(0)
-            coordinator = _Coordinator(parent, pickle.load(file), pool, Arena(read_buffer), Mapping(batches))
+            given = pickle.load(file)
+            coordinator = _Coordinator(parent, outbox, given, pool, Arena(read_buffer), Mapping(batches))
         coordinator.run()
     except Exception as error:
-        with contextlib.suppress(OSError):  # The training process may be what has gone.
-            parent.send(("error", None, portable(error, _WHO)))
+        if os.getppid() == _PARENT:
+            outbox.send("error", None, portable(error, _WHO))
+            outbox.finish()
     finally:
         for pid in pool.busy():  # An idle worker ends when its connection does.
             with contextlib.suppress(OSError):
@@ -69,9 +75,11 @@ def serve(parent: Any, orders: int, read_buffer: int, batches: int) -> None:
 
 
 class _Coordinator:
-    def __init__(self, parent: Any, orders: Orders, pool: Pool, read_buffer: Arena, batches: Mapping) -> None:
+    def __init__(
+        self, parent: Any, outbox: Outbox, orders: Orders, pool: Pool, read_buffer: Arena, batches: Mapping
+    ) -> None:
         self._parent, self._orders, self._pool, self._batches = parent, orders, pool, batches
-        self._parent_pid, self._most_tasks = os.getppid(), most_tasks(orders.workers)
+        self._send, self._most_tasks = outbox.send, most_tasks(orders.workers)
         self._reader = Reader(orders.catalog, read_buffer, Meter())
         self._wakeup, self._waker = connection.Pipe(duplex=False)
         self._free: list[tuple[int, int]] = []  # The newest goes first, so a spare slot stays untouched.
@@ -85,7 +93,7 @@ class _Coordinator:
 
     def run(self) -> None:
         # Each read may need a file or a socket, which the workers' connections must leave room for.
-        self._parent.send(("ready", self._reader.ahead + 4))
+        self._send("ready", self._reader.ahead + 4)
         start = None
         while True:
             try:
@@ -143,7 +151,7 @@ class _Coordinator:
             if ready():
                 return
             woken = connection.wait([self._parent, self._wakeup, *self._pool.connections()], patience)
-            if os.getppid() != self._parent_pid:
+            if os.getppid() != _PARENT:
                 raise EOFError
             for source in woken:
                 if source is self._wakeup:
@@ -155,7 +163,7 @@ class _Coordinator:
             elif not woken:
                 holdup = reading if reading and not self._decoding else self._pool.holdup()
                 if holdup != self._told:
-                    self._parent.send(("holdup", holdup))
+                    self._send("holdup", holdup)
                 self._told = holdup
             patience = 0.05 if woken else 0.5
 
@@ -172,7 +180,7 @@ class _Coordinator:
 
     def _deliver(self) -> None:
         while self._warnings:
-            self._parent.send(("warning", *self._warnings.popleft()))
+            self._send("warning", *self._warnings.popleft())
         while self._stream and self._decoding:
             if isinstance(head := self._decoding[0], Decoding) and not head.future.done():
                 return
@@ -182,8 +190,8 @@ class _Coordinator:
                     raise head
                 made = self._stream.collect(head)
             except Exception as error:
-                self._parent.send(("error", self._number, portable(error, _WHO)))
+                self._send("error", self._number, portable(error, _WHO))
             else:
                 del self._lent[made.offset]
                 wanted = self._orders.sizes.of_slot(Job.BATCH)
-                self._parent.send(("made", self._number, made, wanted, self._reader.meter.drain()))
+                self._send("made", self._number, made, wanted, self._reader.meter.drain())

@@ -212,6 +212,21 @@ def test_a_default_timeout_for_sockets_changes_nothing(shards, expected):
         socket.setdefaulttimeout(None)
 
 
+def test_full_connections_are_no_deadlock(shards, monkeypatch):
+    """A few hundred workers fill the buffers that these few do."""
+
+    def narrow():
+        for end in (ends := pipe()):
+            with socket.fromfd(end.fileno(), socket.AF_UNIX, socket.SOCK_STREAM) as channel:
+                channel.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1)
+        return ends
+
+    pipe, options = children.connection.Pipe, {"sample_transform": lambda s: {**s, "long": "x" * 99_999}}
+    monkeypatch.setattr(children.connection, "Pipe", narrow)
+    with make(shards, num_workers=10, **options) as loader:
+        assert same(list(loader), list(make(shards, **options)))
+
+
 @contextlib.contextmanager
 def looping(*actions):
     def loop(action):
