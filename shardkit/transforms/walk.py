@@ -160,6 +160,10 @@ def _named_by(function: types.FunctionType) -> list[Any]:
     if _is_library(function.__globals__.get("__name__")):
         return parts
     names, global_names, imported = _names_in(function.__code__)
+    if (
+        "-packages" in function.__code__.co_filename
+    ):  # Such imports lead through the whole of a large package.
+        imported = []
     parts += [
         function.__code__,
         *(function.__globals__[name] for name in global_names if name in function.__globals__),
@@ -174,7 +178,7 @@ def _named_by(function: types.FunctionType) -> list[Any]:
     return parts
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=1 << 15)
 def _names_in(function: types.CodeType) -> tuple[list[str], list[str], list[str]]:
     """All names, those of globals, and those of imports. `image.size` must not name the script's own `size`."""
     codes = list(reachable(function))
