@@ -29,7 +29,7 @@ _LIBRARIES = {
     "transformers",
     "cv2",
 }
-_LIBRARIES |= {"shardkit", *sys.stdlib_module_names}
+_LIBRARIES |= {"shardkit", "pandas", "pyarrow", "scipy", *sys.stdlib_module_names}
 _ATOMS = (int, float, complex, str, bytes, type(None))
 _PLAIN = {*_ATOMS, bool}
 _LONGEST = 4096  # A larger container holds data, not steps.
