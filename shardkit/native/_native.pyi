@@ -3,7 +3,7 @@
 Arrays are C-contiguous. Every function that takes long releases the GIL.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from numpy.typing import NDArray
@@ -125,6 +125,19 @@ def lookup(pixels: _Pixels, table: _Pixels, out: _Pixels, planar: bool, /) -> No
 
 def repack(pixels: _Pixels, out: _Pixels, /) -> None:
     """Copy (H, W, 3) to (H, W, 4), as Pillow holds RGB, or back."""
+
+_Programs: TypeAlias = tuple[tuple[tuple[Any, ...], ...], ...]  # operations as `run` takes them, a view first
+
+def pack_jpeg(jpeg: _Buffer, index: _Buffer, programs: _Programs, /) -> bytes:
+    """What the kernels need to run the programs, as pack/layout.h has it. An error's text is a short reason."""
+
+def pack_pixels(pixels: _Pixels, programs: _Programs, /) -> bytes:
+    """The same for uint8 (H, W, 1 or 3) pixels."""
+
+def join_photos(
+    photos: tuple[bytes, ...], rows: tuple[tuple[int, int, int], ...], take: Callable[[int], _Pixels], /
+) -> tuple[int, int, list[tuple[int, int, int, int]], list[tuple[int, int, int, int, int, int]]]:
+    """Fill `take(size)` with packed photos, and return the fields of a `Plan`. A row is (output, photo, view)."""
 
 def has_avx2() -> bool:
     """Whether the AVX2 and FMA code runs on this processor."""

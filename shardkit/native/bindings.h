@@ -35,4 +35,7 @@ Binding py_gather, py_render_runs;
 /* In records/scan.c. */
 Binding py_scan_raw;
 
+/* In pack/photo.c and pack/batch.c. */
+Binding py_pack_jpeg, py_pack_pixels, py_join_photos;
+
 #endif

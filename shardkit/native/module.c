@@ -128,6 +128,9 @@ static PyMethodDef methods[] = {
     {"run", py_run, METH_VARARGS, NULL},
     {"lookup", py_lookup, METH_VARARGS, NULL},
     {"repack", py_repack, METH_VARARGS, NULL},
+    {"pack_jpeg", py_pack_jpeg, METH_VARARGS, NULL},
+    {"pack_pixels", py_pack_pixels, METH_VARARGS, NULL},
+    {"join_photos", py_join_photos, METH_VARARGS, NULL},
     {"has_avx2", py_has_avx2, METH_NOARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
