@@ -59,8 +59,10 @@ DEVICE int next_symbol(Bits &bits, const u16 *fast, const Huffman &table, int &v
     return found & 255;
 }
 
-DEVICE void read_block(Decoder &d, const Coded &jpeg, int c, Bits &bits, u32 &dc) {
+/* Returns whether the block has coefficients in its first row alone. */
+DEVICE bool read_block(Decoder &d, const Coded &jpeg, int c, Bits &bits, u32 &dc) {
     int value, ac = jpeg.ac[c];
+    u32 places = 0;
     next_symbol(bits, d.fast[jpeg.dc[c]], jpeg.tables[jpeg.dc[c]], value);
     dc += value;
     d.coefficients[0][threadIdx.x] = (short)(dc * (d.steps[c][0] >> 8));
@@ -70,19 +72,23 @@ DEVICE void read_block(Decoder &d, const Coded &jpeg, int c, Bits &bits, u32 &dc
         k += symbol >> 4;
         u32 step = d.steps[c][MIN(k, 63)];
         d.coefficients[step & 63][threadIdx.x] = (short)(value * (step >> 8));
+        places |= value ? step : 0;
     }
+    return (places & 63) < 8;
 }
 
-/* The accurate integer transform of Loeffler, Ligtenberg and Moschytz, with libjpeg's 13-bit constants. It is
- * unsigned since damaged data overflows. */
+/* The accurate integer transform of Loeffler, Ligtenberg and Moschytz, with libjpeg's 13-bit constants.
+ * No photo overflows it, but a file that was damaged before it was indexed may. So it is unsigned, and has 16 bits
+ * wherever libjpeg-turbo's x86 code does. */
 DEVICE void idct8(u32 *v, int step, int shift) {
     u32 half = 1 << (shift - 1), turned = (v[2 * step] + v[6 * step]) * 4433;
     u32 p = turned + v[2 * step] * 6270, q = turned - v[6 * step] * 15137;
-    u32 sum = (v[0] + v[4 * step]) * 8192 + half, difference = (v[0] - v[4 * step]) * 8192 + half;
+    u32 sum = (short)(v[0] + v[4 * step]) * 8192 + half, difference = (short)(v[0] - v[4 * step]) * 8192 + half;
     u32 even[4] = {sum + p, difference + q, difference - q, sum - p};
 
-    u32 a = v[step], b = v[3 * step], c = v[5 * step], d = v[7 * step], all = (a + b + c + d) * 9633;
-    u32 ad = (a + d) * 7373, bc = (b + c) * 20995, bd = all - (b + d) * 16069, ac = all - (a + c) * 3196;
+    u32 a = v[step], b = v[3 * step], c = v[5 * step], d = v[7 * step];
+    u32 ac = (short)(a + c), bd = (short)(b + d), all = (ac + bd) * 9633, ad = (a + d) * 7373, bc = (b + c) * 20995;
+    ac = all - ac * 3196, bd = all - bd * 16069;
     u32 odd[4] = {a * 12299 - ad + ac, b * 25172 - bc + bd, c * 16819 - bc + ac, d * 2446 - ad + bd};
 #pragma unroll
     for (int i = 0; i < 4; i++) {
@@ -92,12 +98,14 @@ DEVICE void idct8(u32 *v, int step, int shift) {
 }
 
 /* `pitch` is the blocks in a row of the plane. Unrolled, all 64 values stay in registers. */
-DEVICE void write_block(Decoder &d, u64 *out, int pitch) {
+DEVICE void write_block(Decoder &d, bool is_one_row, u64 *out, int pitch) {
     u32 v[64];
 #pragma unroll
     for (int i = 0; i < 64; i++) v[i] = d.coefficients[i][threadIdx.x], d.coefficients[i][threadIdx.x] = 0;
 #pragma unroll
     for (int x = 0; x < 8; x++) idct8(v + x, 8, 11);
+#pragma unroll
+    for (int i = 0; i < 64; i++) v[i] = is_one_row ? (short)v[i] : clamp((int)v[i], -32768, 32767);
 #pragma unroll
     for (int y = 0; y < 8; y++) {
         u64 eight = 0;
@@ -125,12 +133,12 @@ DEVICE void decode_segment(Decoder &d, const Coded &jpeg, u32 *scratch, int numb
         for (int block = 0; block < lumas + jpeg.components - 1; block++) {
             int c = MAX(block - lumas + 1, 0);
             u32 dc = c == 0 ? luma : c == 1 ? blue : red; /* An array would not stay in registers. */
-            read_block(d, jpeg, c, bits, dc);
+            bool is_one_row = read_block(d, jpeg, c, bits, dc);
             luma = c == 0 ? dc : luma, blue = c == 1 ? dc : blue, red = c == 2 ? dc : red;
             int y = c ? row : row * jpeg.down + block / jpeg.across;
             int x = c ? column : column * jpeg.across + block % jpeg.across;
             int pitch = c ? jpeg.columns : jpeg.columns * jpeg.across;
-            write_block(d, (u64 *)(scratch + jpeg.planes[c]) + 8 * y * pitch + x, pitch);
+            write_block(d, is_one_row, (u64 *)(scratch + jpeg.planes[c]) + 8 * y * pitch + x, pitch);
         }
     }
 }
