@@ -12,14 +12,16 @@ static thread_local Place blockIdx;
 
 template <class T> static T atomicAdd(T *place, T value) { return __atomic_fetch_add(place, value, __ATOMIC_RELAXED); }
 
+static bool exchanged(int *place, int *seen, int value) {
+    return __atomic_compare_exchange_n(place, seen, value, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED);
+}
+
 static void atomicMax(int *place, int value) {
-    int seen = __atomic_load_n(place, __ATOMIC_RELAXED);
-    while (seen < value && !__atomic_compare_exchange_n(place, &seen, value, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {}
+    for (int seen = __atomic_load_n(place, __ATOMIC_RELAXED); seen < value && !exchanged(place, &seen, value);) {}
 }
 
 static void atomicMin(int *place, int value) {
-    int seen = __atomic_load_n(place, __ATOMIC_RELAXED);
-    while (seen > value && !__atomic_compare_exchange_n(place, &seen, value, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {}
+    for (int seen = __atomic_load_n(place, __ATOMIC_RELAXED); seen > value && !exchanged(place, &seen, value);) {}
 }
 
 static u32 __byte_perm(u32 low, u32 high, u32 order) {
@@ -29,9 +31,8 @@ static u32 __byte_perm(u32 low, u32 high, u32 order) {
 }
 
 // Follows kernels.cu, in its namespace.
-#define DEFINE_RUN_BLOCK                                                                                  \
-    static void run_block(int kernel, const u64 *a) {                                                     \
-        static constexpr decltype(&decode) kernels[] = {decode, colour, prepare, apply, store};           \
-        kernels[kernel]((const u8 *)a[0], (u32 *)a[1], (const Job *)a[2], a[3], (u8 *)a[4], (const u8 *)a[5], a[6], \
-                        a[7]);                                                                            \
+#define DEFINE_RUN_BLOCK                                                                                 \
+    static void run_block(int kernel, const u64 *a) {                                                    \
+        static constexpr decltype(&decode) kernels[] = {decode, colour, prepare, apply, store};          \
+        kernels[kernel]((u8 *)a[0], (u32 *)a[1], (Job *)a[2], a[3], (u8 *)a[4], (u8 *)a[5], a[6], a[7]); \
     }

@@ -9,7 +9,7 @@ import torch
 from shardkit.device.jpeg import cases, nvrtc
 from shardkit.device.jpeg.launch import Call, Module, calls
 from shardkit.device.jpeg.pack import Plan, join
-from shardkit.device.levels import as_levels, as_tensor
+from shardkit.device.levels import as_tensor
 from shardkit.device.pinning import driver
 from shardkit.errors import ShardkitError
 from shardkit.images.unconverted import Levels
@@ -52,19 +52,18 @@ class Kernels:
     def check(self) -> None:
         """Raise unless a case of every operation, sampling and kind of result has the CPU path's bytes."""
         names, rows, wanted = zip(*cases.built_in())
-        buffer = torch.empty(0, dtype=torch.uint8)
+        buffer = torch.empty(0, dtype=torch.uint8, device="cpu")
         plan = join([[row] for row in rows], lambda size: buffer.resize_(size).numpy())
         data = buffer.to(self.device)
-        for planar, dtypes in (False, (torch.uint8, torch.float32)), (True, (torch.float16, torch.float64)):
-            for dtype in dtypes:
-                table = (
-                    torch.arange(768).view(3, 256).remainder(256 if dtype == torch.uint8 else 768).to(dtype)
-                )
-                levels = [None if dtype == torch.uint8 else as_levels(table[: x.shape[2]]) for x in wanted]
-                for name, ours, pixels in zip(names, self.run(plan, data, levels, planar), wanted):
-                    theirs = table.numpy()[np.arange(pixels.shape[2]), pixels]
-                    if not np.array_equal(ours.cpu().numpy()[0].transpose(1, 2, 0), theirs):
-                        raise ShardkitError(f"the kernels do not give the CPU's bytes for {name}")
+        for dtype, planar in ("uint8", False), ("float16", True), ("float32", False), ("float64", True):
+            table = np.arange(3 * 256).reshape(3, 256).astype(dtype)  # As uint8, each level stays itself.
+            levels = [
+                None if dtype == "uint8" else Levels(table[: x.shape[2]].tobytes(), dtype) for x in wanted
+            ]
+            for name, ours, pixels in zip(names, self.run(plan, data, levels, planar), wanted):
+                theirs = table[np.arange(pixels.shape[2]), pixels]
+                if not np.array_equal(ours.cpu().numpy()[0].transpose(1, 2, 0), theirs):
+                    raise ShardkitError(f"the kernels do not give the CPU's bytes for {name}")
 
 
 def kernels_for(device: torch.device) -> Kernels:

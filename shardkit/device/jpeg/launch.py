@@ -59,7 +59,7 @@ class Module:
         pointers = (c_void_p * ARGUMENTS)(*range(start, start + 8 * ARGUMENTS, 8))
         with self._current():
             for kernel, blocks, threads, arguments in wanted:
-                values[:] = arguments
+                values[:] = [*arguments]
                 grid = (blocks, 1, 1, threads, 1, 1)
                 self._call("cuLaunchKernel", self._kernels[kernel], *grid, 0, stream, pointers, None)
 

@@ -49,7 +49,7 @@ def library() -> Any:
     home = Path(torch.__file__).parent
     wheels = [
         Path(root, "nvidia", x, "lib")
-        for root in (home.parent, *sys.path)
+        for root in (str(home.parent), *sys.path)
         for x in (f"cu{major}", "cuda_nvrtc")
     ]
     folder = next((folder for folder in (home / "lib", *wheels) if (folder / name).is_file()), None)

@@ -24,7 +24,7 @@ class Driver:
     """Checks each call as the driver's documentation asks, and runs the CPU build. A callback cannot raise."""
 
     def __init__(self):
-        self.faults, self.stack, self.failing, self.skipped = [], [], None, None
+        self.faults, self.stack, self.failing, self.errs = [], [], None, False
         self.is_ready, self.launches, self._run = False, 0, launcher(serial_library())
         for name, function, *argtypes in (
             ("cuInit", self._init, c_uint),
@@ -82,8 +82,9 @@ class Driver:
         arguments = [c_uint64.from_address(parameters[i]).value for i in range(8)]
         assert all(address % 8 == 0 for address in arguments[:3])
         self.launches += 1
-        if function - FUNCTIONS != self.skipped:
-            self._run([(function - FUNCTIONS, blocks, threads, arguments)])
+        self._run([(function - FUNCTIONS, blocks, threads, arguments)])
+        if self.errs and nvrtc.KERNELS[function - FUNCTIONS] == "store":
+            ctypes.c_uint8.from_address(arguments[4]).value ^= 1
 
 
 @pytest.fixture
@@ -126,7 +127,7 @@ def test_a_failed_call_is_named(cuda, function):
 
 
 def test_wrong_pixels_fail_the_check(cuda):
-    cuda.skipped = nvrtc.KERNELS.index("apply")
+    cuda.errs = True
     with pytest.raises(ShardkitError, match="do not give the CPU's bytes"):
         module.kernels_for(torch.device("cuda"))
 

@@ -5,7 +5,10 @@
 DEVICE int clamp(int value, int low, int high) { return MIN(MAX(value, low), high); }
 DEVICE int channel(u32 pixel, int c) { return pixel >> 8 * c & 255; }
 DEVICE u32 rgb(int r, int g, int b) { return clamp(r, 0, 255) | clamp(g, 0, 255) << 8 | clamp(b, 0, 255) << 16; }
-DEVICE u32 pixel_at(const u32 *scratch, Picture p, int y, int x) { return scratch[p.start + y * p.down + x * p.across]; }
+
+DEVICE u32 pixel_at(const u32 *scratch, Picture p, int y, int x) {
+    return scratch[p.start + y * p.down + x * p.across];
+}
 
 DEVICE int grey(u32 pixel) {
     return (channel(pixel, 0) * 19595 + channel(pixel, 1) * 38470 + channel(pixel, 2) * 7471 + 0x8000) >> 16;
