@@ -18,7 +18,8 @@ test:
 test-gpu:
 	$(PYTHON) -c "import torch; torch.cuda.is_available() or exit('make test-gpu needs a CUDA device')"
 	$(PYTHON) -m pytest -m gpu tests
-	$(PYTHON) -m tools.bench.device --gpu
+	$(if $(IMAGES),$(PYTHON) -m tools.check_kernels "$(IMAGES)")
+	$(PYTHON) -m tools.bench.device --gpu $(if $(IMAGES),--images "$(IMAGES)")
 
 # The same tests, in .venv-oldest, on the oldest versions that pyproject.toml allows.
 test-oldest: .venv-oldest/has-test

@@ -1,6 +1,8 @@
 """Walks nested lists, tuples and dicts, such as a user's transform may return."""
 
 import contextlib
+import functools
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -21,7 +23,7 @@ def rebuilt(container: Any, items: list[Any]) -> Any:
 
 
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
-    if not isinstance(value, CONTAINERS):
+    if not _is_container(type(value)):
         return function(value)
     return rebuilt(value, [map_leaves(function, item) for item in items_of(value)])
 
@@ -36,8 +38,10 @@ def is_too_deep(value: Any) -> bool:
 
 
 def leaves(value: Any) -> Iterator[Any]:
-    if isinstance(value, CONTAINERS):
-        for item in items_of(value):
-            yield from leaves(item)
-    else:
-        yield value
+    if not _is_container(type(value)):
+        return iter((value,))
+    return itertools.chain.from_iterable(map(leaves, items_of(value)))
+
+
+# `isinstance` is slow with an abstract class, and this is asked several times a sample.
+_is_container: Callable[[type], bool] = functools.lru_cache(256)(lambda kind: issubclass(kind, CONTAINERS))

@@ -23,8 +23,8 @@ PACKAGE = Path(sk.__file__).parent
 ORDER = {
     "shardkit": "cli stats loader transforms device writer sources shards fields images storage processes native "
     "nested finalisers executors cores draws options errors",
-    "shardkit.loader": "trial webloader sampler weights epoch prefetch makers coordinator tasks reader advice config "
-    "report workers order",
+    "shardkit.loader": "trial webloader sampler weights epoch prefetch route makers coordinator tasks "
+    "reader advice config report workers order",
     "shardkit.sources": "open finish formats interpret collected options values files sample",
     "shardkit.shards": "subsets dataset columns verify catalog cache locate foreign format",
     "shardkit.storage": "remote reopening scratch parallel lock local folder options urls cancel",

@@ -40,6 +40,9 @@ def diagnose(data: Data, seconds: float, **options: Any) -> tuple[dict[str, Any]
         "rates": report.rates,
         "microseconds": report.microseconds,
         "slowest_step": report.slowest_step,
+        "looks": report.looks,
+        "on_gpu": report.on_gpu,
+        "off_gpu": report.off_gpu,
         "advice": [{"change": change, "gain": gain} for change, gain in gains if gain >= _WORTH_IT],
     }
     return findings, loader.steps

@@ -33,6 +33,7 @@ def run(args: argparse.Namespace) -> None:
     from torchvision.transforms import v2
 
     from shardkit.cli.advisor import diagnose
+    from shardkit.loader.report import describe_routes
 
     usual = v2.Compose([v2.RandomResizedCrop(224), v2.RandomHorizontalFlip()])
     result, steps = diagnose(
@@ -54,6 +55,8 @@ def run(args: argparse.Namespace) -> None:
         print(f"  {stage:<10}could sustain {rate:>11,.0f}{mark}")
     if result["slowest_step"]:
         print(f"\nThe slowest step in the workers is {printable(result['slowest_step'])}.")
+    for line in describe_routes(result["on_gpu"], result["off_gpu"]):
+        print(f"\n{line}")
     print(
         "\nWhat would help, measured on a sample:"
         if result["advice"]

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ import torch
 from shardkit import native
 from shardkit.device import host, kernels
 from shardkit.device.transfer import upload
-from shardkit.images.unconverted import Levels, Unconverted
+from shardkit.images.unconverted import Levels, Patch, Unconverted
 
 _CPU = torch.device("cpu")
 
@@ -19,9 +20,15 @@ def as_levels(table: torch.Tensor) -> Levels:
     return Levels(_bits(table.contiguous()).tobytes(), str(table.dtype).removeprefix("torch."))
 
 
-@functools.lru_cache(maxsize=256)
 def as_tensor(levels: Levels | None, channels: int, device: torch.device = _CPU) -> torch.Tensor:
     """A (channels, 256) table, which must not be changed. None stands for the levels themselves."""
+    stream = torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else None
+    return _table(levels, channels, device, stream)
+
+
+@functools.lru_cache(maxsize=256)
+def _table(levels: Levels | None, channels: int, device: torch.device, stream: int | None) -> torch.Tensor:
+    """Each stream has its own, since one stream's work may run before another's copy has."""
     if levels is None:
         return torch.arange(256, dtype=torch.uint8, device=device).repeat(channels, 1)
     table = torch.frombuffer(bytearray(levels.table), dtype=getattr(torch, levels.dtype))
@@ -63,7 +70,7 @@ def finish(batch: Unconverted, memory_format: torch.memory_format) -> torch.Tens
 
 
 def _convert(batch: Unconverted, out: torch.Tensor) -> None:
-    images, start = batch.images, 0
+    images = batch.images
     table = as_tensor(batch.levels, images.shape[1], images.device)
     pixels, planar = images.permute(0, 2, 3, 1).contiguous(), out.is_contiguous()
     if kernels.attempt("levels", images.device, pixels, table, out, planar) is not None:
@@ -79,11 +86,16 @@ def _convert(batch: Unconverted, out: torch.Tensor) -> None:
         for channel, floats in enumerate(table):
             out[:, channel] = floats[images[:, channel].int()]
     if batch.patches:
-        # torch would wake its threads for each large patch, and they spin on the workers' cores.
-        erased, values = (_bits(x) if out.is_cpu else x for x in (out, batch.values))
-        for row, top, left, height, width, shape in batch.patches:
-            patch = values[start : (start := start + math.prod(shape))]
-            erased[row, :, top : top + height, left : left + width] = patch.reshape(shape)
+        erase(out, batch.patches, batch.values)
+
+
+def erase(images: torch.Tensor, patches: Sequence[Patch], values: Any) -> None:
+    # torch would wake its threads for each large patch, and they spin on the workers' cores.
+    erased, values = (_bits(x) if images.is_cpu else x for x in (images, values))
+    start = 0
+    for row, top, left, height, width, shape in patches:
+        patch = values[start : (start := start + math.prod(shape))]
+        erased[row, :, top : top + height, left : left + width] = patch.reshape(shape)
 
 
 def _bits(floats: torch.Tensor) -> Any:

@@ -1,5 +1,6 @@
 """The last stage of the loader: a host batch goes to the device, and is converted and augmented there."""
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 
 from shardkit.device.augment import Augment
 from shardkit.device.convert import Conversion, describe_conversion
-from shardkit.device.decode import decode_batch
+from shardkit.device.decode import decoded
 from shardkit.device.fused import apply_fused, describe_images
 from shardkit.device.generators import generators_for, restored, seed_all
 from shardkit.device.levels import finish, only_scales
@@ -20,14 +21,13 @@ from shardkit.device.objects import move_annotations, pair_multiple
 from shardkit.device.ops import COLUMNS, LEFT, TOP
 from shardkit.device.transfer import checked_device, upload_all
 from shardkit.draws import hashes, uniforms
-from shardkit.errors import OptionError, warn
+from shardkit.errors import OptionError, some, warn
 from shardkit.fields.keypoints import NO_SIDES
 from shardkit.fields.kinds import FOLLOWERS, Kind
 from shardkit.fields.legend import Flip
 from shardkit.images.codecs import MOST_CHANNELS
-from shardkit.images.unconverted import Levels, Unconverted
-from shardkit.images.view import Encoded
-from shardkit.nested import map_leaves
+from shardkit.images.unconverted import Levels, Unconverted, Unstacked
+from shardkit.nested import CONTAINERS, items_of, map_leaves, rebuilt
 
 
 @dataclass
@@ -46,8 +46,8 @@ class Pending:
 class DeviceStage:
     """Both `send` and `receive` run in the training loop's thread.
 
-    With CUDA, `send` comes a batch early and copies on a side stream, and `receive` launches the conversion, so the
-    batch that waits is still uint8.
+    With CUDA, `send` comes a batch early, and copies and decodes on a side stream. `receive` launches what is left of
+    the conversion.
     """
 
     def __init__(
@@ -112,15 +112,22 @@ class DeviceStage:
         """`seeds` has one for each sample. Only a stage that `augments` needs them."""
         self.start()
         pending = Pending(dict(batch), 0 if seeds is None else int(np.bitwise_xor.reduce(seeds)))
-        if self._augment and seeds is not None and _has_images(batch):
-            self._plan(self._augment, pending, seeds)
-        if self._stream is not None:
-            with torch.cuda.device(self.device), torch.cuda.stream(self._stream):
-                self._transfer(pending)
-                pending.arrived = self._stream.record_event()
-        else:
+        with contextlib.ExitStack() as streams:
+            if self._stream is not None:
+                streams.enter_context(torch.cuda.device(self.device))
+                streams.enter_context(torch.cuda.stream(self._stream))
+            if "image" in batch:
+                planar, scales = self._memory_format == torch.contiguous_format, self._augment is None
+                pending.batch["image"] = decoded(
+                    batch["image"], self.device, planar, self._levels, scales=scales, blocks=pending.blocks
+                )
+            if self._augment and seeds is not None and _has_images(batch):
+                self._plan(self._augment, pending, seeds)
             self._transfer(pending)
-            self._convert(pending)
+            if self._stream is None:
+                self._convert(pending)
+            else:
+                pending.arrived = self._stream.record_event()
         return pending
 
     def receive(self, pending: Pending) -> dict[str, Any]:
@@ -148,9 +155,7 @@ class DeviceStage:
             if name in pending.batch:
                 pending.batch[name] = _each(pending.batch[name], _unless_only_scaled, Unconverted)
         images, moves = _unconverted(pending.batch["image"]), bool(augment._crop or augment._flip)
-        if _is_encoded(images):
-            sizes = np.array([(item.view.out_height, item.view.out_width) for item in images])
-        elif _is_plain(images):
+        if _is_plain(images):
             sizes = describe_images("Augment", images)[2]
         else:
             if moves and any(kind.geometric and name in pending.batch for name, kind in self._fields.items()):
@@ -180,8 +185,6 @@ class DeviceStage:
 
     def _transfer(self, pending: Pending) -> None:
         batch = pending.batch
-        if _is_encoded(batch.get("image")):
-            batch["image"] = decode_batch(batch["image"], self.device)
         if self.device.type != "cpu":
             pending.batch = upload_all(batch, self.device, pending.blocks)
         # On the model's own stream, this small copy would hold the GPU up for a sixth of the kernel's time.
@@ -195,6 +198,8 @@ class DeviceStage:
                 batch[name] = _each(
                     batch[name], lambda images: finish(images, self._memory_format), Unconverted
                 )
+        if "image" in batch:
+            batch["image"] = _stacked(batch["image"], self._memory_format)
         if pending.draws is not None:
             batch["image"] = self._converted(batch["image"], pending.draws, pending.table)
         elif _has_images(batch):
@@ -215,9 +220,9 @@ class DeviceStage:
 
     def _views(self, views: torch.Tensor, seed: int, number: int) -> torch.Tensor:
         """One tensor of a batch of any structure: a transform may give many views of each sample."""
-        if self._levels is not None:
+        if self._levels is not None and views.dtype is torch.uint8:  # The kernels convert what they decode.
             return finish(Unconverted(views, self._levels), self._memory_format)
-        if not (self._augment or self._tail.steps):
+        if self._levels is not None or not (self._augment or self._tail.steps):
             return self._laid_out(views)
         if views.ndim < 3:
             if self._augment:
@@ -275,8 +280,14 @@ def _has_images(batch: dict[str, Any], name: str = "image") -> bool:
     return bool(images) if isinstance(images, list) else images is not None
 
 
-def _is_encoded(images: Any) -> bool:
-    return isinstance(images, list) and bool(images) and isinstance(images[0], Encoded)
+def _stacked(value: Any, memory_format: torch.memory_format) -> Any:
+    if type(value) is Unstacked:
+        if len(sizes := {"x".join(map(str, image.shape)) for image in value}) > 1:
+            raise OptionError(f"A batch has images of {some(sorted(sizes))}. Add a step that fixes the size.")
+        return torch.stack(value).contiguous(memory_format=memory_format)
+    if isinstance(value, CONTAINERS):
+        return rebuilt(value, [_stacked(item, memory_format) for item in items_of(value)])
+    return value
 
 
 def _is_plain(images: Any) -> bool:

@@ -47,16 +47,14 @@ class Renderer:
         self._seconds = seconds  # Each phase adds its time to this.
         self._scratch = np.empty(0, np.uint8)
 
-    def cut(
-        self, jpeg: Buffer, seek: Buffer, height: int, width: int, view: View, *, for_others: bool = False
-    ) -> Piece:
-        """Choose what the view needs. `for_others` says that another decoder will render it."""
+    def cut(self, jpeg: Buffer, seek: Buffer, height: int, width: int, view: View) -> Piece:
+        """Choose what the view needs."""
         shrink = draft_factor(view) if self._draft else 1
-        if shrink == 1 and not for_others:
+        if shrink == 1:
             top, left, bottom, right = region = view.reach()
             if len(seek) and self._mode == "RGB" and not self._has_coarse_colour(view) and decodes_regions():
                 return Piece(jpeg, top, left, bottom - top, right - left, 1, view, jpeg, seek)
-        else:  # The GPU reads the whole rectangle, and a draft's filter reads other pixels.
+        else:  # A draft's filter reads other pixels.
             region = (view.top, view.left, view.top + view.height, view.left + view.width)
         return self._spliced(jpeg, seek, (height, width), region, shrink, view)
 

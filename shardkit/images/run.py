@@ -86,7 +86,7 @@ def _ran_natively(
             # Some Pillows have a rule of their own for very narrow images. A draft is approximate anyway.
             if shrink == 1 and (variant is None or (op.height > 100 * op.width and op.resizes)):
                 return False
-            encoded.append(_encoded_view(op, bool(variant), top, left, shrink))
+            encoded.append(encoded_view(op, bool(variant), top, left, shrink))
             top, left, shrink = 0, 0, 1
         elif type(op) is UpsideDown:
             encoded.append((Op.TRANSPOSE, Image.Transpose.FLIP_TOP_BOTTOM))
@@ -105,7 +105,7 @@ def _ran_natively(
     return True
 
 
-def _encoded_view(view: View, may_go_down: bool, top: int, left: int, shrink: int) -> tuple[Any, ...]:
+def encoded_view(view: View, may_go_down: bool, top: int, left: int, shrink: int) -> tuple[Any, ...]:
     y, x, height, width, before, new_height, new_width, out_top, out_left, rows, columns, after = view[:12]
     down_first = may_go_down and height - new_height > max(2 * (width - new_width), 0)
     return (
@@ -120,7 +120,7 @@ def _encoded_view(view: View, may_go_down: bool, top: int, left: int, shrink: in
 def _agrees(op: Operation, variant: bool) -> bool:
     pixels = np.random.default_rng(0).integers(3, 250, (*_PROBE, 3), np.uint8)
     ours = np.empty(shape_after(op, *pixels.shape), np.uint8)
-    encoded = _encoded_view(op, variant, 0, 0, 1) if isinstance(op, View) else op
+    encoded = encoded_view(op, variant, 0, 0, 1) if isinstance(op, View) else op
     with contextlib.suppress(ValueError):
         native.run(pixels, [(*encoded, variant) if encoded[0] is Op.TORCH_WARP else encoded], ours)
         return np.array_equal(ours, reference.apply(pixels, op))

@@ -164,10 +164,3 @@ def _projected(matrix: NDArray[Any], xy: NDArray[Any]) -> NDArray[np.float64]:
 
 Move = View | Padding | UpsideDown | Warp
 Moves = list[Move]  # The decoder's start and end with a view, and nearly always are just one.
-
-
-class Encoded(NamedTuple):
-    """What a worker hands over in place of pixels when the device decodes."""
-
-    data: NDArray[np.uint8]  # a JPEG's bytes, or (H, W, C) pixels where only the worker can decode the file
-    view: View  # relative to `data`

@@ -34,7 +34,7 @@ def remedies(setup: Setup) -> Iterator[Remedy]:
     if isinstance(first, Resize | RandomResizedCrop) and first.size:
         crops = isinstance(first, RandomResizedCrop)
         size = first.output(height, width) if isinstance(first, Resize) else first.size
-        may_draft = encoding == "jpg" and not spec.draft and setup.config.decode == "cpu"
+        may_draft = encoding == "jpg" and not spec.draft
         if may_draft and draft_factor(View.whole(height, width).resized(*size, False)) > 1:
             yield Remedy("draft=True (pixels change slightly)", {}, {"draft": True})
         side = max(first.size) * 8 // 7 if crops else max(first.size)

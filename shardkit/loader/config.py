@@ -9,6 +9,7 @@ import cloudpickle
 import torch
 
 from shardkit import native
+from shardkit.device import decode
 from shardkit.device.augment import Augment
 from shardkit.device.convert import Conversion
 from shardkit.device.stage import DeviceStage
@@ -18,7 +19,7 @@ from shardkit.fields.kinds import FOLLOWERS, Kind
 from shardkit.images.codecs import MODES
 from shardkit.images.run import TORCH_RESIZE, variants
 from shardkit.loader.report import describe_looks, look_costs
-from shardkit.loader.workers.outputs import Compressed, Output, Rendered, Summed, Transformed
+from shardkit.loader.workers.outputs import Output, Rendered, Summed, Transformed
 from shardkit.loader.workers.spec import WorkerSpec
 from shardkit.options import one_of
 from shardkit.shards.catalog import Catalog
@@ -48,7 +49,7 @@ class LoaderConfig:
     device: str | torch.device | None = None
     memory_format: torch.memory_format = torch.channels_last
     mode: str = "RGB"
-    decode: str = "cpu"
+    decode: str = "auto"
     draft: bool = False
     on_error: str = "raise"
     # For statistics: images may differ in size, and workers give their sums where nothing needs the pixels.
@@ -56,7 +57,7 @@ class LoaderConfig:
 
     def __post_init__(self) -> None:
         one_of("mode", self.mode, MODES)
-        one_of("decode", self.decode, ("cpu", "device"))
+        one_of("decode", self.decode, ("auto", "cpu", "device"))
         one_of("on_error", self.on_error, ("raise", "skip"))
         if self.sample_transform is not None and not callable(self.sample_transform):
             raise OptionError(
@@ -87,11 +88,6 @@ class Setup:
             reads["image"] = Kind.IMAGE
         transformed = "image" in reads and (plan.tail is None or per_sample)
         _check_augment(config.augment, plan, reads)
-        if config.decode == "device" and (transformed or config.mode != "RGB" or config.draft):
-            raise OptionError(
-                'With decode="device" workers never see pixels, so it works only in RGB, with no draft, no '
-                "sample_transform and no worker step in transform. Move such steps to augment=."
-            )
         flip, channels = catalog.legend.flip, MODES[config.mode][0]
         tail = [] if transformed else plan.tail or []
         if tail:  # These two say what is wrong with a conversion in better words than its steps do.
@@ -221,8 +217,7 @@ class Setup:
         decoder = plan.decoder_names + ["draft"] * spec.draft
         worker = list(map(name_of, plan.rest)) if spec.user_steps else []
         worker += ["sample_transform"] * bool(self.config.sample_transform)
-        decodes = "decoder (on the device)" if self.config.decode == "device" else "decoder"
-        stages = {decodes: decoder, "worker": worker, "batch": self.stage.describe()}
+        stages = {"decoder": decoder, "worker": worker, "batch": self.stage.describe()}
         stages["batch"] += ["batch_transform"] * (self.config.batch_transform is not None)
         lines = [f"{where}: {', '.join(steps) or '-'}" for where, steps in stages.items()]
         if (
@@ -240,9 +235,14 @@ class Setup:
         return None if looks is None else look_costs(looks, preview.IMAGES)
 
     def _output(self) -> type[Output]:
-        if self.config.for_stats and not self.plan.tail and self.stage.device.type == "cpu":
+        if (
+            self.config.for_stats
+            and not self.plan.tail
+            and self.stage.device.type == "cpu"
+            and not decode.has_kernels(self.stage.device)
+        ):
             return Summed
-        return Compressed if self.config.decode == "device" else Rendered
+        return Rendered
 
     def _with_needs(self, fields: tuple[str, ...]) -> frozenset[str]:
         """These fields, and the others that are needed to get them right."""

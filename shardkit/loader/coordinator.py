@@ -86,6 +86,7 @@ class _Coordinator:
         self._lent: dict[int, int] = {}
         self._decoding: deque[Decoding | Exception] = deque()
         self._stream: Stream | None = None
+        self._on_gpu = False
         self._number, self._portions, self._told = 0, 0, ""
         self._warnings: deque[tuple[str, type]] = deque()
         warnings.simplefilter("always", UserWarning)
@@ -122,7 +123,9 @@ class _Coordinator:
             offset, size = self._free.pop()
             self._lent[offset] = size
             try:
-                if (decoding := self._stream.begin(offset, self._batches.array(offset, size))) is None:
+                if (
+                    decoding := self._stream.begin(offset, self._batches.array(offset, size), self._on_gpu)
+                ) is None:
                     return
             except (EOFError, ConnectionError):
                 raise
@@ -173,6 +176,8 @@ class _Coordinator:
         elif command == "worker":
             with explained("start a worker process"):
                 self._pool.add(values[0], receive_connection(self._parent))
+        elif command == "gpu":
+            self._on_gpu = True
         elif command == "gone":
             self._pool.bury(*values)
         else:

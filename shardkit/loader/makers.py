@@ -42,7 +42,7 @@ class Coordinated:
         self._number, self._closed, self._size = 0, False, orders.sizes.of_slot(Job.BATCH)
         self._holdup = "the coordinator process, to start"
         self._made: Made | Exception | None = None
-        self._started = contextlib.ExitStack()
+        self._started, self._on_gpu = contextlib.ExitStack(), False
 
     def start(self, place: Any) -> None:
         if not self._number:
@@ -51,7 +51,14 @@ class Coordinated:
         if isinstance(self._made, Made):
             self._replace(self._made)
         self._made = None
+        if self._on_gpu:
+            self._crew.leader.send("gpu")
         self._crew.leader.send("start", self._number, place)
+
+    def move_to_gpu(self) -> None:
+        self._on_gpu = True
+        if self._number:
+            self._crew.leader.send("gpu")
 
     def is_ready(self, seconds: float = 0) -> bool:
         """Whether `take` would not wait. It waits this long for that."""
@@ -101,9 +108,8 @@ class Coordinated:
             work = Work(process.serve, files, environment, setup.spec, setup.pickled_spec, warm_up)
             self._crew = enter(contextlib.closing(Crew(work)))
             self._crew.start_leader(coordinator.serve, pickled_with_access(self._orders))
-        self._crew.hire(
-            1
-        )  # Under a limit on processes, more would leave no room for the coordinator's threads.
+        # Under a limit on processes, more than one would leave no room for the coordinator's threads.
+        self._crew.hire(1)
         self._lend(coordinator.most_tasks(self._orders.workers) + coordinator.FINISHED_AHEAD)
 
     def _read(self, kind: str, *values: Any) -> None:
@@ -147,6 +153,7 @@ class Inline:
         self._decoder = setup, BatchDecoder(setup.spec)
         self._woken, self._closed = threading.Event(), False
         self._timeout: float | None = None
+        self._on_gpu = False
         with contextlib.ExitStack() as started, explained("start the loader"):
             read_buffer = started.enter_context(contextlib.closing(Arena()))
             self._reader = started.enter_context(
@@ -162,13 +169,18 @@ class Inline:
             self._reader, orders.schedules(place), orders.sizes, self._run, self._wait, skip=orders.skip
         )
 
+    def move_to_gpu(self) -> None:
+        self._on_gpu = True
+
     def is_ready(self) -> bool:
         return False
 
     def take(self, timeout: float | None) -> tuple[Made, Bytes]:
         assert self._stream is not None
         self._timeout = timeout
-        decoding = self._stream.begin(*self._batches.allocate(self._orders.sizes.of_slot(Job.BATCH)))
+        decoding = self._stream.begin(
+            *self._batches.allocate(self._orders.sizes.of_slot(Job.BATCH)), self._on_gpu
+        )
         if decoding is None or self._closed:
             raise ShardkitError(CLOSED)
         return self._stream.collect(decoding), decoding.slot

@@ -17,13 +17,14 @@ from shardkit.device.stage import Pending
 from shardkit.draws import hashes
 from shardkit.errors import warn
 from shardkit.finalisers import when_dropped
-from shardkit.images.unconverted import Unconverted
+from shardkit.images.unconverted import Planned, Unconverted
 from shardkit.loader.config import TARGET_INDEX, Setup
 from shardkit.loader.coordinator import Orders
 from shardkit.loader.makers import Coordinated, CoordinatorLostError, Inline
 from shardkit.loader.order.ranks import ranks_on_node
 from shardkit.loader.order.schedule import SAMPLE_MASK, Schedule
 from shardkit.loader.report import Meter
+from shardkit.loader.route import Route
 from shardkit.loader.tasks import Made, Sizes
 from shardkit.loader.workers.collate import to_tensors
 from shardkit.nested import items_of, rebuilt
@@ -140,7 +141,12 @@ class Prefetcher:
         self.setup.stage.start()
         if self._maker is None:
             self._maker = self._start()
-        if self._at != at:
+        flowing = self._at == at
+        if self._route.moves(
+            waits=flowing and self._route.may_move and not (self._ahead or self._maker.is_ready())
+        ):
+            self._maker.move_to_gpu()
+        if not flowing:
             self._ahead = None
             self._maker.start(at)
         sent, self._ahead = self._ahead or self._sent(), None
@@ -153,6 +159,7 @@ class Prefetcher:
         sizes = Sizes(self._batch_size, setup.spec.likely_bytes(), certain=setup.spec.user_steps is None)
         orders = Orders(setup.catalog, self._schedules, sizes, workers, setup.spec.skip)
         self.meter.workers, self._pins = max(workers, 1), Pins(setup.stage.device)
+        self._route = Route(setup)
         with explained("start the loader"):
             self._batches = enter(contextlib.closing(Arena(before_discard=self._pins.release)))
         enter(contextlib.closing(self._pins))
@@ -191,6 +198,8 @@ class Prefetcher:
         pending = setup.stage.send(batch, seeds)
         self._pins.hold(slot, pending.arrived)
         self.meter.add({**result.seconds, "transfer": perf_counter() - start}, len(samples))
+        why_not = self._route.why_not
+        self.meter.routes.update(result.routes or ({why_not: len(samples)} if why_not else {}))
         self.meter.add_steps(result.step_seconds, result.looks)
         return _Sent(made, pending)
 
@@ -212,8 +221,10 @@ def _emptied(value: Any) -> Any:
     """A field of a batch, with no samples in it."""
     if isinstance(value, torch.Tensor):
         return value.new_empty((0, *value.shape[1:]))
+    if isinstance(value, Planned):
+        return torch.empty((0, *value.shape), dtype=torch.uint8).permute(0, 3, 1, 2)
     if isinstance(value, Unconverted):
-        return Unconverted(_emptied(value.images), value.levels)
+        return Unconverted(_emptied(value.images), value.levels) if value.levels else _emptied(value.images)
     if hasattr(value, "keys"):
         return rebuilt(value, [_emptied(item) for item in items_of(value)])
     return [

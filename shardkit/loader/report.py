@@ -2,11 +2,13 @@
 
 import contextlib
 import threading
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
 from time import perf_counter
 from typing import Any
+
+from shardkit.loader.workers.messages import ON_GPU
 
 _STARVED = 0.05  # the share of waiting above which the loader, and not the model, sets the pace
 _HELD_UP = 0.25  # the share of the loop's time spent waiting for reads, above which storage can be to blame
@@ -29,6 +31,8 @@ class Report:
         slowest_step: The name of the slowest step that workers run, if they run any.
         looks: For each step that looks at the pixels: the `share` of images for which it does, the share that it
             needs `whole`, and the `microseconds` that its looks take for each image of the run.
+        on_gpu: The share of images that the GPU decoded and transformed from end to end.
+        off_gpu: The shares of the others, by the reason. It is empty without a GPU.
     """
 
     images: int
@@ -41,6 +45,8 @@ class Report:
     advice: list[str]
     slowest_step: str | None
     looks: dict[str, dict[str, float]]
+    on_gpu: float
+    off_gpu: dict[str, float]
 
     def to_dict(self) -> dict[str, Any]:
         """The attributes, as plain JSON values."""
@@ -59,7 +65,7 @@ class Report:
         ]
         if self.slowest_step:
             lines.append(f"The slowest step in the workers is {self.slowest_step}.")
-        lines += describe_looks(self.looks)
+        lines += describe_looks(self.looks) + describe_routes(self.on_gpu, self.off_gpu)
         if self.skipped:
             lines.append(f"{self.skipped:,} damaged samples were skipped.")
         return "\n".join([*lines, *self.advice])
@@ -73,6 +79,11 @@ def describe_looks(looks: Mapping[str, Mapping[str, float]]) -> list[str]:
         * bool(cost["whole"])
         for step, cost in looks.items()
     ]
+
+
+def describe_routes(on_gpu: float, off_gpu: Mapping[str, float]) -> list[str]:
+    reasons = "".join(f"; {share:.0%} did not: {reason}" for reason, share in off_gpu.items())
+    return [f"{on_gpu:.0%} of images ran on the GPU{reasons}."] if on_gpu or off_gpu else []
 
 
 def look_costs(looks: Mapping[str, Any], images: int) -> dict[str, dict[str, float]]:
@@ -90,6 +101,7 @@ class Meter:
     def __init__(self) -> None:
         self.workers = 1
         self.skipped = 0
+        self.routes: Counter[Any] = Counter()  # as `Result.routes`
         self._seconds: dict[str, float] = defaultdict(float)
         self._images: dict[str, int] = defaultdict(int)
         self._steps: dict[str, float] = defaultdict(float)
@@ -143,6 +155,7 @@ class Meter:
     def reset(self) -> None:
         self._steps.clear()
         self._looks.clear()
+        self.routes.clear()
         self._seconds.clear()
         self._images.clear()
 
@@ -172,6 +185,7 @@ class Meter:
             "transfer": cost["transfer"],
         }
         bottleneck = max(limits, key=limits.__getitem__) if waited > _STARVED else "model"
+        shares = {route: count / self.routes.total() for route, count in self.routes.most_common() if count}
         return Report(
             images=self._images["served"],
             images_per_second=1 / loop if loop else 0.0,
@@ -183,4 +197,6 @@ class Meter:
             advice=advice[bottleneck] if loop else [],
             slowest_step=max(steps, key=steps.__getitem__, default=None),
             looks=self.looks() or {},
+            on_gpu=shares.pop(ON_GPU, 0.0),
+            off_gpu=shares,
         )

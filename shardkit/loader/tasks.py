@@ -91,14 +91,14 @@ class Stream:
         self._stop = threading.Event()
         self._requests = ReadAhead(reader, schedules, self._stop).requests(self._await_read, sizes.most_whole)
 
-    def begin(self, offset: int, slot: Bytes) -> Decoding | None:
+    def begin(self, offset: int, slot: Bytes, on_gpu: bool) -> Decoding | None:
         """Hand out the next batch, which is to lie in this slot. None after the last."""
         if (request := next(self._requests, None)) is None:
             return None
         if not request.portion:
-            return Decoding(request, offset, slot, self.submit(Job.BATCH, request, offset, slot))
+            return Decoding(request, offset, slot, self.submit(Job.BATCH, request, offset, slot, on_gpu))
         portions = _Portions(
-            self, Decoding(BatchRequest(request.epoch, [], [], [], [], portion=True), offset, slot)
+            self, Decoding(BatchRequest(request.epoch, [], [], [], [], portion=True), offset, slot), on_gpu
         )
         while True:
             self._wait(None, "")
@@ -107,11 +107,13 @@ class Stream:
                 return portions.decoding
             request = next(self._requests)
 
-    def submit(self, job: Job, request: BatchRequest, offset: int, slot: Bytes) -> Future[Result]:
+    def submit(
+        self, job: Job, request: BatchRequest, offset: int, slot: Bytes, on_gpu: bool
+    ) -> Future[Result]:
         head = b"".join(request.rows)
         slot.data[: len(head)] = head
         return self._submit(
-            Task(offset, len(slot), len(request.rows), request.epoch, int(job)), (request, slot)
+            Task(offset, len(slot), len(request.rows), request.epoch, int(job), on_gpu), (request, slot)
         )
 
     def collect(self, decoding: Decoding) -> Made:
@@ -171,8 +173,8 @@ class _Finished(NamedTuple):
 class _Portions:
     """One batch that many workers share. Its result is the one that a single worker would give."""
 
-    def __init__(self, stream: Stream, decoding: Decoding) -> None:
-        self._stream, self.decoding = stream, decoding
+    def __init__(self, stream: Stream, decoding: Decoding, on_gpu: bool) -> None:
+        self._stream, self.decoding, self._on_gpu = stream, decoding, on_gpu
         self._finished: list[_Finished] = []
         self._expected: int | None = None
 
@@ -184,7 +186,7 @@ class _Portions:
         decoding.portions += 1
         self._expected = decoding.portions if request.last else None
         offset, slot = stream.reader.arena.allocate(stream.sizes.of_slot(Job.PORTION, count))
-        future = stream.submit(Job.PORTION, request, offset, slot)
+        future = stream.submit(Job.PORTION, request, offset, slot, self._on_gpu)
         future.add_done_callback(functools.partial(self._collect, first, count, offset, slot))
 
     def _collect(self, first: int, count: int, offset: int, slot: Bytes, future: Future[Result]) -> None:
@@ -217,7 +219,7 @@ class _Portions:
                 source.slots.append(slot)
             spans = (portion.offset, len(portion.slot)), (at, size)
             join.rows += [TASK_ROW.pack(*span, 0, 0, 0) for span in spans]
-        future = self._stream.submit(Job.JOIN, join, decoding.offset, decoding.slot)
+        future = self._stream.submit(Job.JOIN, join, decoding.offset, decoding.slot, self._on_gpu)
         future.add_done_callback(functools.partial(self._joined, total))
 
     def _joined(self, total: Result, future: Future[Result]) -> None:
@@ -236,7 +238,7 @@ def _add(total: Result, result: Result, first: int) -> None:
     """Add all but the batch, for a task whose rows start at `first`."""
     total.damage += [(first + row, why) for row, why in result.damage]
     total.notices += result.notices
-    for account in "seconds", "step_seconds", "looks":
+    for account in "seconds", "step_seconds", "looks", "routes":
         sums = getattr(total, account)
         for name, spent in getattr(result, account).items():
             sums[name] = sums.get(name, 0) + spent

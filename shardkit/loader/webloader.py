@@ -59,7 +59,7 @@ class WebLoader(PipelineStage):
         device: Where batches arrive. By default the CPU.
         memory_format: `torch.channels_last` or `torch.contiguous_format`, for the images.
         mode: "RGB", "L" for grey, or "I;16" for uint16 grey.
-        decode: "cpu", or "device" to decode JPEGs on the GPU, which changes pixels slightly.
+        decode: "cpu", "device", or "auto" to move to the GPU once the loop has waited. The bytes are the same.
         draft: Whether to decode large JPEGs at a smaller scale, which changes pixels slightly.
         num_workers: The processes that decode; by default one a usable core. 0 works in the calling thread.
         window: The blocks of 4 MiB that a shuffle mixes at a time.
@@ -91,7 +91,7 @@ class WebLoader(PipelineStage):
         device: str | torch.device | None = None,
         memory_format: torch.memory_format = torch.channels_last,
         mode: str = "RGB",
-        decode: str = "cpu",
+        decode: str = "auto",
         draft: bool = False,
         num_workers: int | None = None,
         window: int = 128,

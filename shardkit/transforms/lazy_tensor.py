@@ -43,11 +43,10 @@ _KEEP_TYPE = (
     "detach",
     "requires_grad_",
 )  # Other functions make a tv_tensors.Image a plain tensor.
-_PROPERTIES = ("dtype", "device", "is_cpu", "is_cuda", "requires_grad", "layout")
+_PROPERTIES = ("device", "is_cpu", "is_cuda", "requires_grad", "layout")
 _WITHOUT_PIXELS = {
     *(getattr(Tensor, name).__get__ for name in _PROPERTIES),
     *(
-        Tensor.size,
         Tensor.dim,
         Tensor.numel,
         Tensor.is_floating_point,
@@ -55,6 +54,7 @@ _WITHOUT_PIXELS = {
         torch.is_floating_point,
     ),
 }
+_PLAIN = (int, float, str, torch.dtype, torch.device)
 _MOST_TABLES = 4096
 _tables: dict[Any, tuple[Levels | None, bool]] = {}
 
@@ -127,12 +127,20 @@ class LazyTensor(Tensor, metaclass=_PassesForPlain):
         with torch._C.DisableTorchFunctionSubclass(), torch._C._DisableTorchDispatch():
             return Cell(None, True, Tensor.as_subclass(self, Tensor))
 
+    @functools.cached_property
+    def _facts(self) -> tuple[torch.Size, torch.dtype]:
+        return self.cell.looked().shape, self.cell.looked().dtype
+
     @property
     def shape(self) -> torch.Size:  # type: ignore[override]
-        if self._real is not None:
-            return self._real.shape
-        with torch._C.DisableTorchFunctionSubclass():
-            return Tensor.size(self)
+        return self._facts[0] if self._real is None else self._real.shape
+
+    @property
+    def dtype(self) -> torch.dtype:  # type: ignore[override]
+        return self._facts[1] if self._real is None else self._real.dtype
+
+    def size(self, dim: int | None = None) -> Any:
+        return self.shape if dim is None else self.shape[dim]
 
     @property
     def ndim(self) -> int:  # type: ignore[override]
@@ -178,7 +186,7 @@ class LazyImage(tv_tensors.Image, LazyTensor):
     plain_type = tv_tensors.Image
 
 
-for _name in "shape", "ndim", "__repr__", "__deepcopy__", "__torch_function__":
+for _name in "shape", "ndim", "dtype", "__repr__", "__deepcopy__", "__torch_function__":
     setattr(LazyImage, _name, vars(LazyTensor)[_name])
 
 
@@ -194,7 +202,7 @@ def wrap(cell: Cell, kind: Any) -> LazyTensor:
     lazy: LazyTensor = Tensor._make_wrapper_subclass(
         LazyTensor if kind == Tensor else LazyImage, shape, dtype=dtype
     )
-    lazy.cell = cell
+    lazy.cell, lazy._facts = cell, (torch.Size(shape), dtype)
     return lazy
 
 
@@ -272,14 +280,14 @@ def converted(
 
 def key_of(value: Any) -> Any:
     """Something hashable for an argument that is the same for every pixel of a channel."""
-    if value is None or isinstance(value, int | float | str | torch.dtype | torch.device):
+    if value is None or isinstance(value, _PLAIN):
         return type(value), value
     if type(value) in (list, tuple) and len(value) <= 3:
         return (*value,) if {*map(type, value)} == {float} else tuple(map(key_of, value))
-    if isinstance(value, np.ndarray | np.generic) and value.size <= 3:
+    if isinstance(value, (np.ndarray, np.generic)) and value.size <= 3:
         return value.dtype, value.shape, value.tobytes()
     if type(value) is Tensor and not value.requires_grad and value.numel() <= 3:
-        return value.dtype, value.shape, tuple(value.reshape(-1).tolist())
+        return key_of(value.numpy())
     raise TypeError
 
 
@@ -374,7 +382,7 @@ def _erase(func: Function, kind: Any, image: Any, index: Any, values: Any) -> La
     if values.ndim > 3 or values.requires_grad or any(side not in (1, full) for side, full in sides):
         return None
     flat = values.to(getattr(torch, record.levels.dtype)).flatten()
-    written = torch.cat([record.values, flat] if record.patches else [flat])
+    written = torch.cat([record.values, flat]) if record.patches else flat.clone()
     patch = Patch(0, top, left, height, width, tuple(values.shape))
     image.cell.record = Unconverted(record.images, record.levels, (*record.patches, patch), written)
     return image

@@ -1,7 +1,6 @@
 """Takes one sample through the user's steps. Only a worker that has some imports this, and torch with it."""
 
 import contextlib
-import dataclasses
 import functools
 import numbers
 import traceback
@@ -21,10 +20,9 @@ from shardkit.device.generators import restored
 from shardkit.device.levels import as_levels, finished
 from shardkit.errors import DamageError, OptionError
 from shardkit.fields.move import MovedRuns
-from shardkit.images.codecs import Pixels
 from shardkit.images.pillow_memory import CHANNELS, pixels_of
 from shardkit.images.program import Program
-from shardkit.images.source import Source
+from shardkit.images.source import Source, render_all
 from shardkit.images.unconverted import Levels, Unconverted
 from shardkit.nested import CONTAINERS, leaves, map_leaves
 from shardkit.transforms import hooks, known
@@ -81,7 +79,7 @@ class UserSteps:
 
     @contextlib.contextmanager
     def batch(self) -> Iterator[None]:
-        """Call `record` and `render` inside this."""
+        """Call `record`, and run the programs that it gives, inside this."""
         self.account = Account(defaultdict(float), defaultdict(float), [])
         self._sources: list[weakref.ref[Source]] = []
         try:
@@ -117,19 +115,6 @@ class UserSteps:
             if self._is_new:  # A step may make its generator when it is first called.
                 self._is_new = False
                 del self._generators
-
-    def render(self, sample: Sample, room: Callable[[int, tuple[int, ...]], Pixels] | None = None) -> None:
-        """Run the sample's programs. Those of one image share its decode. `room` gives each its memory, by number."""
-        waiting: dict[Source, list[tuple[Program, Pixels]]] = {}
-        views = leaves([sample.get(name) for name in ("image", *self._annotations.pairs)])
-        for number, view in enumerate(
-            v for v in views if type(v) is Unconverted and type(v.images) is Program
-        ):
-            program = view.images
-            view.images = room(number, program[2:]) if room else np.empty(program[2:], np.uint8)
-            waiting.setdefault(program.source, []).append((program, view.images))
-        for source, wanted in waiting.items():
-            source.render(wanted)
 
     @property
     def needs_pixels(self) -> bool:
@@ -207,7 +192,7 @@ class UserSteps:
 
     def _ended_leaf(self, leaf: Any) -> Any:
         if (record := record_of(leaf)) is not None:
-            return dataclasses.replace(record)
+            return Unconverted(record.images, record.levels, record.patches, record.values)
         if isinstance(leaf, torch.Tensor):
             return unwrapped(leaf).as_subclass(torch.Tensor)
         if isinstance(leaf, Image.Image):
@@ -220,7 +205,7 @@ class UserSteps:
 
     def _transform_sample(self, sample: Sample, index: int, images: Mapping[str, Any]) -> Sample:
         assert self._sample_transform is not None
-        self.render(sample)
+        render_all([sample[name] for name in images])
         for name in images:
             sample[name] = map_leaves(
                 lambda v: finished(v, bool(v.levels)) if type(v) is Unconverted else v, sample[name]

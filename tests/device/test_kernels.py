@@ -12,9 +12,7 @@ import torch
 import shardkit as sk
 from shardkit import errors
 from shardkit.device import kernels, levels
-from shardkit.device.decode import decode_batch
 from shardkit.images.unconverted import Unconverted
-from shardkit.images.view import Encoded, View
 from tests.device.backends import noise
 
 ROOT = Path(__file__).parents[2]
@@ -65,8 +63,6 @@ def test_the_kernels_compile(capability, monkeypatch):
         sk.Stats().update(images)
         sk.box_mean(images, kernel, count_include_pad=False)
     sk.Augment()(noise(2, 3, 64, 64))
-    view = View(0, 0, 8, 8, False, 4, 4, 0, 0, 4, 1, False, False)
-    decode_batch([Encoded(noise(8, 8, 3).numpy(), view)], torch.device("cpu"))
     for memory_format in torch.channels_last, torch.contiguous_format:
         for images in noise(2, 3, 64, 64), noise(1, 1, 1, 1):
             table = torch.zeros(images.shape[1], 256, dtype=torch.bfloat16)
@@ -79,7 +75,6 @@ def test_the_kernels_compile(capability, monkeypatch):
         "sum_quads",
         "tally",
         "means",
-        "resize",
         "look_up",
     }
     assert all(asm["cubin"] and f".target sm_{capability}" in asm["ptx"] for asm in compiled.values())

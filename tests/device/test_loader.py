@@ -95,7 +95,7 @@ def test_boxes_follow_augments_crop_and_flip(shards, target, decode):
 def test_decoding_on_the_device_gives_the_same_crops(shards, target, steps):
     expected = epoch(loader(shards, steps))
     got = epoch(loader(shards, steps, device=target, decode="device", num_workers=2 * (target == "cuda")))
-    torch.testing.assert_close(got, expected, check_device=False, atol=0 if target == "cpu" else 6, rtol=0)
+    torch.testing.assert_close(got, expected, check_device=False, atol=0, rtol=0)
 
 
 def test_box_mean_as_augment_and_in_a_worker(shards, target):
@@ -165,7 +165,7 @@ def test_a_graph_is_captured_beside_a_running_loader(shards):
         batches = iter(running)
         static = next(batches)[0].clone()
         static.sum()
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), capture_error_mode="thread_local"):
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
             total = static.sum()
             time.sleep(0.5)  # The loader's thread allocates and copies meanwhile.
         for images, _ in batches:

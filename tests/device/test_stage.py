@@ -12,7 +12,6 @@ import shardkit as sk
 from shardkit.device.stage import DeviceStage
 from shardkit.draws import hashes
 from shardkit.fields.kinds import RESERVED, Kind
-from shardkit.images.view import Encoded, View
 from tests.device.backends import no_waiting, noise
 
 FLOAT = v2.ToDtype(torch.float32, scale=True)
@@ -185,14 +184,6 @@ def test_every_tensor_arrives(device):
     for name, values in batch.items():
         for ours, theirs in zip(got[name], values, strict=True):
             torch.testing.assert_close(ours, None if theirs is None else theirs.to(device))
-
-
-def test_encoded_images_are_decoded_and_go_on_as_usual(device):
-    pixels = noise(2, 8, 8, 3, channels_last=False)
-    view = View(0, 0, 8, 8, False, 8, 8, 0, 0, 8, 8, False, False)
-    augmenting = stage(device, [FLOAT], sk.Augment(crop=4, flip=0.5))
-    got = through(augmenting, {"image": [Encoded(image.numpy(), view) for image in pixels]})
-    assert torch.equal(got["image"], through(augmenting, {"image": pixels.permute(0, 3, 1, 2)})["image"])
 
 
 def test_a_converted_batch_lets_go_of_its_buffer(device):

@@ -131,17 +131,12 @@ def test_a_piece_has_pillows_pixels_whichever_decoder_takes_it(options):
 
 
 @needs_avx2
-def test_other_decoders_and_drafts_get_a_spliced_jpeg():
+def test_a_draft_gets_a_spliced_jpeg():
     jpeg, view = noisy_jpeg(), View.whole(120, 160).cropped(33, 21, 60, 60)
     cut = (jpeg, build_index(jpeg), 120, 160)
-    for piece in (
-        renderer().cut(*cut, view, for_others=True),
-        renderer(draft=True).cut(*cut, view.resized(12, 12, False)),
-    ):
-        assert not piece.seek and jpegs.read_header(piece.jpeg)[:2] == (piece.height, piece.width) < (
-            120,
-            160,
-        )
+    piece = renderer(draft=True).cut(*cut, view.resized(12, 12, False))
+    assert not piece.seek
+    assert jpegs.read_header(piece.jpeg)[:2] == (piece.height, piece.width) < (120, 160)
 
 
 @needs_avx2

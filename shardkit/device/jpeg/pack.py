@@ -10,7 +10,7 @@ from PIL import Image
 from shardkit import native
 from shardkit.images.jpeg import Buffer
 from shardkit.images.program import Op, Operation, Operations
-from shardkit.images.run import PILLOW_RESIZE, TORCH_RESIZE, _encoded_view, variants
+from shardkit.images.run import PILLOW_RESIZE, TORCH_RESIZE, encoded_view, variants
 from shardkit.images.view import Padding, UpsideDown, View
 
 SCRATCH_CAP = 256 << 20  # in bytes, as native/pack/pack.h has it
@@ -80,10 +80,10 @@ def _encoded_op(op: Operation, channels: int) -> tuple[Any, ...]:
     """The kernels copy the C, so what images/run.py leaves to the reference is not covered."""
     if type(op) is View:
         if not op.resizes:
-            return _encoded_view(op, False, 0, 0, 1)
+            return encoded_view(op, False, 0, 0, 1)
         if op.height > 100 * op.width:
             raise UncoveredError("a very narrow resize")
-        return _encoded_view(op, _variant(TORCH_RESIZE if op.as_torch else PILLOW_RESIZE), 0, 0, 1)
+        return encoded_view(op, _variant(TORCH_RESIZE if op.as_torch else PILLOW_RESIZE), 0, 0, 1)
     if type(op) is UpsideDown:
         return Op.TRANSPOSE, Image.Transpose.FLIP_TOP_BOTTOM
     if type(op) is Padding:

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import numbers
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,9 +14,8 @@ from shardkit.errors import OptionError
 from shardkit.fields.kinds import Kind
 from shardkit.fields.move import MovedRuns
 from shardkit.images.codecs import MOST_CHANNELS
-from shardkit.images.unconverted import Unconverted
-from shardkit.images.view import Encoded
-from shardkit.loader.workers.messages import Placed, Slot
+from shardkit.images.unconverted import Planned, Unconverted, Unstacked
+from shardkit.loader.workers.messages import PackedView, Placed, Slot
 from shardkit.nested import CONTAINERS, items_of, rebuilt
 
 _NUMBERS = {Kind.CLASS: np.int64, Kind.INT: np.int64, Kind.FLOAT: np.float32, Kind.BOOL: np.bool_}
@@ -93,26 +93,42 @@ def _views(name: str, values: list[Any], slot: Slot, stack: bool) -> Any:
 
 def _unconverted(name: str, values: list[Any], slot: Slot, stack: bool) -> Any:
     """uint8 images with their conversion. If they are stacked and do not all share one, they are converted here."""
-    import torch
+    if not _can_stay_unconverted(values, stack):
+        from shardkit.device.levels import finished
 
-    from shardkit.device.levels import finished
-
-    conversions = {value.levels if type(value) is Unconverted else "done" for value in values}
-    if "done" in conversions or (stack and len(conversions) > 1):
+        if any(type(getattr(value, "images", None)) is PackedView for value in values):
+            return Unstacked(collate(name, Kind.IMAGE, [value], slot, False)[0] for value in values)
         tensors = [finished(value, False) if type(value) is Unconverted else value for value in values]
         return collate(name, Kind.IMAGE, tensors, slot, stack)
+    return (
+        [_joined(name, [value], slot, False) for value in values]
+        if not stack
+        else _joined(name, values, slot, True)
+    )
 
-    def joined(images: Any, group: list[Unconverted]) -> Any:
-        patches = tuple(patch._replace(row=row) for row, value in enumerate(group) for patch in value.patches)
-        written = _single(torch.cat([v.values for v in group if v.patches]), slot, False) if patches else None
-        return Unconverted(images, group[0].levels, patches, written) if group[0].levels else images
 
-    if stack:
-        for placed, rows in slot.stacks:
-            if all(value.images is row for value, row in zip(values, rows)):
-                return joined(placed._replace(shape=(len(values), *placed.shape[1:])), values)
-        return joined(_stacked(name, [value.images for value in values], slot, True), values)
-    return [joined(_single(value.images, slot, True), [value]) for value in values]
+def _can_stay_unconverted(values: list[Any], stack: bool) -> bool:
+    conversions = {value.levels if type(value) is Unconverted else "done" for value in values}
+    return "done" not in conversions and not (stack and len(conversions) > 1)
+
+
+def _joined(name: str, views: list[Unconverted], slot: Slot, stack: bool) -> Any:
+    rows, levels, written = [view.images for view in views], views[0].levels, None
+    if any(type(row) is PackedView for row in rows):
+        _check_shapes(name, rows)
+        images: Any = Planned(rows[0].shape, stack, rows)
+    elif not stack:
+        images = _single(rows[0], slot, True)
+    else:
+        in_place = (placed for placed, own in slot.stacks if all(map(operator.is_, rows, own)))
+        placed = next(in_place, None) or _stacked(name, rows, slot, True)
+        images = placed._replace(shape=(len(rows), *placed.shape[1:]))
+    patches = tuple(patch._replace(row=row) for row, view in enumerate(views) for patch in view.patches)
+    if patches:
+        import torch
+
+        written = _single(torch.cat([view.values for view in views if view.patches]), slot, False)
+    return Unconverted(images, levels, patches, written) if levels or type(images) is Planned else images
 
 
 def to_tensors(
@@ -131,15 +147,13 @@ def _to_tensor(value: Any, slot: NDArray[np.uint8], views: bool = False) -> Any:
 
     if isinstance(value, np.ndarray):
         return torch.from_numpy(value) if _is_array(value) else value
-    if isinstance(value, list) or (
-        views and isinstance(value, CONTAINERS) and type(value) not in (Placed, Encoded)
-    ):
+    if isinstance(value, list) or (views and isinstance(value, CONTAINERS) and type(value) is not Placed):
         return rebuilt(value, [_to_tensor(item, slot, views) for item in items_of(value)])
     if isinstance(value, Unconverted):
         images, values = (_to_tensor(part, slot) for part in (value.images, value.values))
         return dataclasses.replace(value, images=images, values=values)
-    if isinstance(value, Encoded):
-        return Encoded(placed_array(value.data, np.dtype(np.uint8), slot), value.view)  # type: ignore[arg-type]
+    if isinstance(value, Planned):
+        value.packed.data = _to_tensor(value.packed.data, slot)
     if not isinstance(value, Placed):
         return value
     half = value.dtype == "bfloat16"
@@ -181,10 +195,14 @@ def _drawn(masks: MovedRuns, slot: Slot) -> Any:
     return placed
 
 
-def _stacked(name: str, values: list[Any], slot: Slot, image: bool) -> Any:
+def _check_shapes(name: str, values: list[Any]) -> None:
     for row, value in enumerate(values):
         if value.shape != values[0].shape:
             raise MixedSizesError(row, name, value.shape, values[0].shape)
+
+
+def _stacked(name: str, values: list[Any], slot: Slot, image: bool) -> Any:
+    _check_shapes(name, values)
     arrays, dtypes = zip(*(_to_numpy(value, image) for value in values))
     dtype = np.result_type(*{array.dtype for array in arrays})
     if (

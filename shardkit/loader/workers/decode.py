@@ -16,18 +16,20 @@ from shardkit.fields.move import by_kind
 from shardkit.fields.objects import settle_objects
 from shardkit.fields.pairs import Paired
 from shardkit.images.codecs import MODES, Pixels, decode
-from shardkit.images.jpeg import plain_header, plain_size
+from shardkit.images.jpeg import plain_size
 from shardkit.images.program import narrowed
 from shardkit.images.render import Piece, Renderer
 from shardkit.images.run import variants
-from shardkit.images.source import JpegSource, Source
-from shardkit.images.view import Encoded, View
+from shardkit.images.source import JpegSource, Source, render_all
+from shardkit.images.unconverted import Unconverted
+from shardkit.images.view import View
 from shardkit.loader.order.schedule import SAMPLE_MASK
+from shardkit.loader.workers import packing
 from shardkit.loader.workers.collate import MixedSizesError, allocate, collate, placed_array
 from shardkit.loader.workers.handover import hand_over, take_over
 from shardkit.loader.workers.in_flight import InFlight, each, groups
-from shardkit.loader.workers.messages import BatchFailure, Result, Slot, TaskRows
-from shardkit.loader.workers.outputs import Compressed, Output, Rendered
+from shardkit.loader.workers.messages import BatchFailure, Job, Result, Slot, Task, TaskRows
+from shardkit.loader.workers.outputs import Output, Rendered, Transformed
 from shardkit.loader.workers.pairs import PairDecoder
 from shardkit.loader.workers.raw import RawBatches
 from shardkit.loader.workers.spec import WorkerSpec
@@ -38,7 +40,6 @@ from shardkit.transforms import crops
 _PHASES = ("checksum", "splice", "decode", "resize", "transform", "total")
 _GROUP_BYTES = 8 << 20  # of the samples whose spliced JPEGs are held together
 _GROUP_PIXELS = 1 << 20  # that recorded samples may hold before their programs run
-_DEVICE_SAMPLINGS = ("444", "422", "420", "440", "Gray")
 
 
 class BatchDecoder:
@@ -55,16 +56,17 @@ class BatchDecoder:
         self._per_object = [name for name, kind in spec.reads.items() if kind.per_object]
         self.has_user_steps = spec.user_steps is not None  # Their results may need cloudpickle.
         self._decodes = "image" in spec.reads
-        self._compressed = spec.output is Compressed
+        self._paired = [name for name, kind in spec.reads.items() if kind is Kind.PAIR]
         self._needs_size = self._decodes or bool(self._moved)
         self._raw = RawBatches(spec, self._seconds) if RawBatches.may_serve(spec) else None
 
-    def make(self, rows: TaskRows, epoch: int, read_buffer: memoryview, slot: Slot, portion: bool) -> Result:
+    def make(self, rows: TaskRows, task: Task, read_buffer: memoryview, slot: Slot) -> Result:
         steps = self._spec.user_steps
         with steps.batch() if steps else contextlib.nullcontext():
-            return self._make(rows, epoch, read_buffer, slot, portion)
+            return self._make(rows, task, read_buffer, slot)
 
-    def _make(self, rows: TaskRows, epoch: int, read_buffer: memoryview, slot: Slot, portion: bool) -> Result:
+    def _make(self, rows: TaskRows, task: Task, read_buffer: memoryview, slot: Slot) -> Result:
+        portion, epoch = task.job == Job.PORTION, task.epoch
         start, result, spec = perf_counter(), Result(), self._spec
         self._seconds.update(dict.fromkeys(_PHASES, 0.0))
         seeds = hashes(spec.seed, epoch, "sample", rows[:, 3])
@@ -74,19 +76,24 @@ class BatchDecoder:
             and not portion
             and (batch := self._raw.make(rows, draws, read_buffer, slot)) is not None
         ):
-            return Result(
-                batch, slot_size=slot.used, seconds={**self._seconds, "total": perf_counter() - start}
-            )
-        output = spec.output(slot, len(rows), spec.mode, spec.stack and not portion)
+            seconds, routes = {**self._seconds, "total": perf_counter() - start}, {"stored raw": len(rows)}
+            return Result(batch, slot_size=slot.used, seconds=seconds, routes=routes if task.on_gpu else {})
+        output = self._output(task)(slot, len(rows), spec.mode, spec.stack and not portion)
         samples: list[dict[str, Any]] = []
         kept = []
-        items = self._in_flight(rows, seeds, draws, read_buffer)
+        items = self._in_flight(rows, seeds, draws, read_buffer, cuts=type(output) is not Transformed)
         for row, item in enumerate(self._transformed(items, output) if self.has_user_steps else items):
             try:
-                if not item.refusal and spec.user_steps is None:
+                if not (item.refusal or self.has_user_steps):
                     self._render(item, output, len(samples))
-                elif not item.refusal and spec.user_steps:
-                    spec.user_steps.render(item.sample, functools.partial(output.room_for_view, len(samples)))
+                if not item.refusal and type(output) is Transformed:
+                    views = [item.sample.get(name) for name in ("image", *self._paired)]
+                    if task.on_gpu:
+                        route = packing.pack_sample(views[0], item.source)
+                        result.routes[route] = result.routes.get(route, 0) + 1
+                    render_all(
+                        views, None if task.on_gpu else functools.partial(output.room_for_view, len(samples))
+                    )
                 samples.append(item.take())
                 kept.append(row)
             except DamageError as error:
@@ -109,15 +116,15 @@ class BatchDecoder:
             result.step_seconds, result.looks, result.notices = spec.user_steps.account
         return result
 
-    def join(self, rows: TaskRows, read_buffer: memoryview, slot: Slot) -> Result:
+    def join(self, rows: TaskRows, task: Task, read_buffer: memoryview, slot: Slot) -> Result:
         """The batch that `make` gives for the samples of these portions. A failure's row counts those alone."""
         start, spec = perf_counter(), self._spec
         spans = [read_buffer[offset : offset + length] for offset, length in rows[:, :2].tolist()]
         owned = [(s, memory) for memory, pickled in zip(spans[::2], spans[1::2]) for s in take_over(pickled)]
-        output = spec.output(slot, len(owned), spec.mode, spec.stack)
+        output = self._output(task)(slot, len(owned), spec.mode, spec.stack)
         try:
             for position, (sample, memory) in enumerate(owned):
-                if spec.output is Rendered and (placed := sample.get("image")) is not None:
+                if type(output) is Rendered and (placed := sample.get("image")) is not None:
                     pixels = placed_array(placed, np.dtype(self._dtype), np.frombuffer(memory, np.uint8))
                     output.room(position, placed.shape[:2])[...] = pixels
             batch = self._collate([sample for sample, _ in owned], output, slot)
@@ -125,17 +132,26 @@ class BatchDecoder:
             return Result(failure=BatchFailure(getattr(error, "row", None), str(error)))
         return Result(batch, slot_size=slot.used, seconds={"total": perf_counter() - start})
 
+    def _output(self, task: Task) -> type[Output]:
+        return Transformed if task.on_gpu else self._spec.output
+
     def _hand_over(self, samples: list[dict[str, Any]], output: Output, slot: Slot) -> dict[str, Any]:
-        if self._spec.output is Rendered and self._decodes:  # Those pixels are in the slot already.
+        if type(output) is Rendered and self._decodes:  # Those pixels are in the slot already.
             samples = [{**sample, "image": placed} for sample, placed in zip(samples, output.join(samples))]
         if (gives := self._spec.gives) is not None:
             samples = [{name: value if name in gives else None for name, value in s.items()} for s in samples]
         return {"samples": hand_over(samples, slot, users_values=self.has_user_steps)}
 
     def _in_flight(
-        self, rows: TaskRows, seeds: NDArray[np.uint64], draws: NDArray[np.float64], read_buffer: memoryview
+        self,
+        rows: TaskRows,
+        seeds: NDArray[np.uint64],
+        draws: NDArray[np.float64],
+        read_buffer: memoryview,
+        *,
+        cuts: bool,
     ) -> Iterator[InFlight]:
-        """The samples, checked, parsed and spliced."""
+        """The samples, checked and parsed. `cuts` says that their crops are known, and spliced too."""
         items = (
             InFlight(read_buffer[at : at + length], layout, checksum if checked else None, own, seed, number)
             for (at, length, checksum, number, part), own, seed in zip(
@@ -148,7 +164,7 @@ class BatchDecoder:
             each(group, _check, parses=True)
             self._seconds["checksum"] += perf_counter() - start
             each(group, self._open, parses=True)
-            if self._decodes and not self.has_user_steps:
+            if self._decodes and cuts:
                 each(group, self._cut, parses=True)
             yield from group
 
@@ -183,19 +199,9 @@ class BatchDecoder:
             item.is_jpeg = True
 
     def _cut(self, item: InFlight) -> None:
-        if item.size is None:
-            return
-        (image, seek, _), view = (
-            item.record,
-            cast(View, (narrowed(item.moves) if item.moves[1:] else item.moves)[0]),
-        )
-        encoded = self._compressed and len(item.moves) == 1 and _device_decodes(image)
-        piece = self._renderer.cut(image, seek, item.size[0], item.size[1], view, for_others=encoded)
-        if encoded:
-            view = view._replace(top=view.top - piece.top, left=view.left - piece.left)
-            item.sample["image"] = Encoded(np.frombuffer(piece.jpeg, np.uint8), view)
-        else:
-            item.piece = piece
+        if item.size is not None:
+            view = cast(View, (narrowed(item.moves) if item.moves[1:] else item.moves)[0])
+            item.piece = self._renderer.cut(item.record.image, item.record.seek, *item.size, view)
 
     def _render(self, item: InFlight, output: Output, position: int) -> None:
         """Gives the item's sample its image, and the fields that move with it."""
@@ -219,12 +225,13 @@ class BatchDecoder:
             item.sample = sample = {
                 name: sample[name] for name in spec.reads if name in sample
             }  # in their order
-        if self.has_user_steps:
+        if type(output) is Transformed:
             if source is None:
-                stored: Source = JpegSource(item.record.image, item.record.seek, item.size, self._renderer)
+                item.source = JpegSource(item.record.image, item.record.seek, item.size, self._renderer)
             else:
-                stored = Source(cast(Pixels, source), self._renderer)
-            sample["image"] = stored.program(moves)
+                item.source = Source(cast(Pixels, source), self._renderer)
+            program = item.source.program(moves)
+            sample["image"] = program if self.has_user_steps else Unconverted(program)
         elif source is not None and self._decodes:
             out = output.room(position, size)
             self._renderer.render(source, narrowed(moves) if moves[1:] else moves, out)
@@ -257,6 +264,7 @@ class BatchDecoder:
                 batch[name] = allocate(slot, (0, *spec.empty_size, *channels), self._dtype, bool(channels))[0]
             elif kind is Kind.IMAGE:
                 batch[name] = output.join(values)
+                packing.join(batch[name], slot)
             else:
                 batch[name] = collate(name, kind, values, slot, spec.stack)
         return batch
@@ -265,8 +273,3 @@ class BatchDecoder:
 def _check(item: InFlight) -> None:
     if item.checksum is not None:
         check_sample(item.data, item.checksum)
-
-
-def _device_decodes(jpeg: memoryview) -> bool:
-    header = plain_header(jpeg, True)
-    return header is not None and header[3] in _DEVICE_SAMPLINGS

@@ -9,6 +9,7 @@ from typing import Any
 
 from shardkit.errors import DamageError, OptionError
 from shardkit.images.render import Piece
+from shardkit.images.source import Source
 from shardkit.images.view import Moves
 from shardkit.shards.format.record import Layout, Record
 
@@ -28,6 +29,7 @@ class InFlight:
     is_jpeg: bool = False
     moves: Moves = field(default_factory=list)
     sample: dict[str, Any] = field(init=False)
+    source: Source = field(init=False)  # where its programs start
     piece: Piece | None = None  # what is left to decode of a plain JPEG
     # Not the error itself, whose traceback would hold the batch's slot in a cycle.
     refusal: tuple[type[Exception], str] | None = None
@@ -42,7 +44,7 @@ class InFlight:
         """Its sample, or the error that it met. The item lasts as long as its group, and must not keep the image."""
         if self.refusal:
             raise self.refusal[0](self.refusal[1])
-        sample, self.sample = self.sample, {}
+        sample, self.sample, self.source = self.sample, {}, None  # type: ignore[assignment]
         return sample
 
 

@@ -15,6 +15,8 @@ TASK_ROW = struct.Struct(
 )  # the offset and length in the read buffer, the checksum, the sample, the part
 TaskRows = NDArray[np.uint64]  # the same, with a line for each sample
 
+ON_GPU = ""
+
 
 class Job(enum.IntEnum):
     BATCH = 0
@@ -28,6 +30,7 @@ class Task(NamedTuple):
     samples: int
     epoch: int
     job: int
+    on_gpu: bool = False  # whether to pack the programs for the GPU, and not to run them
 
 
 class Placed(NamedTuple):
@@ -37,6 +40,14 @@ class Placed(NamedTuple):
     shape: tuple[int, ...]
     dtype: str
     channels_last: bool  # whether the last axis is the channels, which go before the height
+
+
+class PackedView(NamedTuple):
+    """One view of a sample, for the GPU to make."""
+
+    photo: Any
+    number: int
+    shape: tuple[int, ...]
 
 
 class BatchFailure(NamedTuple):
@@ -54,6 +65,7 @@ class Result:
     step_seconds: dict[str, float] = field(default_factory=dict)  # by the name of each of the user's steps
     # By step: the images that it looked at, those of them that it needed whole, and the seconds that this took.
     looks: dict[str, Any] = field(default_factory=dict)
+    routes: dict[str, int] = field(default_factory=dict)  # the samples ON_GPU, and the others by why not
     notices: list[str] = field(default_factory=list)  # warnings, which every worker may repeat
 
 

@@ -8,7 +8,6 @@ import numpy as np
 from shardkit.fields.kinds import Kind
 from shardkit.images.codecs import MODES, Pixels
 from shardkit.images.sums import image_sums
-from shardkit.images.view import Encoded, View
 from shardkit.loader.workers.collate import MixedSizesError, allocate, collate
 from shardkit.loader.workers.messages import Placed, Slot
 
@@ -73,7 +72,7 @@ class Rendered(Output):
 
 
 class Transformed(Output):
-    """Whatever the user's steps return."""
+    """Whatever the user's steps return, or programs for the GPU."""
 
     def join(self, images: list[Any]) -> Any:
         return collate("image", Kind.IMAGE, images, self._slot, self._stack)
@@ -89,23 +88,3 @@ class Summed(Output):
 
     def join(self, images: list[Any]) -> Any:
         return np.array(images, np.int64).reshape(-1, self._channels, 5)
-
-
-class Compressed(Output):
-    """JPEGs for the device to decode, and pixels for the files that it cannot."""
-
-    holds_pixels = False
-
-    def keep(self, image: Pixels) -> Any:
-        return Encoded(image, View.whole(*image.shape[:2]))
-
-    def join(self, images: list[Any]) -> Any:
-        sizes = [(image.view.out_height, image.view.out_width) for image in images]
-        joined = []
-        for row, (data, view) in enumerate(images):
-            if self._stack and sizes[row] != sizes[0]:
-                raise MixedSizesError(row, "image", sizes[row], sizes[0])
-            placed, out = allocate(self._slot, data.shape, np.uint8, False)
-            out[...] = data
-            joined.append(Encoded(placed, view))  # type: ignore[arg-type]
-        return joined

@@ -56,5 +56,5 @@ def run_task(decoder: BatchDecoder, read_buffer: Mapping, slot: Bytes, task: Tas
     reach = int((rows[:, 0] + rows[:, 1]).max(initial=0))
     memory = memoryview(read_buffer.covering(reach) if reach else b"")
     if task.job == Job.JOIN:
-        return decoder.join(rows, memory, Slot(slot, head))
-    return decoder.make(rows, task.epoch, memory, Slot(slot, head), task.job == Job.PORTION)
+        return decoder.join(rows, task, memory, Slot(slot, head))
+    return decoder.make(rows, task, memory, Slot(slot, head))

@@ -1,12 +1,16 @@
 """The whole loader on CUDA: decoding there, and feeding a model."""
 
 import contextlib
+import importlib.util
 import itertools
+import os
+import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import psutil
@@ -17,7 +21,9 @@ from torchvision.transforms import v2
 
 import shardkit as sk
 from shardkit.cores import usable_cores
+from shardkit.device.jpeg.kernels import Kernels
 from tools.bench.device.workload import NORM, batch
+from tools.bench.transforms import TRANSFORMS
 
 BATCH, SAMPLES = 256, 5_120
 SECONDS = 4
@@ -82,27 +88,76 @@ def _rate(batches: Iterable[Any], step: Callable[[Any, Any], object]) -> tuple[f
     return count / elapsed, (_core_seconds() - busy) / elapsed / usable_cores()
 
 
+@contextlib.contextmanager
+def _on_cores(count: int) -> Iterator[int]:
+    """Keep this thread, and the processes that it starts, to the first cores. Gives how many there are."""
+    before = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, chosen := sorted(before)[:count])
+    try:
+        yield len(chosen)
+    finally:
+        os.sched_setaffinity(0, before)
+
+
+def _gpu_costs(shards: Path) -> str:
+    """The kernels' own time for a batch, by events around them, and the memory that they take beyond their results."""
+    timings, extra, run = [], [], Kernels.run
+
+    def timed(*arguments: Any) -> list[torch.Tensor]:
+        start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        torch.cuda.reset_peak_memory_stats()
+        start.record()
+        made = run(*arguments)
+        stop.record()
+        timings.append((start, stop))
+        extra.append(torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() + arguments[2].nbytes)
+        return made
+
+    with mock.patch.object(Kernels, "run", timed), _loader(shards, CROP, decode="device") as loader:
+        sum(1 for _ in loader)
+    torch.cuda.synchronize()
+    milliseconds = statistics.median(start.elapsed_time(stop) for start, stop in timings)
+    return f"a batch takes the GPU {milliseconds:.2f} ms, and {max(extra) / 2**20:.0f} MiB beyond its tensors"
+
+
+def _dali(images: Path, threads: int) -> Iterable[Any]:
+    from nvidia.dali import fn, pipeline_def
+
+    @pipeline_def(batch_size=BATCH, num_threads=threads, device_id=torch.cuda.current_device())
+    def crops() -> Any:
+        jpegs, labels = fn.readers.file(file_root=str(images), random_shuffle=True)
+        decoded = fn.decoders.image_random_crop(jpegs, device="mixed", random_area=(0.08, 1))
+        return fn.flip(fn.resize(decoded, size=(224, 224)), horizontal=fn.random.coin_flip()), labels
+
+    pipeline = crops()
+    pipeline.build()
+
+    class Epochs:
+        def __iter__(self) -> Iterator[Any]:
+            return (pipeline.run() for _ in range(SAMPLES // BATCH))
+
+    return Epochs()
+
+
 def decode(shards: Path, description: str) -> Iterator[str]:
     yield f"{description}; RandomResizedCrop(224) and flip, with no model"
-    firsts = {}
-    for where, workers in (
-        ("cpu", 2),
-        ("device", 2),
-        ("cpu", max(usable_cores() // 2, 1)),
-        ("cpu", usable_cores()),
-    ):
-        with _loader(shards, CROP, decode=where, num_workers=workers) as loader:
-            firsts[where] = next(iter(loader))[0].int()
-            rate, busy = _rate(loader, lambda *_: None)
+    firsts, rates = {}, {}
+    with _on_cores(16) as cores:
+        for where in "cpu", "device":
+            with _loader(shards, CROP, decode=where, num_workers=cores) as loader:
+                firsts[where] = next(iter(loader))[0]
+                rates[where], busy = _rate(loader, lambda *_: None)
+                on_gpu = loader.report().on_gpu
             yield (
-                f'decode="{where}", {workers} workers: {rate:,.0f} images a second; cores {busy:.0%} busy; '
-                f"{loader.report().microseconds['decode']:.0f} µs to decode an image"
+                f'decode="{where}", {cores} cores, {busy:.0%} busy: {rates[where]:,.0f} images a second, '
+                f"{on_gpu:.0%} on the GPU"
             )
-    error = (firsts["device"] - firsts["cpu"]).abs()
-    yield (
-        f"levels between the two: mean {error.float().mean():.2f}, largest {error.max()}, "
-        f"{(error <= 2).float().mean():.1%} of values within 2"
-    )
+        if not torch.equal(firsts["cpu"], firsts["device"]):
+            raise SystemExit("The GPU's batch is not the CPU's.")
+        if importlib.util.find_spec("nvidia") and importlib.util.find_spec("nvidia.dali"):
+            theirs, _ = _rate(_dali(shards.with_name("images"), cores), lambda *_: None)
+            yield f"DALI, {cores} threads: {theirs:,.0f} images a second; the ratio is {rates['device'] / theirs:.2f}x"
+    yield _gpu_costs(shards)
 
 
 def resnet(shards: Path, description: str) -> Iterator[str]:
@@ -127,21 +182,16 @@ def resnet(shards: Path, description: str) -> Iterator[str]:
         f"on a resident batch: {resident:,.0f} images a second, or {BATCH / resident * 1e3:.1f} ms a step, "
         f"which Python takes {(time.perf_counter() - start) * 1e3:.1f} ms to queue"
     )
-    steps = [*CROP, v2.ToDtype(torch.float32, scale=True), v2.Normalize(**NORM)]
-    cores, resized, raw = usable_cores(), shards.with_name("resized"), shards.with_name("raw")
-    sk.write(shards, resized, resize=256)
-    sk.write(shards, raw, resize=256, encoding="raw")
-    for title, data, options in [
-        ("as stored", shards, {"num_workers": cores}),
-        ('decode="device"', shards, {"num_workers": min(4, cores), "decode": "device"}),
-        ("--resize 256", resized, {"num_workers": cores}),
-        ("--resize 256 --encoding raw", raw, {"num_workers": cores}),
-    ]:
-        with _loader(data, steps, **options) as loader:
+    recipes = {"crop and flip": [*CROP, v2.ToDtype(torch.float32, scale=True), v2.Normalize(**NORM)]}
+    if importlib.util.find_spec("timm"):
+        recipes["timm"] = TRANSFORMS["timm"]().transforms
+    for (title, steps), count in itertools.product(recipes.items(), (8, 4)):
+        # The training process and the coordinator need a core between them.
+        with _on_cores(count) as cores, _loader(shards, steps, num_workers=max(cores - 1, 1)) as loader:
             fed, busy = _rate(loader, step)
             report = loader.report()
         yield (
-            f"{title}, {options['num_workers']} workers: {fed:,.0f} images a second, {fed / resident:.1%}; "
-            f"cores {busy:.0%} busy; the loop waited {report.waited:.0%}; bottleneck: {report.bottleneck}"
+            f"{title}, {cores} cores: {fed:,.0f} images a second, {fed / resident:.1%}; cores {busy:.0%} busy; "
+            f"the loop waited {report.waited:.0%}; {report.on_gpu:.0%} ran on the GPU"
         )
         yield "  µs an image: " + ", ".join(f"{name} {us:.0f}" for name, us in report.microseconds.items())
