@@ -123,6 +123,9 @@ def parts_of(value: Any) -> list[Any]:
     if str(kind.__module__).startswith("shardkit.loader"):
         return []
     parts = [kind, *_attributes(value)]
+    for module in [part for part in parts if type(part) is types.ModuleType]:  # as in `self.config.SIZE`
+        settings = {} if _is_library(module.__name__) else vars(module)
+        parts += [own for name, own in settings.items() if not name.startswith("_") and not callable(own)]
     for container in _CONTAINERS:
         if issubclass(kind, container) and container.__len__(value) <= _LONGEST:
             parts += (

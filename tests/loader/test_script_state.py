@@ -124,6 +124,13 @@ def test_a_change_is_seen_in_a_module_that_a_step_imports_itself(monkeypatch):
     assert fingerprint(step) != before
 
 
+def test_a_change_is_seen_in_a_module_that_a_step_holds(monkeypatch):
+    step = types.SimpleNamespace(config=settings)
+    before = fingerprint(step)
+    monkeypatch.setattr(settings, "level", 1)
+    assert fingerprint(step) != before
+
+
 class Drawing:
     def __init__(self):
         self.new, self.old = np.random.default_rng(0), np.random.RandomState(0)
