@@ -38,7 +38,7 @@ from shardkit.storage.urls import is_url
 
 _FOR_ANY_SOURCE = (
     *("classes", "split", "split_by", "seed", "storage_options"),
-    *("annotated_on", "keypoints", "pairs"),
+    *("annotated_on", "keypoints", "pairs", "resizes"),
 )
 _FOR_TARS = ("image_column", "label_column")
 _FOR_PYTHON = ("box_format", "image_column", "label_column", "field_types", "multi_label")

@@ -27,6 +27,7 @@ class SourceOptions(NamedTuple):
     split_by: str | None = None
     seed: int = 0
     storage_options: Mapping[str, Any] | None = None
+    resizes: bool = False  # whether the images will be stored at another size
 
     @property
     def paired(self) -> dict[str, str]:
