@@ -33,6 +33,8 @@ def run(args: argparse.Namespace) -> None:
 
 def _facts(catalog: "Catalog") -> dict[str, Any]:
     """Other people's tars have no manifest, so what only a manifest tells is None for them."""
+    import numpy as np
+
     from shardkit.shards.foreign.part import ForeignPart
     from shardkit.shards.format.part import NativePart
 
@@ -54,7 +56,10 @@ def _facts(catalog: "Catalog") -> dict[str, Any]:
     }
     if len(manifests) == len(catalog.parts):
         images = [manifest.images for manifest in manifests]
-        facts["class_counts"] = list(map(sum, zip(*(manifest.class_counts for manifest in manifests))))
+        counts = np.zeros(len(catalog.classes), np.int64)
+        for layout, own in zip(catalog.layouts, (manifest.class_counts for manifest in manifests)):
+            counts[getattr(layout, "numbers", slice(len(own)))] += np.array(own, np.int64)
+        facts["class_counts"] = counts.tolist()
         facts["images"] = {
             "smallest": list(map(min, zip(*(summary.smallest for summary in images)))),
             "largest": list(map(max, zip(*(summary.largest for summary in images)))),

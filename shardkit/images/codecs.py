@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import io
+import re
 import sys
 from typing import Any
 
@@ -18,6 +19,7 @@ Pixels = NDArray[Any]  # (H, W, C), uint8 or uint16
 MOST_CHANNELS = 4  # An axis that is longer is taken for a side of the image.
 NPY_MAGIC = b"\x93NUMPY"
 MODES = {"RGB": (3, np.uint8), "L": (1, np.uint8), "I;16": (1, np.uint16)}
+_PNG_METADATA = re.compile(rb"eXIf|exif\0|XML:com.adobe.xmp")
 
 
 def decode(data: Buffer, mode: str | None = "RGB", *, upright: bool = True) -> Pixels:
@@ -42,6 +44,27 @@ def decode_pair(data: Buffer, mode: str, *, upright: bool) -> Pixels:
     """As `decode`, but 16-bit grey keeps its values, as (H, W) int32."""
     pixels = decode(data, None, upright=upright)
     return pixels[:, :, 0].astype(np.int32) if pixels.itemsize == 2 else pillow.convert(pixels, mode)
+
+
+def image_size(data: Buffer, *, upright: bool) -> tuple[int, int] | None:
+    """The height and width that `decode` gives, or None if the header does not tell. No pixel is decoded.
+
+    The start of an image is enough if it is `upright`.
+    """
+    with contextlib.suppress(DamageError):
+        if data[:6] == NPY_MAGIC:
+            with contextlib.suppress(Exception):  # NumPy's header parser raises nearly every type.
+                height, width = _pixels_header(bytes(data[: 10 + int.from_bytes(data[8:10], "little")]))[0][
+                    :2
+                ]
+                return height, width
+        if header := plain_header(data, upright):
+            return header[:2]
+        image = pillow.open_image(data, max_pixels=sys.maxsize)
+        # Pillow decodes a whole PNG to look for EXIF after its pixels.
+        plain = upright or (image.format == "PNG" and not _PNG_METADATA.search(data))
+        return image.size if not plain and pillow.orientation(image) > 4 else image.size[::-1]
+    return None
 
 
 def decode_npy(data: bytes) -> NDArray[Any]:

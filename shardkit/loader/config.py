@@ -33,6 +33,7 @@ from shardkit.transforms.run import UserSteps, levels_of
 from shardkit.transforms.walk import fingerprint
 
 _USUAL_SIZE = (375, 500)
+_OR_OTHER_FIELDS = "To load them without it, name the others in fields=."
 TARGET_INDEX = "target.index"  # the samples' indexes, in a batch that is yet to be given its targets
 
 
@@ -76,6 +77,8 @@ class Setup:
         self.catalog, self.config = catalog, config
         self._fingerprint = fingerprint(config.transform, config.sample_transform)
         per_sample = config.sample_transform is not None
+        if config.fields is None:
+            catalog.require(None, _OR_OTHER_FIELDS)
         self.fields = None if config.fields is None else _checked_fields(config.fields, catalog, per_sample)
         self.adds_index = "index" in (self.fields or ()) and "index" not in catalog.fields
         self._target = [name for name, kind in catalog.fields.items() if kind.per_object]
@@ -129,7 +132,7 @@ class Setup:
         largest = max(part.images.largest for part in catalog.parts)
         self.spec = WorkerSpec(
             seed=config.seed,
-            layouts=[(part.layout, part.checksummed) for part in catalog.parts],
+            layouts=[(layout, part.checksummed) for layout, part in zip(catalog.layouts, catalog.parts)],
             reads=reads,
             gives=gives,
             steps=plan.decoder,
@@ -288,6 +291,7 @@ def _target(objects: dict[str, Any]) -> dict[str, Any]:
 def _checked_fields(fields: Sequence[str], catalog: Catalog, extensible: bool) -> tuple[str, ...]:
     if isinstance(fields, str) or not isinstance(fields, Sequence) or not fields:
         raise OptionError(f'fields must be a tuple of names, such as ("image", "label"), not {fields!r}.')
+    catalog.require([*fields, *("boxes", "labels") * ("target" in fields)], _OR_OTHER_FIELDS)
     known = [*catalog.fields, *["target"] * ("boxes" in catalog.fields)]
     for name in fields:
         if name not in (*known, "index") and not extensible:

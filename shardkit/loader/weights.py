@@ -41,6 +41,7 @@ def _mixed(sizes: list[int], mix: Any) -> tuple[NDArray[Any], NDArray[Any]]:
 def _balanced(chosen: Chosen, word: str) -> tuple[NDArray[Any], NDArray[Any]]:
     if word != "balanced":
         raise OptionError(f'weights must be "balanced" or a number for each sample, not {word!r}.')
+    chosen.catalog.require(["label"])
     if "label" not in chosen.catalog.fields:
         raise OptionError(
             f'weights="balanced" needs one label an image, and {chosen.catalog.name} has no field "label". Give '

@@ -1,18 +1,18 @@
 """Opens whatever a user passes as `data` as a `Catalog`: its parts, with blocks and samples numbered."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import xxhash
 
-from shardkit.errors import DamageError, OptionError, ShardkitError, some, warn
-from shardkit.fields.legend import Legend
+from shardkit.errors import DamageError, OptionError, ShardkitError, printable, warn
 from shardkit.shards.cache import Cache, CachedPart
 from shardkit.shards.foreign.part import open_tars
 from shardkit.shards.format.index import checksum
 from shardkit.shards.format.part import REPAIR_ADVICE, FetchBuffer, Members, NativePart, Part
-from shardkit.shards.format.record import NativeLayout
+from shardkit.shards.format.record import Layout
+from shardkit.shards.join import Join
 from shardkit.shards.locate import Data, Found, Location, find
 from shardkit.storage.options import warn_of_unused
 
@@ -20,27 +20,36 @@ from shardkit.storage.options import warn_of_unused
 class Catalog:
     """Blocks and samples are numbered straight through the parts."""
 
-    def __init__(self, parts: Sequence[Part]) -> None:
-        first = parts[0]
-        for part in parts[1:]:
-            _refuse_disagreement(first, part)
+    def __init__(self, parts: Sequence[Part], classes: Sequence[str] = ()) -> None:
+        """`classes` get the first numbers, whatever the parts' own lists are."""
         holders: dict[str, Part] = {}
         for part in parts:
-            if (twin := holders.setdefault(part.fingerprint, part)) is not part:
-                warn(f"{twin.name} and {part.name} are copies of one dataset, so each sample comes twice.")
+            if (first := holders.setdefault(part.fingerprint, part)) is not part:
+                warn(f"{first.name} and {part.name} are copies of one dataset, so each sample comes twice.")
         self.parts = parts
         self.name = ", ".join(part.name for part in parts)
-        self.classes = first.classes
-        self.fields = first.fields
-        self.legend = _legend_of(first)
-        if any(_legend_of(part).category_ids != self.legend.category_ids for part in parts):
-            self.legend = self.legend._replace(category_ids=())
+        join = Join(parts, classes)
+        self.classes, self.legend = join.classes, join.legend
+        self.fields = join.fields  # those that every part has alike
+        self.layouts = join.layouts  # each part's, with the catalog's class numbers
+        self._disputes = join.disputes
         self.counts = np.concatenate([part.counts for part in parts])
         self.firsts = np.cumsum(self.counts) - self.counts  # each block's first sample
         self.samples = int(self.counts.sum())
         joined = "".join(part.fingerprint for part in parts)
         self.fingerprint = joined if len(parts) == 1 else xxhash.xxh3_128_hexdigest(joined.encode())
         self._part_firsts = np.cumsum([0] + [len(part.counts) for part in parts])
+
+    def require(self, names: Iterable[str] | None = None, otherwise: str = "") -> None:
+        """Raise unless the parts agree in these fields, or in all. `otherwise` is a further fix to offer."""
+        for name in self._disputes if names is None else names:
+            if cause := self._disputes.get(name):
+                raise ShardkitError(
+                    f'These datasets cannot give the field "{printable(name)}" together: {cause}. {otherwise}'.strip()
+                )
+
+    def layout_of(self, part: Part) -> Layout:
+        return self.layouts[self.parts.index(part)]
 
     def part_of(self, block: int) -> tuple[int, int]:
         """The part that holds a block, and the block's number in it."""
@@ -102,41 +111,3 @@ def open_parts(found: Found, *, skip: bool = False) -> list[Part]:
     """A part for each dataset, then one for all the foreign tars. `skip` leaves out unfinished tars."""
     folders, tars = found
     return [*map(NativePart, folders), *([open_tars(tars, skip=skip)] if tars else [])]
-
-
-def _legend_of(part: Part) -> Legend:
-    return part.layout.legend if isinstance(part.layout, NativeLayout) else Legend()
-
-
-def _refuse_disagreement(first: Part, other: Part) -> None:
-    start = f"{first.name} and {other.name} cannot be read as one dataset"
-    if first.fields != other.fields:
-        differences = [
-            f"{name!r} is {first.fields.get(name, 'absent')} in the first and "
-            f"{other.fields.get(name, 'absent')} in the second"
-            for name in {**first.fields, **other.fields}
-            if first.fields.get(name) != other.fields.get(name)
-        ]
-        raise ShardkitError(
-            f"{start}, because their fields differ: {'; '.join(differences[:5])}. Write them with the same "
-            "fields; --field NAME:TYPE sets a type."
-        )
-    if _legend_of(first)[:2] != _legend_of(other)[:2]:
-        raise ShardkitError(
-            f"{start}, because their keypoints differ in their names or in how they swap. Write them from "
-            "annotations that list the same keypoints."
-        )
-    if first.classes != other.classes:
-        differences = [
-            f"only the {which} has {some(map(repr, extra))}"
-            for which, one, two in (("first", first, other), ("second", other, first))
-            if (extra := sorted(set(one.classes) - set(two.classes)))
-        ]
-        if set(other.classes) <= set(first.classes):
-            fix = f"Write the second again with --classes {first.name}"
-        elif set(first.classes) <= set(other.classes):
-            fix = f"Write the first again with --classes {other.name}"
-        else:
-            fix = "Write both again with --classes FILE, a text file that lists all the classes"
-        how = "; ".join(differences) or "they are in another order"
-        raise ShardkitError(f"{start}, because their classes differ: {how}. {fix}.")

@@ -7,21 +7,42 @@ from typing import Any
 import msgpack
 import numpy as np
 import xxhash
+from numpy.typing import NDArray
 
-from shardkit.errors import DamageError, MissingFileError, OptionError, ShardkitError, printable, warn
+from shardkit.errors import (
+    DamageError,
+    MissingFileError,
+    OptionError,
+    ShardkitError,
+    counted,
+    printable,
+    warn,
+)
 from shardkit.fields.kinds import Kind
+from shardkit.images.codecs import image_size
 from shardkit.shards.cache import CachedPart
 from shardkit.shards.catalog import Catalog, check_sample, read_block
 from shardkit.shards.foreign.index import user_cache
-from shardkit.shards.format.columns import NUMBERS, STORED_KINDS, from_cells, read_column, to_cell, to_file
+from shardkit.shards.format.columns import (
+    NUMBERS,
+    SIZES,
+    STORED_KINDS,
+    from_cells,
+    read_column,
+    to_cell,
+    to_file,
+)
 from shardkit.shards.format.names import COLUMNS_NAME
 from shardkit.shards.format.part import NativePart, Part
+from shardkit.shards.join import Renumbered
 from shardkit.storage.folder import RequestError, write_file
 from shardkit.storage.local import LocalFolder
 from shardkit.storage.lock import locked
 from shardkit.storage.parallel import in_parallel
 
 _PIXELS = (Kind.IMAGE, Kind.MASK, Kind.OBJECT_MASKS, Kind.PAIR)
+_SIDES = ("height", "width")
+_HEADER_BYTES = 3584  # With its tar header, one page.
 
 
 def column(catalog: Catalog, name: str) -> Any:
@@ -29,20 +50,47 @@ def column(catalog: Catalog, name: str) -> Any:
     kind = catalog.fields.get(name)
     if kind is None and name == "index":
         return np.arange(catalog.samples, dtype=np.int64)
+    if kind is None and name in _SIDES:
+        return np.concatenate([_sizes(part)[:, _SIDES.index(name)] for part in catalog.parts])
+    catalog.require([name])
     if kind is None or kind in _PIXELS:
-        others = ", ".join(printable(n) for n, kind in catalog.fields.items() if kind not in _PIXELS)
+        others = [*(n for n, kind in catalog.fields.items() if kind not in _PIXELS), *_SIDES]
         fault = "has no field" if kind is None else "holds pixels, and no column, in"
-        raise OptionError(f'{catalog.name} {fault} "{printable(name)}". Its columns are {others}.')
-    cells = [_stored(part, name) or _scanned(part, name) for part in catalog.parts]
-    values = itertools.chain.from_iterable(map(from_cells, cells))
-    try:
-        found: Any = np.fromiter(values, NUMBERS[kind]) if kind in NUMBERS else list(values)
-        if len(found) == catalog.samples:
+        raise OptionError(
+            f'{catalog.name} {fault} "{printable(name)}". Its columns are '
+            f"{printable(', '.join(dict.fromkeys(others)))}."
+        )
+    pieces = []
+    for part, layout in zip(catalog.parts, catalog.layouts):
+        values = _values(part, name, NUMBERS.get(kind))
+        if isinstance(layout, Renumbered) and name in layout.names:
+            one_each = isinstance(values, np.ndarray)
+            values = layout.value(name, values) if one_each else [layout.value(name, x) for x in values]
+        pieces.append(values)
+    return np.concatenate(pieces) if kind in NUMBERS else list(itertools.chain.from_iterable(pieces))
+
+
+def _sizes(part: Part) -> NDArray[np.int64]:
+    """Each upright image's height and width."""
+    if part.images.smallest == part.images.largest != (0, 0):
+        return np.full((int(part.counts.sum()), 2), part.images.largest, np.int64)
+    sizes: NDArray[np.int64] = _values(part, SIZES, np.dtype((np.int64, 2)))
+    if len(unread := np.flatnonzero(sizes[:, 0] == 0)):
+        warn(
+            f"{counted(len(unread), 'image')} of {part.name} cannot be read, so their width and height are 0. "
+            f"The first is {Catalog([part]).describe(int(unread[0]))}."
+        )
+    return sizes
+
+
+def _values(part: Part, name: str, dtype: Any) -> Any:
+    cells = _stored(part, name) or _scanned(part, name)
+    with contextlib.suppress(ValueError, TypeError, OverflowError, msgpack.UnpackException):
+        found: Any = np.fromiter(from_cells(cells), dtype) if dtype else list(from_cells(cells))
+        if len(found) == part.counts.sum():
             return found
-    except (ValueError, TypeError, OverflowError, msgpack.UnpackException):
-        pass
     raise DamageError(
-        f'The column "{printable(name)}" of {catalog.name} does not hold one {kind} for each sample. If there '
+        f'The column "{printable(name)}" of {part.name} does not hold one value for each sample. If there '
         f"is a {COLUMNS_NAME}, delete it; otherwise write the dataset again."
     )
 
@@ -75,7 +123,8 @@ def _scanned(part: Part, name: str) -> bytearray:
             )  # One rank scans; the rest wait.
         if cached := _cached(folder, part, name):
             return cached
-        columns = _scan(part, [n for n, kind in part.fields.items() if kind in STORED_KINDS or n == name])
+        names = [n for n, kind in part.fields.items() if kind in STORED_KINDS or n == name]
+        columns = {SIZES: _scan_sizes(part)} if name == SIZES else _scan(part, names)
         try:
             for each, cells in columns.items():
                 write_file(folder, _key(part, each), to_file(part.fingerprint, {each: cells}))
@@ -105,6 +154,28 @@ def _scan(part: Part, names: list[str]) -> dict[str, bytearray]:
         for cells, piece in zip(columns.values(), pieces):
             cells += piece
     return columns
+
+
+def _scan_sizes(part: Part) -> bytearray:
+    """Reads only the start of a sample where its image comes first, as it does in shardkit's own shards."""
+    own = part.part if isinstance(part, CachedPart) else part
+
+    def whole(data: memoryview) -> tuple[int, int] | None:
+        with contextlib.suppress(DamageError):
+            return image_size(part.layout.parse(data, ()).image, upright=part.layout.upright)
+        return None
+
+    def scan_block(block: int) -> bytes:
+        sizes: list[tuple[int, int] | None] = [None] * int(part.counts[block])
+        if isinstance(own, NativePart):
+            sizes = [image_size(start, upright=True) for start in own.image_starts(block, _HEADER_BYTES)]
+        if rest := [member for member, size in enumerate(sizes) if size is None]:
+            for member, (data, _) in zip(rest, read_block(part, block, np.array(rest))):
+                sizes[member] = whole(data)
+        return b"".join(to_cell(size or (0, 0)) for size in sizes)
+
+    blocks = range(len(part.counts))
+    return bytearray().join(in_parallel(scan_block, blocks, part.concurrency, "Reading sizes"))
 
 
 def _cached(folder: LocalFolder, part: Part, name: str) -> bytearray | None:

@@ -5,7 +5,7 @@ import functools
 import multiprocessing.context
 import operator
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, SupportsIndex
 
 import numpy as np
@@ -29,6 +29,8 @@ class Dataset:
         storage_options: Settings for an object store, such as {"anonymous": True} or {"endpoint": URL}.
     """
 
+    _classes: Sequence[str] = ()
+
     def __init__(self, data: Data, *, storage_options: Mapping[str, Any] | None = None) -> None:
         self._hold(open_catalog(data, storage_options=storage_options), data, storage_options)
 
@@ -39,13 +41,15 @@ class Dataset:
         return dataset
 
     def _hold(self, catalog: Catalog, data: Data, storage_options: Mapping[str, Any] | None) -> None:
-        self._catalog, self._fingerprint = catalog, catalog.fingerprint
+        self._catalog, self._fingerprint, self._classes = catalog, catalog.fingerprint, catalog.classes
         self._opened_from, self._storage_options = absolute(data), storage_options
 
     @functools.cached_property
     def _catalog(self) -> Catalog:
         """An unpickled dataset opens on first use, so that a checkpoint loads where the data is absent."""
-        catalog = Catalog(open_parts(find(self._opened_from, self._storage_options), skip=True))
+        catalog = Catalog(
+            open_parts(find(self._opened_from, self._storage_options), skip=True), self._classes
+        )
         if catalog.fingerprint != self._fingerprint:
             raise ShardkitError(f"{catalog.name} has changed since this Dataset was pickled. Open it again.")
         return catalog
@@ -94,7 +98,10 @@ class Dataset:
         return list(self._catalog.legend.keypoint_names)
 
     def column(self, name: str) -> Any:
-        """The field `name` of every sample, in order: a NumPy array for numbers and labels, else a list."""
+        """The field `name` of every sample, in order: a NumPy array for numbers and labels, else a list.
+
+        "width" and "height" are the sizes of the stored, upright images, unless the data has such fields.
+        """
         values, kind = column(self._catalog, name), self._catalog.fields.get(name, Kind.INT)
         if not isinstance(values, list) or kind is Kind.TEXT:
             return values
@@ -126,7 +133,7 @@ class Dataset:
         try:
             ((data, expected),) = read_block(part, block, np.array([member]))
             check_sample(data, expected)
-            record = part.layout.parse(data, part.fields)
+            record = self._catalog.layout_of(part).parse(data, part.fields)
             image = decode(record.image, "RGB", upright=part.layout.upright)
             values = to_arrays(part.fields, record.values, image.shape[0], image.shape[1]) | {"image": image}
             for name, kind in part.fields.items():

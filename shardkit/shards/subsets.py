@@ -1,5 +1,6 @@
 """Opens `data` that may be a `Dataset`, or torch's `Subset` and `ConcatDataset` of those, without importing torch."""
 
+import copy
 import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -61,7 +62,7 @@ def open_data(
     datasets: list[Any] = [entry if _is_torch_style(entry) else opened(entry) for entry in entries]
     leaves = [leaf for dataset in datasets for leaf in _leaves(dataset)]
     parts = {(part.name, part.fingerprint): part for leaf in leaves for part in leaf._catalog.parts}
-    catalog = Catalog(with_cache(list(parts.values()), cache, cache_size))
+    catalog = Catalog(with_cache(list(parts.values()), cache, cache_size), leaves[0].classes)
     ends = np.cumsum([part.counts.sum() for part in parts.values()]).tolist()
     spans = {key: range(start, end) for key, start, end in zip(parts, [0, *ends], ends)}
     pieces = [piece for dataset in datasets for piece in _numbers(dataset, spans)]
@@ -72,7 +73,7 @@ def open_data(
     if entries is data:
         from torch.utils.data import ConcatDataset
 
-        data = ConcatDataset(datasets)
+        data = ConcatDataset([_numbered_by(catalog.classes, dataset) for dataset in datasets])
         data.classes = list(catalog.classes)
     sizes = [len(x) for x in (data.datasets if _is(data, "ConcatDataset") else [data])]
     return Chosen(data, catalog, samples, sizes)
@@ -101,6 +102,20 @@ def _leaves(data: Any) -> Iterator[Dataset]:
             f"of those, not {type(data).__name__}. A loader never calls a __getitem__ of yours: move its work to "
             "transform or sample_transform. To load a torch dataset, first turn it into shards with shardkit.write."
         )
+
+
+def _numbered_by(classes: list[str], data: Any) -> Any:
+    """`data`, or a copy of it whose samples have these classes' numbers."""
+    if all(leaf.classes == classes for leaf in _leaves(data)):
+        return data
+    other = copy.copy(data)
+    if isinstance(data, Dataset):
+        other._hold(Catalog(data._catalog.parts, classes), data._opened_from, data._storage_options)
+    elif _is(data, "Subset"):
+        other.dataset = _numbered_by(classes, data.dataset)
+    else:
+        other.datasets = [_numbered_by(classes, dataset) for dataset in data.datasets]
+    return other
 
 
 def _numbers(data: Any, spans: Mapping[tuple[str, str], range]) -> list[Any]:

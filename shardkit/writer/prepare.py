@@ -134,7 +134,7 @@ class Preparer:
             if self.options.holds_jpegs:
                 members[f"{start}.seek"] = pair.seek
         classes = [values["label"]] if "label" in self.fields else values.get("labels") or []
-        return Prepared(members, stored.size, classes, events, to_cells(self.fields, values))
+        return Prepared(members, stored.size, classes, events, to_cells(self.fields, values, stored.size))
 
 
 def read_image(image: str | bytes | FileRange, most: int | None = None) -> bytes:

@@ -17,21 +17,6 @@ def test_a_list_or_a_pattern_is_one_dataset(tmp_path, s3_server, bucket):
         assert everything(open_catalog(data)) == expected
 
 
-@pytest.mark.parametrize(
-    ("other", "message"),
-    [
-        ({"classes": "ab"}, r"only the first has 'c'\. Write the second again with --classes .*one"),
-        ({"classes": "abcd"}, r"only the second has 'd'\. Write the first again with --classes .*two"),
-        ({"classes": "abd"}, "only the first has 'c'; only the second has 'd'.*Write both"),
-        ({"classes": "cba"}, "another order"),
-        ({"age": 1.5}, "'age' is absent in the first and float in the second"),
-    ],
-)
-def test_places_that_disagree_are_refused_with_the_difference(tmp_path, other, message):
-    with pytest.raises(sk.ShardkitError, match=message):
-        open_catalog([write(tmp_path / "one", range(4)), write(tmp_path / "two", range(4), **other)])
-
-
 def test_a_place_given_twice_is_refused_and_a_copy_is_pointed_out(tmp_path):
     one = write(tmp_path / "one", range(4))
     with pytest.raises(OptionError, match="twice"):

@@ -17,6 +17,7 @@ from shardkit.loader.workers.spec import WorkerSpec
 from shardkit.shards.catalog import check_sample
 from shardkit.shards.format.index import checksum
 from shardkit.shards.format.record import NativeLayout, to_arrays
+from shardkit.shards.join import Renumbered
 
 
 class RawBatches:
@@ -35,7 +36,7 @@ class RawBatches:
             and spec.stack
             and "image" in spec.reads
             and all(isinstance(step, COPYING) for step in spec.steps)
-            and all(type(layout) is NativeLayout and checksummed for layout, checksummed in spec.layouts)
+            and all(type(getattr(layout, "stored", layout)) is NativeLayout for layout, _ in spec.layouts)
             and not any(kind.geometric or kind.per_object for kind in spec.reads.values())
         )
 
@@ -90,6 +91,10 @@ class RawBatches:
         starts, labels = found[:, 0].copy(), found[:, 1].copy()
         if "label" in self._spec.reads and labels.min() < 0:
             return None
+        for part, (layout, _) in enumerate(self._spec.layouts if "label" in self._spec.reads else ()):
+            if isinstance(layout, Renumbered):
+                own = rows[:, 4] == part
+                labels[own] = layout.value("label", labels[own])
         return (pixels.shape[0], pixels.shape[1]), starts, labels
 
     def _intact(self, rows: TaskRows, read_buffer: memoryview) -> bool:

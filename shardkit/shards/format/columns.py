@@ -20,6 +20,7 @@ from shardkit.storage.folder import Folder
 MAGIC = b"shardkit cols 1\n"
 NUMBERS = {Kind.CLASS: np.int64, Kind.INT: np.int64, Kind.FLOAT: np.float64, Kind.BOOL: np.bool_}
 STORED_KINDS = frozenset([*NUMBERS, Kind.TEXT, Kind.OBJECT_CLASS])  # the small ones, which people choose by
+SIZES = "image"  # the column of each image's height and width
 _START = struct.Struct("<16sQQ")
 _ARRAY, _LONG_INT = 1, 2  # msgpack extensions, for values that only other people's tars have
 
@@ -29,9 +30,12 @@ def to_cell(value: Any) -> bytes:
     return cell
 
 
-def to_cells(fields: Mapping[str, Kind], values: Mapping[str, Any]) -> dict[str, bytes]:
-    """One sample's entry in each column that a write stores."""
-    return {name: to_cell(values.get(name)) for name, kind in fields.items() if kind in STORED_KINDS}
+def to_cells(
+    fields: Mapping[str, Kind], values: Mapping[str, Any], size: tuple[int, int]
+) -> dict[str, bytes]:
+    """One sample's entry in each column that a write stores. `size` is the stored image's."""
+    cells = {name: to_cell(values.get(name)) for name, kind in fields.items() if kind in STORED_KINDS}
+    return cells | {SIZES: to_cell(size)}
 
 
 def from_cells(column: bytes | bytearray) -> Iterator[Any]:

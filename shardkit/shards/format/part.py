@@ -90,6 +90,14 @@ class NativePart:
         shard = self.manifest.shards[self.blocks["shard"][block]]
         return f"{self.folder.describe(shard.url)}, key {sample_key(self._block_firsts[block] + member)}"
 
+    def image_starts(self, block: int, length: int) -> list[memoryview]:
+        """The first bytes of each of a block's images. No checksum covers so little."""
+        rows, buffer = self.rows(block).copy(), FetchBuffer()
+        rows["offset"] += 512
+        rows["length"] = np.minimum(rows["length"] - 512, length)
+        rows = read_rows(self.folder, self.manifest.shards[self.blocks["shard"][block]].url, rows, buffer)
+        return [buffer.sample(at, size) for at, size, _ in rows.tolist()]
+
     def rows(self, block: int) -> Rows:
         shard, count, offset, length, expected = self.blocks[block].item()
         name = index_name(self.manifest.shards[shard].url)

@@ -19,9 +19,9 @@ from shardkit.shards.foreign.scan import ScatteredError
 from shardkit.shards.foreign.tar import BrokenTarError, Tar, concurrency_of
 from shardkit.shards.format.index import Rows
 from shardkit.shards.format.part import Members, NativePart
-from shardkit.shards.locate import (
-    Found,
-)
+from shardkit.shards.format.record import Layout
+from shardkit.shards.join import Renumbered
+from shardkit.shards.locate import Found
 from shardkit.sources.files.archives import gathered, on_disk, uncompressed, unpack_into, unwrapped
 from shardkit.sources.sample import FileRange, Problem, Sample, Source
 from shardkit.storage.folder import Folder
@@ -151,7 +151,7 @@ class TarReader:
             try:
                 check_sample(data, expected)
                 place = functools.partial(_place, data, path, offset, copy.with_suffix(".images"))
-                results.append(_sample(part, data, place))
+                results.append(_sample(part, catalog.layout_of(part), data, place))
             except DamageError as error:
                 results.append(Problem(catalog.describe(sample, data), str(error)))
         return results
@@ -185,16 +185,19 @@ class _CopyFolder(LocalFolder):
         return self._original.describe() if name else self._original.folder.describe()
 
 
-def _sample(part: Any, data: memoryview, place: Callable[[memoryview], FileRange]) -> Sample:
+def _sample(part: Any, layout: Layout, data: memoryview, place: Callable[[memoryview], FileRange]) -> Sample:
     fields: Mapping[str, Kind] = part.fields
     wanted: Collection[str] = [name for name in fields if name != "mask"]
-    record = part.layout.parse(data, wanted)
+    record = layout.parse(data, wanted)
     values = {name: record.values[name] for name in wanted if name != "image"}
     if "mask" in fields:  # Kept compressed until a worker needs it.
         members = (part.layout if isinstance(part.layout, ForeignLayout) else _ANY_TAR).members(data)
         if (mask := members.get(MASK)) is None:
             raise DamageError("it has no .mask.png member, as other samples do")
-        values["mask"] = functools.partial(_mask, bytes(data[mask.offset : mask.offset + mask.size]))
+        renumbered = layout if isinstance(layout, Renumbered) and "mask" in layout.names else None
+        values["mask"] = functools.partial(
+            _mask, renumbered, bytes(data[mask.offset : mask.offset + mask.size])
+        )
     values |= {name: place(values[name].image) for name, kind in fields.items() if kind is Kind.PAIR}
     return Sample(values.pop("filename"), place(record.image), values)
 
@@ -214,9 +217,10 @@ def _place(data: memoryview, path: str, offset: int, spare: Path, image: memoryv
         ) from None
 
 
-def _mask(png: bytes, height: int, width: int) -> Any:
+def _mask(renumbered: Renumbered | None, png: bytes, height: int, width: int) -> Any:
     try:
         mask = decode_mask(png)
     except DamageError as error:
         raise DamageError(f"its mask cannot be read ({error})") from None
+    mask = renumbered.value("mask", mask) if renumbered else mask
     return mask if mask.dtype == np.uint8 else mask.astype(np.uint16)

@@ -114,6 +114,7 @@ def read_tars(
     by_name = any(getattr(part.layout, "numbers", None) for part in parts)  # Each split may lack some names.
     result.classes = sorted(set().union(*classes)) if by_name else max(classes, key=len)
     for catalog in catalogs.values():
+        catalog.require()
         clash = any(result.fields.setdefault(name, kind) != kind for name, kind in catalog.fields.items())
         numbered = not all(getattr(part.layout, "numbers", None) for part in catalog.parts)
         if clash or (numbered and catalog.classes != result.classes[: len(catalog.classes)]):
@@ -150,6 +151,7 @@ def _extension(member: str) -> str:
 def read_dataset(dataset: Any, scratch: Path) -> Source:
     """A `Dataset`, or a Subset or ConcatDataset of those. Its samples keep their bytes."""
     _, catalog, samples, _ = open_data(dataset)
+    catalog.require()
     reader = TarReader(scratch, Choices())
     result = Source("a shardkit Dataset", {}, dict(catalog.fields), list(catalog.classes), reader.roots)
     for part in catalog.parts:
