@@ -22,7 +22,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--format", metavar="NAME", help=f"the source's format, if it is not detected: {', '.join(FORMATS)}")
     add("--classes", metavar="PATH", help="a text file of class names, or a dataset to take them from")
     add("--box-format", choices=BOX_FORMATS, help="for annotations that do not say")
-    add("--annotated-on", choices=FRAMES, help="for photos that EXIF turns: before the turn, or after it")
+    add("--annotated-on", choices=FRAMES, help="before an EXIF turn, after it, or as shards hold it")
     add("--image-column", metavar="NAME", help="the column that names the image")
     add("--label-column", metavar="NAME", help="the column that holds the class")
     add("--multi-label", action="store_true", help="several classes an image, as the vector multi_hot")

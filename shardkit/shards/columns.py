@@ -84,7 +84,7 @@ def _sizes(part: Part) -> NDArray[np.int64]:
 
 
 def _values(part: Part, name: str, dtype: Any) -> Any:
-    cells = _stored(part, name) or _scanned(part, name)
+    cells = stored_column(part, name) or _scanned(part, name)
     with contextlib.suppress(ValueError, TypeError, OverflowError, msgpack.UnpackException):
         found: Any = np.fromiter(from_cells(cells), dtype) if dtype else list(from_cells(cells))
         if len(found) == part.counts.sum():
@@ -95,7 +95,7 @@ def _values(part: Part, name: str, dtype: Any) -> Any:
     )
 
 
-def _stored(part: Part, name: str) -> bytearray | None:
+def stored_column(part: Part, name: str) -> bytearray | None:
     part = part.part if isinstance(part, CachedPart) else part
     try:
         if isinstance(part, NativePart):

@@ -2,7 +2,7 @@
 
 import gc
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -49,7 +49,7 @@ def open_source(source: Any, options: SourceOptions, scratch: Path, dest: str) -
 
     The samples may refer to copies in the temporary folder `scratch`. `dest` is where they will be written.
     """
-    options = _checked(options)
+    options = checked(options)
     is_path = isinstance(source, str | os.PathLike)
     # A folder of images may hold a tar too. These options say that the images are meant.
     means_images = is_path and os.path.isdir(source) and (options.annotations is not None or options.format)
@@ -76,7 +76,7 @@ def open_source(source: Any, options: SourceOptions, scratch: Path, dest: str) -
             gc.enable()
 
 
-def _checked(options: SourceOptions) -> SourceOptions:
+def checked(options: SourceOptions) -> SourceOptions:
     """The options, with the format under its own name and the classes as a list of names."""
     if options.format is not None:
         options = options._replace(format=format_name(options.format))
@@ -137,7 +137,7 @@ def _locate(source: Any, options: SourceOptions, scratch: Path) -> Collected:
         if source.is_dir():
             matcher = ImageMatcher(source, listing=list_folder(source))
             return Collected(
-                matcher, options._replace(annotations=_resolve(options.annotations, source)), scratch
+                matcher, options._replace(annotations=resolve(options.annotations, source)), scratch
             )
         if is_image(str(source)):
             raise ShardkitError(f"{source} is one image. Give the folder that holds the images.")
@@ -146,7 +146,7 @@ def _locate(source: Any, options: SourceOptions, scratch: Path) -> Collected:
     return Collected(_images_around(source), options._replace(annotations=source), scratch)
 
 
-def _resolve(annotations: Any, folder: Path) -> Any:
+def resolve(annotations: Any, folder: Path) -> Any:
     """A relative path may start from the working directory or from the folder of images."""
     if annotations is None or is_data_frame(annotations):
         return annotations
@@ -173,7 +173,12 @@ def _images_around(annotations: Any) -> ImageMatcher:
     return ImageMatcher(root, anywhere=True)
 
 
-def _read_files(collected: Collected) -> Source:
+def read_over(collected: Collected, before_fields: Callable[[Collected], None]) -> Source:
+    """Read annotations for images that are already written. `before_fields` may change what was collected."""
+    return _finish(_read_files(collected, before_fields), collected.options)
+
+
+def _read_files(collected: Collected, before_fields: Callable[[Collected], None] | None = None) -> Source:
     matcher, masks = collected.matcher, collected.options.masks
     mask_folders = [] if masks is None else [Path(masks).expanduser()]
     if mask_folders:
@@ -188,6 +193,8 @@ def _read_files(collected: Collected) -> Source:
         attach_mask_files(collected, collected.mask_files)
         collected.description += f", with {collected.describe_files(collected.mask_files, 'mask')}"
     check_mask_files(collected)
+    if before_fields:
+        before_fields(collected)
     found = Assembly(collected).source()
     if not found.splits and not found.problems:
         raise ShardkitError(f"{found.description} describes no image under {matcher.top}. Check the paths.")

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 BOX_FORMATS = ("xyxy", "xywh", "cxcywh")
-FRAMES = ("stored", "upright")
+FRAMES = ("stored", "upright", "shards")
 
 
 class SourceOptions(NamedTuple):

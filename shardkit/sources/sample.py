@@ -1,5 +1,6 @@
 """The samples that every input format is read into, and that the writer takes."""
 
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -7,6 +8,10 @@ from typing import Any, NamedTuple
 
 from shardkit.fields.kinds import Kind
 from shardkit.fields.legend import CategoryId, Flip, Legend
+from shardkit.fields.move import Frame
+from shardkit.images.pillow import open_image, own_values
+
+UNRECORDED = Frame(0, 0, 1)  # the origin of an image whose dataset does not say what it was made from
 
 
 class FileRange(NamedTuple):
@@ -15,6 +20,25 @@ class FileRange(NamedTuple):
     path: str
     offset: int
     length: int
+    # For an image that shardkit wrote, and so has checked: the offset and length of its seek index.
+    seek: tuple[int, int] | None = None
+
+
+class StoredMask(NamedTuple):
+    """A mask that shardkit wrote. It is drawn only if it must change."""
+
+    png: bytes
+
+    def __call__(self, height: int, width: int) -> Any:
+        ids = own_values(open_image(self.png, max_pixels=sys.maxsize))
+        return ids if ids.itemsize == 1 else ids.astype("=u2")
+
+
+class Redrawn(NamedTuple):
+    """The fields of a written sample that were annotated anew, and the image that they are measured on."""
+
+    names: tuple[str, ...]
+    frame: Frame
 
 
 @dataclass(slots=True)
@@ -30,6 +54,19 @@ class Sample:
     values: dict[str, Any]
     stated_size: tuple[int, int] | None = None  # (height, width) as the annotations give it
     relative_boxes: bool = False  # whether boxes are fractions of the image's width and height
+    origin: Frame | None = None  # the source's image, if an earlier write resized or turned it
+    redrawn: Redrawn | None = None
+
+
+def read_image(image: str | bytes | FileRange, most: int | None = None) -> bytes:
+    if isinstance(image, bytes):
+        return image
+    if isinstance(image, FileRange):
+        with open(image.path, "rb") as file:
+            file.seek(image.offset)
+            return file.read(min(image.length, most or image.length))
+    with open(image, "rb", buffering=0) as whole:
+        return whole.read(most)
 
 
 MaskMaker = Callable[[int, int], Any]
@@ -56,6 +93,8 @@ class Source:
     keypoint_names: tuple[str, ...] = ()
     flip: Flip = None
     category_ids: dict[str, CategoryId] = field(default_factory=dict)  # COCO's, by class name
+    is_shuffled: bool = False  # its samples are written in the order that they have
+    encoding: str = "keep"  # the one that keeps its images as they are
 
     def legend_of(self, split: str) -> Legend:
         ids = tuple(map(self.category_ids.get, self.classes))

@@ -43,6 +43,17 @@ class Destination:
         self._split_dirs: list[str] = []
         self._existed = not isinstance(folder, LocalFolder) or folder.path.exists()
 
+    def refuse_if_source(self, source: Any) -> None:
+        """Refuse the source's own folder before anything advises --overwrite."""
+        if isinstance(source, str | os.PathLike):
+            ours, theirs = self.folder.describe().rstrip("/"), os.path.expanduser(source).rstrip("/")
+            is_local = isinstance(self.folder, LocalFolder)
+            if os.path.realpath(ours) == os.path.realpath(theirs) if is_local else ours == theirs:
+                raise ShardkitError(
+                    f"The destination {ours} is the source, which a write never changes. Write to another "
+                    "folder, and then put that in its place."
+                )
+
     def refuse_if_taken(self) -> None:
         """Refuse a folder that holds other files. This runs before the source is read, which is slow."""
         if isinstance(self.folder, LocalFolder) and self.folder.path.is_file():

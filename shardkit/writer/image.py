@@ -32,11 +32,10 @@ from shardkit.images.render import draft_factor
 from shardkit.images.run import run
 from shardkit.images.settings import needs_settings
 from shardkit.images.view import View
-from shardkit.writer.options import DEFAULT_QUALITY, ImageOptions
+from shardkit.writer.options import DEFAULT_QUALITY, EXTENSIONS, ImageOptions
 from shardkit.writer.unreadable import why_unreadable
 
 _KEPT = {"JPEG": "jpg", "MPO": "jpg", "PNG": "png", "WEBP": "webp"}
-_WANTED = {"jpeg": "jpg", "png": "png", "raw": "npy"}
 _PNG_METADATA = (b"eXIf", b"Xtexif", b"Raw profile type exif", b"XML:com.adobe.xmp")
 
 
@@ -69,12 +68,11 @@ def store_image(data: bytes, options: ImageOptions, turned: Frame | None = None)
         events.append("rotated")
     if size != frame.upright:
         events.append("resized")
-    extension = _WANTED.get(options.encoding) or found or "png"
+    extension = EXTENSIONS.get(options.encoding) or found or "png"
     as_it_is = frame.orientation == 1 and size == frame.upright
-    requantised = options.encoding == "jpeg" and options.quality is not None
     if found == "png" and image is not None and needs_settings(data, image):
         as_it_is = False
-    if extension == found and as_it_is and not requantised:
+    if found and as_it_is and not options.encodes(found):
         seek = build_index(data) if found == "jpg" else b""
         deep = not seek and _pixels(data, found, image).dtype != np.uint8
         return StoredImage(extension, data, seek, frame, size, deep, events)
@@ -91,6 +89,21 @@ def store_image(data: bytes, options: ImageOptions, turned: Frame | None = None)
         extension, data = "png", encode_png(pixels)
     seek = build_index(data) if extension == "jpg" else b""
     return StoredImage(extension, data, seek, frame, size, pixels.dtype != np.uint8, [*events, "encoded"])
+
+
+def copy_image(data: bytes, seek: bytes, options: ImageOptions) -> StoredImage | None:
+    """An image that shardkit wrote, with no decode. None if the options change it."""
+    if data.startswith(NPY_MAGIC):
+        return None  # Those need no decode anyway.
+    size = unrotated_size(data)
+    image = None if size else open_image(data, max_pixels=sys.maxsize)
+    found, size = ("jpg", size) if image is None else (_KEPT[image.format or ""], image.size[::-1])
+    assert size
+    if options.size_for(*size) != size or options.encodes(found):
+        return None
+    seek = seek or (build_index(data) if found == "jpg" else b"")
+    deep = image is not None and image.mode.startswith("I")
+    return StoredImage(found, data, seek, Frame(*size, 1), size, deep, [])
 
 
 def _open(data: bytes, options: ImageOptions) -> tuple[Frame, str | None, Image.Image | None]:

@@ -19,8 +19,8 @@ from shardkit.draws import permutation
 from shardkit.executors import ordered_map
 from shardkit.fields.kinds import Kind
 from shardkit.shards.format.record import pair_members
-from shardkit.sources.sample import FileRange, Sample, Source
-from shardkit.writer.prepare import Item, read_image
+from shardkit.sources.sample import FileRange, Sample, Source, read_image
+from shardkit.writer.prepare import Item
 
 _MISSING = -1
 _LISTING_THREADS = 4  # On a network file system, each stat is a round trip.
@@ -88,7 +88,9 @@ def plan_job(source: Source, options: dict[str, Any], seed: int, spool: Path) ->
                     lengths.extend(chunk_lengths)
                     bar.update(len(chunk_lengths))
             if len(samples):
-                order = permutation(seed, 0, "write", len(samples))
+                order = (
+                    range(len(samples)) if source.is_shuffled else permutation(seed, 0, "write", len(samples))
+                )
                 splits.append(Split(name, fields, samples, lengths, order))
     return WriteJob(options, digest.hexdigest(), splits, spool)
 
@@ -118,7 +120,7 @@ def _digest_chunk(
         )
         lengths.append(length)
         # A mask that is read later is covered too: its callable holds the file's size and time.
-        facts = (sample.filename, values, sample.stated_size, sample.relative_boxes)
+        facts = (sample.filename, values, sample.stated_size, sample.relative_boxes, sample.redrawn)
         digest.update(_pickled((facts, length, content)))
     return digest.digest(), lengths
 

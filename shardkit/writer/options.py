@@ -8,6 +8,7 @@ from shardkit.errors import OptionError, warn
 from shardkit.options import one_of, whole_number
 
 ENCODINGS = ("keep", "jpeg", "png", "raw")
+EXTENSIONS = {"jpeg": "jpg", "png": "png", "raw": "npy"}
 DEFAULT_QUALITY = 95
 
 
@@ -25,6 +26,11 @@ class ImageOptions:
     @property
     def holds_jpegs(self) -> bool:
         return self.encoding in ("keep", "jpeg")
+
+    def encodes(self, extension: str) -> bool:
+        """Whether a file of this kind is encoded again, even if its pixels stay as they are."""
+        requantised = self.encoding == "jpeg" and self.quality is not None
+        return requantised or EXTENSIONS.get(self.encoding, extension) != extension
 
     def size_for(self, height: int, width: int) -> tuple[int, int]:
         """The stored size of an upright image. The long side rounds down, as in torchvision's Resize."""

@@ -4,7 +4,7 @@ import contextlib
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import PIL
 
@@ -16,11 +16,11 @@ from shardkit.fields.legend import Flip
 from shardkit.fields.move import Frame
 from shardkit.images.jpeg import JPEG_LIBRARY, unrotated_size
 from shardkit.images.settings import PillowSettings
-from shardkit.shards.format.columns import to_cells
+from shardkit.shards.format.columns import ORIGINS, to_cell, to_cells
 from shardkit.shards.format.record import MAX_MEMBER, pair_members, to_members
-from shardkit.sources.sample import FileRange, Problem, Sample
+from shardkit.sources.sample import FileRange, Problem, Sample, StoredMask, read_image
 from shardkit.writer.annotations import draw_masks, fit_annotations
-from shardkit.writer.image import read_frame, store_image
+from shardkit.writer.image import StoredImage, copy_image, read_frame, store_image
 from shardkit.writer.options import ImageOptions
 from shardkit.writer.pairs import depth_event, pair_frame, store_pair
 
@@ -82,6 +82,10 @@ class Preparer:
 
     def _check(self, item: Item, turned_only: bool) -> Problem | str | None:
         sample = item.sample
+        if sample.redrawn or getattr(
+            sample.image, "seek", None
+        ):  # Written samples were checked as they were read.
+            return None
         if sample.stated_size is not None or sample.relative_boxes:
             # Checking the stated size is enough: polygons fit any size, and run lengths fit the stated one.
             sample = replace(sample, values={**sample.values, "masks": None})
@@ -104,18 +108,20 @@ class Preparer:
         return _attempt(lambda s, data: fit(s, read_frame(data, self.options)), item._replace(sample=sample))
 
     def _prepared(self, sample: Sample, data: bytes) -> Prepared:
-        stored = store_image(data, self.options)
+        stored = self._copied(sample.image, data) or store_image(data, self.options)
         events = Counter(stored.events)
         if stored.sixteen_bit:
             events["sixteen_bit"] = 1
-        values = sample.values
-        if "boxes" in self.fields or "mask" in self.fields:
-            values = fit_annotations(
-                sample, self.fields, stored.frame, stored.size, events, self.annotated_on, self.flip
-            )
+        is_unmoved = stored.frame == (*stored.size, 1)
+        mask = sample.values.get("mask")
+        copied = {"mask.png": mask.png} if is_unmoved and isinstance(mask, StoredMask) else {}
+        fields = {name: kind for name, kind in self.fields.items() if not (copied and name == "mask")}
+        values = self._fitted(sample, fields, stored, events)
         pairs = {}
         for name, start in pair_members(self.fields).items():
-            pairs[start] = store_pair(name, _read_pair(sample, name), stored, self.options, self.annotated_on)
+            given = _read_pair(sample, name)
+            kept = is_unmoved and self._copied(sample.values[name], given, resize=None)
+            pairs[start] = kept or store_pair(name, given, stored, self.options, self.annotated_on)
             events[depth_event(name, pairs[start])] += 1
         if any(len(image.data) > MAX_MEMBER for image in (stored, *pairs.values())):
             raise DamageError(
@@ -124,7 +130,7 @@ class Preparer:
         members = {stored.extension: stored.data}
         values = {**values, "filename": _as_text(sample.filename)}
         try:
-            members |= to_members(self.fields, values)
+            members |= to_members(fields, values) | copied
         except (OverflowError, UnicodeError, TypeError, ValueError) as error:
             raise DamageError(f"one of its values cannot be stored ({error}). Change the value") from None
         if self.options.holds_jpegs:
@@ -134,18 +140,39 @@ class Preparer:
             if self.options.holds_jpegs:
                 members[f"{start}.seek"] = pair.seek
         classes = [values["label"]] if "label" in self.fields else values.get("labels") or []
-        return Prepared(members, stored.size, classes, events, to_cells(self.fields, values, stored.size))
+        origin = to_cell(sample.origin or (None if is_unmoved else stored.frame))
+        return Prepared(
+            members, stored.size, classes, events, to_cells(fields, values, stored.size) | {ORIGINS: origin}
+        )
 
+    def _copied(self, image: Any, data: bytes, **options: Any) -> StoredImage | None:
+        if not isinstance(image, FileRange) or image.seek is None:
+            return None
+        seek = read_image(FileRange(image.path, *image.seek))
+        return copy_image(data, seek, replace(self.options, **options) if options else self.options)
 
-def read_image(image: str | bytes | FileRange, most: int | None = None) -> bytes:
-    if isinstance(image, bytes):
-        return image
-    if isinstance(image, FileRange):
-        with open(image.path, "rb") as file:
-            file.seek(image.offset)
-            return file.read(min(image.length, most or image.length))
-    with open(image, "rb", buffering=0) as whole:
-        return whole.read(most)
+    def _fitted(
+        self, sample: Sample, fields: Mapping[str, Kind], stored: StoredImage, events: Counter[str]
+    ) -> dict[str, Any]:
+        """The sample's values, with its boxes and masks moved onto the stored image."""
+        parts = [(sample, fields, stored.frame, self.annotated_on)]
+        if sample.redrawn:
+            names, frame = sample.redrawn
+            new = replace(sample, values={name: sample.values[name] for name in names}, stated_size=frame[:2])
+            old = {name: value for name, value in sample.values.items() if name not in names}
+            rest = {name: kind for name, kind in fields.items() if name not in names}
+            parts = [
+                (replace(sample, values=old, relative_boxes=False), rest, stored.frame, None),
+                (new, {name: fields[name] for name in names}, frame, "stored"),
+            ]
+        values = dict(sample.values)
+        for part, kinds, frame, annotated_on in parts:
+            if "boxes" in kinds or "mask" in kinds:
+                if "mask" not in kinds:
+                    part = replace(part, values=part.values | {"mask": None})
+                fitted = fit_annotations(part, kinds, frame, stored.size, events, annotated_on, self.flip)
+                values |= {name: fitted[name] for name in kinds if name in fitted}
+        return values
 
 
 def _read_pair(sample: Sample, name: str) -> bytes:

@@ -5,7 +5,7 @@ import functools
 import os
 from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from shardkit.errors import OptionError, ShardkitError, SkippedWarning, counted, some, warn
@@ -30,6 +30,7 @@ from shardkit.writer.options import ImageOptions, check_image_options
 from shardkit.writer.packer import Packer
 from shardkit.writer.pairs import note_on_depths
 from shardkit.writer.prepare import Prepared, Preparer, Result, encoders
+from shardkit.writer.revise.merge import is_revision, open_revision
 from shardkit.writer.siblings import compare_classes
 from shardkit.writer.summary import COUNTS, BadSourceError, Summary, refusal
 from shardkit.writer.tasks import TaskRunner, open_runner
@@ -75,18 +76,20 @@ def write(
     Args:
         source: A folder of images, a pattern of tars, a DataFrame, a torch dataset or an iterable of dicts.
         dest: An empty or new folder, or a URL such as s3://bucket/prefix.
-        annotations: The annotation file, folder or DataFrame, if it is not found in the source.
+        annotations: The annotation file, folder or DataFrame, if it is not found in the source. Over a
+            dataset that shardkit wrote, it changes only what it mentions.
         format: The annotations' format, such as "coco" or "yolo", if it is not detected.
         classes: The class list: names, a text file, or another dataset.
         box_format: "xyxy", "xywh" or "cxcywh", for sources that do not say.
         annotated_on: For photos that EXIF turns, where stated sizes cannot tell: "stored" if boxes and masks
-            were drawn before the turn, "upright" if after it.
+            were drawn before the turn, "upright" if after it. Over a written dataset, "shards" means its own images.
         image_column: The column or key that holds the image.
         label_column: The column or key that holds the class.
         multi_label: Read several classes an image, as the float32 vector "multi_hot".
         field_types: Types by column or key, such as {"extent": "float"}.
         masks: A folder of mask PNGs.
-        keypoints: True, or the points' names, to make the field "keypoints" move with the image.
+        keypoints: The points' names, or True to read COCO's person file or columns such as nose_x and
+            nose_y. Points that a source has always move.
         pairs: Further images of each sample by name, each from a folder, a column or a tar member.
         split: Shares to set aside, such as {"val": 0.1}. The rest is "train".
         split_by: A column whose values name the splits.
@@ -118,6 +121,7 @@ def write(
     warn_of_unused(storage_options, [source, dest, classes])
     destination = Destination(open_folder(dest, storage_options), overwrite=overwrite)
     with scratch_folder("shardkit-") as spool, open_runner(workers, executor) as runner:
+        destination.refuse_if_source(source)
         destination.refuse_if_taken()
         reading = SourceOptions(
             annotations=annotations,
@@ -135,9 +139,17 @@ def write(
             split=split,
             split_by=split_by,
             seed=seed,
+            resizes=resize is not None,
             storage_options=storage_options,
         )
-        found = open_source(source, reading, spool, destination.folder.describe())
+        opener = open_revision if is_revision(source, reading) else open_source
+        if annotated_on == "shards" and opener is open_source:
+            raise OptionError(
+                "--annotated-on shards is for --annotations over a dataset that shardkit wrote."
+            )
+        found = opener(source, reading, spool, destination.folder.describe())
+        if encoding == "keep" and quality is None:
+            image_options = replace(image_options, encoding=found.encoding)
         destination.refuse_if_inside(found.roots, found.splits)
         if classes is None:
             found.notes += compare_classes(source, os.fspath(dest), found.classes, storage_options)

@@ -31,7 +31,7 @@ def test_a_file_is_no_destination(photos, dest):
 def test_a_destination_inside_the_source_is_refused(photos, tmp_path, inside):
     (tmp_path / "link").symlink_to(photos)
     before = contents(photos)
-    with pytest.raises(sk.ShardkitError, match="inside the source"):
+    with pytest.raises(sk.ShardkitError, match=r"(inside|is) the source"):
         sk.write(photos, tmp_path / inside, overwrite=True)
     assert contents(photos) == before
 

@@ -37,7 +37,7 @@ def test_refusal_and_overwrite_hold_there_too(photos, dest, s3_server, bucket):
     s3_server.client().put_object(Bucket=bucket[5:], Key="data/notes.txt", Body=b"mine")
     with pytest.raises(sk.ShardkitError, match="already holds files"):
         sk.write(photos, url)
-    with pytest.raises(sk.ShardkitError, match="one inside the other"):
+    with pytest.raises(sk.ShardkitError, match="is the source, which"):
         sk.write(url, url, overwrite=True)
     sk.write(photos, url, overwrite=True)
     sk.write(photos, dest)

@@ -21,6 +21,8 @@ MAGIC = b"shardkit cols 1\n"
 NUMBERS = {Kind.CLASS: np.int64, Kind.INT: np.int64, Kind.FLOAT: np.float64, Kind.BOOL: np.bool_}
 STORED_KINDS = frozenset([*NUMBERS, Kind.TEXT, Kind.OBJECT_CLASS])  # the small ones, which people choose by
 SIZES = "image"  # the column of each image's height and width
+# The column of the height, width and EXIF orientation that each image had, or nil if it is stored as it was.
+ORIGINS = "\0origin"
 _START = struct.Struct("<16sQQ")
 _ARRAY, _LONG_INT = 1, 2  # msgpack extensions, for values that only other people's tars have
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from shardkit.sources.files import naming
-from shardkit.sources.files.listing import IMAGE_ENDINGS, Listing, ending, list_folder
+from shardkit.sources.files.listing import IMAGE_ENDINGS, Listing, ending, image_sizes, list_folder
 from shardkit.sources.files.naming import family, folder_of, name_of, split_of_folder, stem_of
 from shardkit.sources.files.text import Fault, shown
 
@@ -45,6 +45,10 @@ class ImageMatcher:
             return os.path.relpath(path, self.root).replace(os.sep, "/")
         except ValueError:  # another drive
             return name_of(path.replace(os.sep, "/"))
+
+    def sizes(self, image: str) -> list[tuple[int, int]]:
+        """The (height, width) that annotations of this image may refer to, the upright one first."""
+        return image_sizes(self.path(image))
 
     def find(self, stated: str, file: str, *, mask: bool = False) -> str:
         """The image that `stated` names in the annotation file `file`."""

@@ -10,20 +10,23 @@ import numpy as np
 
 from shardkit.errors import DamageError, OptionError, ShardkitError, counted, some
 from shardkit.fields.kinds import Kind
+from shardkit.fields.move import Frame
 from shardkit.shards.catalog import Catalog, check_sample, read_block
+from shardkit.shards.columns import stored_column
 from shardkit.shards.foreign.index import TarIndex, build, parse
 from shardkit.shards.foreign.keys import MASK
 from shardkit.shards.foreign.members import Choices, ForeignLayout, decode_mask
 from shardkit.shards.foreign.part import ForeignPart
 from shardkit.shards.foreign.scan import ScatteredError
 from shardkit.shards.foreign.tar import BrokenTarError, Tar, concurrency_of
+from shardkit.shards.format.columns import ORIGINS, from_cells
 from shardkit.shards.format.index import Rows
 from shardkit.shards.format.part import Members, NativePart
 from shardkit.shards.format.record import Layout
 from shardkit.shards.join import Renumbered
 from shardkit.shards.locate import Found
 from shardkit.sources.files.archives import gathered, on_disk, uncompressed, unpack_into, unwrapped
-from shardkit.sources.sample import FileRange, Problem, Sample, Source
+from shardkit.sources.sample import UNRECORDED, FileRange, Problem, Sample, Source, StoredMask
 from shardkit.storage.folder import Folder
 from shardkit.storage.local import LocalFolder
 from shardkit.storage.parallel import in_parallel
@@ -91,7 +94,9 @@ class TarReader:
         numbers = np.arange(catalog.samples) if chosen is None else np.sort(chosen)
         by_block = np.split(numbers, numbers.searchsorted(catalog.firsts[1:]))
         jobs = [(catalog, some, self._new_path()) for some in by_block if len(some)]
-        for results in in_parallel(self._block, jobs, catalog.parts[0].concurrency, "Reading samples"):
+        origins = [origin for part in catalog.parts for origin in _origins(part)]
+        block = functools.partial(self._block, origins)
+        for results in in_parallel(block, jobs, catalog.parts[0].concurrency, "Reading samples"):
             samples += (result for result in results if isinstance(result, Sample))
             problems += (result for result in results if isinstance(result, Problem))
         return samples
@@ -136,7 +141,9 @@ class TarReader:
         except ScatteredError as error:
             return index(gathered(tar, path, error.members, copy.with_suffix(".sorted")))
 
-    def _block(self, job: tuple[Catalog, Members, Path]) -> list[Sample | Problem]:
+    def _block(
+        self, origins: list[Frame | None], job: tuple[Catalog, Members, Path]
+    ) -> list[Sample | Problem]:
         catalog, numbers, copy = job
         part, block, first = catalog.locate(int(numbers[0]))
         members, each = np.unique(numbers - numbers[0] + first, return_inverse=True)
@@ -151,7 +158,7 @@ class TarReader:
             try:
                 check_sample(data, expected)
                 place = functools.partial(_place, data, path, offset, copy.with_suffix(".images"))
-                results.append(_sample(part, catalog.layout_of(part), data, place))
+                results.append(_sample(part, catalog.layout_of(part), data, place, origins[sample]))
             except DamageError as error:
                 results.append(Problem(catalog.describe(sample, data), str(error)))
         return results
@@ -185,7 +192,19 @@ class _CopyFolder(LocalFolder):
         return self._original.describe() if name else self._original.folder.describe()
 
 
-def _sample(part: Any, layout: Layout, data: memoryview, place: Callable[[memoryview], FileRange]) -> Sample:
+def _origins(part: Any) -> list[Frame | None]:
+    if (cells := stored_column(part, ORIGINS)) is None:
+        return [UNRECORDED if part.layout.upright else None] * int(part.counts.sum())
+    return [cell and Frame(*cell) for cell in from_cells(cells)]
+
+
+def _sample(
+    part: Any, layout: Layout, data: memoryview, place: Callable[[Any], FileRange], origin: Frame | None
+) -> Sample:
+    def placed(stored: Any) -> FileRange:
+        found = place(stored.image)
+        return found._replace(seek=place(stored.seek)[1:3]) if part.layout.upright else found
+
     fields: Mapping[str, Kind] = part.fields
     wanted: Collection[str] = [name for name in fields if name != "mask"]
     record = layout.parse(data, wanted)
@@ -195,11 +214,11 @@ def _sample(part: Any, layout: Layout, data: memoryview, place: Callable[[memory
         if (mask := members.get(MASK)) is None:
             raise DamageError("it has no .mask.png member, as other samples do")
         renumbered = layout if isinstance(layout, Renumbered) and "mask" in layout.names else None
-        values["mask"] = functools.partial(
-            _mask, renumbered, bytes(data[mask.offset : mask.offset + mask.size])
-        )
-    values |= {name: place(values[name].image) for name, kind in fields.items() if kind is Kind.PAIR}
-    return Sample(values.pop("filename"), place(record.image), values)
+        png = bytes(data[mask.offset : mask.offset + mask.size])
+        is_kept = part.layout.upright and not renumbered
+        values["mask"] = StoredMask(png) if is_kept else functools.partial(_mask, renumbered, png)
+    values |= {name: placed(values[name]) for name, kind in fields.items() if kind is Kind.PAIR}
+    return Sample(values.pop("filename"), placed(record), values, origin=origin)
 
 
 def _place(data: memoryview, path: str, offset: int, spare: Path, image: memoryview) -> FileRange:

@@ -11,7 +11,6 @@ import numpy as np
 from shardkit.errors import ShardkitError, counted, some
 from shardkit.fields.rle import to_runs
 from shardkit.sources.collected import Annotation, Collected, stated_size
-from shardkit.sources.files.listing import image_sizes
 from shardkit.sources.files.naming import folder_of, name_of, stem_of
 from shardkit.sources.files.text import Fault, parse_xml, read_lines, read_text
 from shardkit.sources.interpret.boxes import four_numbers, settle_unit, to_corners
@@ -164,7 +163,7 @@ def _take_object_masks(collected: Collected, masks: list[str]) -> bool:
     found = []
     for annotation in annotations:
         try:
-            size = image_sizes(collected.matcher.path(annotation.image))[0]
+            size = collected.matcher.sizes(annotation.image)[0]
             if size[0] * size[1] > 1 << 28:
                 return False
             ids = MaskFile(paired[annotation.image][0])(*size)

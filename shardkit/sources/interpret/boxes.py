@@ -9,7 +9,6 @@ from typing import Any
 
 from shardkit.errors import OptionError, ShardkitError
 from shardkit.sources.collected import Annotation, Collected
-from shardkit.sources.files.listing import image_sizes
 from shardkit.sources.files.text import Fault, shown
 from shardkit.sources.options import BOX_FORMATS
 from shardkit.sources.values.columns import is_missing, to_number
@@ -159,9 +158,9 @@ def _sized(collected: Collected, annotations: list[Annotation]) -> Iterator[tupl
     """An even sample of the annotations, each with its image's size in the unit of its boxes."""
     frame = -1 if collected.options.annotated_on == "stored" else 0
     for annotation in annotations[:: len(annotations) // _IMAGES_TO_TRY + 1]:
-        path = collected.matcher.path(annotation.image)
         with suppress(Fault):  # The writer reports images that cannot be read.
-            yield annotation, (1, 1) if annotation.relative else annotation.size or image_sizes(path)[frame]
+            size = (1, 1) if annotation.relative else annotation.size
+            yield annotation, size or collected.matcher.sizes(annotation.image)[frame]
 
 
 def _infer_format(

@@ -15,7 +15,7 @@ from shardkit.errors import DamageError, ShardkitError, counted, some
 from shardkit.images.pillow import MAX_PIXELS, open_image
 from shardkit.sources.collected import Annotation, Collected
 from shardkit.sources.files import naming
-from shardkit.sources.files.listing import Listing, ending, find_images, image_sizes, opened
+from shardkit.sources.files.listing import Listing, ending, find_images, opened
 from shardkit.sources.files.matcher import ImageMatcher
 from shardkit.sources.files.naming import folder_of, name_of, stem_of
 from shardkit.sources.files.text import Fault, read_text
@@ -96,7 +96,7 @@ def wrong_size(what: str, size: tuple[int, ...], image: tuple[int, int]) -> str:
 def match_size(collected: Collected, annotation: Annotation, size: tuple[int, int], what: str) -> None:
     """Check a mask's size against its image's header, and keep it: it tells which way up the mask is."""
     try:
-        sizes = image_sizes(collected.matcher.path(annotation.image))
+        sizes = collected.matcher.sizes(annotation.image)
     except Fault:
         return  # The writer reports files that cannot be read.
     if annotation.size in sizes:
