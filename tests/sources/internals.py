@@ -23,4 +23,4 @@ def open_source(source, scratch=None, **options):
 
 def arrange(source, **options):
     """Apply `classes`, `split` and `split_by` to a source that is already read."""
-    return door._finish(source, door._checked(SourceOptions(**options)))
+    return door._finish(source, door.checked(SourceOptions(**options)))

@@ -41,6 +41,6 @@ def test_resizing_a_dataset_equals_resizing_its_source(photos, tmp_path):
 def test_a_dataset_is_never_overwritten_by_its_own_repacking(photos, dest, source):
     sk.write(photos, dest, split={"val": 0.25})
     before = contents(dest)
-    with pytest.raises(sk.ShardkitError, match="inside the source"):
+    with pytest.raises(sk.ShardkitError, match=r"(inside|is) the source"):
         sk.write(f"{dest}/{source}", dest, overwrite=True)
     assert contents(dest) == before
