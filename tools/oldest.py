@@ -8,7 +8,7 @@ from pathlib import Path
 def main() -> None:
     project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
     extras = project["optional-dependencies"]
-    for requirement in (*project["dependencies"], *extras["s3"], *extras["dask"]):
+    for requirement in (*project["dependencies"], *extras["s3"], *extras["hub"], *extras["dask"]):
         if floor := re.match(r"([\w.-]+)>=([\d.]+)", requirement):
             name, version = floor.groups()
             print(f"{name}=={version}{'' if '.' in version else '.0'}.*")

@@ -282,13 +282,16 @@ class WebLoader(PipelineStage):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """For checkpoints and launchers. It holds no secret, and opens the data only when it is first used."""
-        if (pickled := vars(self).get("_pickled")) is None:
-            arguments = self._arguments | {
-                "data": to_pickle(self._arguments["data"]),
-                "storage_options": without_secrets(self._arguments["storage_options"]),
-            }
-            pickled = cloudpickle.dumps(arguments), to_state(self._cursor.next_start, self._identity)
-        return _restore, (*pickled, cloudpickle.dumps((type(self), self._additions())))
+        if "_pickled" in vars(self):  # If it came from the process that started this one, it has the secrets.
+            given, state = pickle.loads(self._pickled[0]), self._pickled[1]
+        else:
+            given, state = self._arguments, to_state(self._cursor.next_start, self._identity)
+        safe = {
+            "data": to_pickle(given["data"]),
+            "storage_options": without_secrets(given["storage_options"]),
+        }
+        additions = cloudpickle.dumps((type(self), self._additions()))
+        return _restore, (cloudpickle.dumps(given | safe), state, additions)
 
     def __copy__(self) -> "WebLoader":
         return self._copied(lambda value: value)

@@ -67,7 +67,10 @@ class Cache:
 
     def _reserve(self, path: Path, size: int) -> bool:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with locked(self.folder.path / "used", 0 if self._locked_out else LOCK_SECONDS) as ledger:
+        with (
+            locked(self.folder.path / "used.lock", 0 if self._locked_out else LOCK_SECONDS),
+            open(os.open(self.folder.path / "used", os.O_RDWR | os.O_CREAT, 0o666), "r+b", 0) as ledger,
+        ):
             self._locked_out = False
             if path.exists():
                 return True

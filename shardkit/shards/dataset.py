@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import multiprocessing.context
 import operator
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,7 +15,7 @@ from shardkit.shards.catalog import Catalog, check_sample, open_catalog, open_pa
 from shardkit.shards.columns import column
 from shardkit.shards.format.record import to_arrays
 from shardkit.shards.locate import Data, find, unjoined
-from shardkit.storage.urls import is_url, redact, without_secrets
+from shardkit.storage.urls import is_starting_a_child, is_url, redact, without_secrets
 
 
 class Dataset:
@@ -156,7 +155,7 @@ def to_pickle(data: Any) -> Any:
     """`data` with no login or signature in its URLs, unless the pickle only goes to a child that is starting."""
     if isinstance(data, list | tuple):
         return [to_pickle(place) for place in data]
-    if is_url(data) and multiprocessing.context.get_spawning_popen() is None:
+    if is_url(data) and not is_starting_a_child():
         return "::".join(redact(x) if is_url(x) else x for x in unjoined(data))
     return data
 

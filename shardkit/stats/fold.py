@@ -25,7 +25,7 @@ from shardkit.loader.order.selection import Selection
 from shardkit.loader.prefetch import Prefetcher
 from shardkit.options import whole_number
 from shardkit.shards.catalog import Catalog
-from shardkit.shards.dataset import absolute
+from shardkit.shards.dataset import absolute, to_pickle
 from shardkit.shards.locate import Data, NoShardsError
 from shardkit.shards.subsets import open_data
 from shardkit.stats.accumulator import Stats
@@ -109,7 +109,7 @@ class StatsJob:
             fold_group: Callable[[int], Stats] = self.fold_group
             if not isinstance(executor, ThreadPoolExecutor):  # Other processes find their own credentials.
                 data, limit, storage_options, options = self._arguments
-                arguments = (data, limit, without_secrets(storage_options), options)
+                arguments = (to_pickle(data), limit, without_secrets(storage_options), options)
                 job = cloudpickle.dumps((uuid.uuid4(), self.catalog.fingerprint, arguments))
                 fold_group = functools.partial(_fold_group, job)
             for part in ordered_map(

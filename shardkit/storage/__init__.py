@@ -35,6 +35,9 @@ def open_folder(location: str | os.PathLike[str], storage_options: Mapping[str, 
 
         return RemoteFolder(url, options)
     except ModuleNotFoundError as error:
-        if error.name not in ("obstore", "boto3", "botocore", "urllib3"):
+        if error.name not in ("obstore", "boto3", "botocore", "requests", "urllib3", "huggingface_hub"):
             raise
-        raise ShardkitError(f'{redact(url)} needs {error.name}. Run: pip install "shardkit[s3]"') from None
+        extra = "hub" if scheme == "hf" else "s3"
+        raise ShardkitError(
+            f'{redact(url)} needs {error.name}. Run: pip install "shardkit[{extra}]"'
+        ) from None

@@ -26,7 +26,19 @@ def options_for(scheme: str, options: object) -> dict[str, Any]:
         return {}
     if not isinstance(options.get("anonymous", False), bool):
         raise OptionError("storage_options: anonymous must be True or False.")
-    return {name: value for name, value in options.items() if name in names}
+    return {
+        name: one_line(f"storage_options' {name}", value) if isinstance(value, str) else value
+        for name, value in options.items()
+        if name in names
+    }
+
+
+def one_line(name: str, value: str) -> str:
+    """A key or token that was read from a file comes with the file's last newline, which no header can hold."""
+    value = value.removeprefix("\ufeff").strip()
+    if not (value.isprintable() or "service_account" in name.lower()):  # That key is a JSON document.
+        raise OptionError(f"{name} holds a line break or another odd character. Copy it again, on one line.")
+    return value
 
 
 def warn_of_unused(options: Mapping[str, Any] | None, places: Iterable[object]) -> None:

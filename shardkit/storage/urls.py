@@ -9,7 +9,11 @@ from urllib.parse import unquote
 from shardkit.errors import OptionError
 
 REMOTE_SCHEMES = ("s3", "s3a", "gs", "az", "abfs", "abfss", "hf", "http", "https")
-_SECRET_OPTION = re.compile("secret|token|key|password|sas|headers", re.IGNORECASE)
+# The two exceptions choose how a file is encrypted, so a worker must not write without them.
+_SECRET_OPTION = re.compile(
+    r"(?!.*(kms_key_id|bucket_key_enabled)$).*(secret|token|key|password|sas|auth(?!ority)|connection)",
+    re.IGNORECASE,
+)
 _SECRET_VARIABLE = re.compile(
     r"(AWS|AZURE|GOOGLE)_\w*(SECRET|TOKEN|KEY|KEY_ID|KEY_BASE64)|HF_TOKEN|HUGGING_FACE_HUB_TOKEN"
 )
@@ -47,13 +51,34 @@ def split_query(url: str) -> tuple[str, str]:
 
 def redact(url: str) -> str:
     """The URL with no login and no query."""
+    if re.match(
+        r"(az|abfss?)://[\w-]+@", url, re.IGNORECASE
+    ):  # Here it is a container that stands before the @.
+        return url
     # The second pattern is for a password with a slash in it, as AWS secrets have.
     return re.sub(r"(?<=://)(?:[^/]*@|[^/@:]*:(?!\d+/)[^@]*@)", "", split_query(url)[0], count=1)
 
 
+def is_starting_a_child() -> bool:
+    """Whether this thread pickles for a process that it is starting, such as a DataLoader's worker.
+
+    Such a pickle goes only down a pipe. Any other may be saved or sent away, and must hold no secret.
+    """
+    from multiprocessing.context import get_spawning_popen
+
+    return get_spawning_popen() is not None
+
+
 def without_secrets(options: Mapping[str, Any] | None) -> dict[str, Any]:
-    """The storage options that may be sent to another process, which finds its own credentials."""
-    return {name: value for name, value in (options or {}).items() if not _SECRET_OPTION.search(name)}
+    """The storage options that may enter a pickle. A dict or a function could hold anything, so neither does."""
+    if is_starting_a_child():
+        return dict(options or {})
+    return {
+        name: redact(str(value)) if is_url(value) else value
+        for name, value in (options or {}).items()
+        if isinstance(value, str | int | float | os.PathLike)
+        and (isinstance(value, bool) or not (_SECRET_OPTION.match(name) or "private_key" in str(value)))
+    }
 
 
 def environment_without_secrets() -> dict[str, str]:

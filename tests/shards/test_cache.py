@@ -109,7 +109,7 @@ def test_a_suspended_job_that_holds_the_lock_costs_one_wait(data, tmp_path, monk
     monkeypatch.setattr(lock, "time", clock)
     catalog, expected = open_catalog(data, cache=tmp_path / "cache"), everything(open_catalog(data))
     with (
-        lock.locked(tmp_path / "cache/shardkit-blocks/used"),
+        lock.locked(tmp_path / "cache/shardkit-blocks/used.lock"),
         pytest.warns(ShardkitWarning, match="suspended"),
     ):
         assert everything(catalog) == expected
@@ -122,7 +122,7 @@ def test_a_wait_for_the_lock_that_is_cancelled_does_not_end_the_caching(data, tm
     catalog, stop = open_catalog(data, cache=tmp_path / "cache"), threading.Event()
     stop.set()
     with (
-        lock.locked(tmp_path / "cache/shardkit-blocks/used"),
+        lock.locked(tmp_path / "cache/shardkit-blocks/used.lock"),
         cancel.scope(stop),
         pytest.raises(cancel.CancelledError),
     ):

@@ -70,6 +70,8 @@ class Hub:
         url = urlsplit(request.path)
         if parse_qs(url.query).get("Signature") != [f"signed{self.signature}"]:
             return 403, {}, b"<Error><Code>AccessDenied</Code><Message>Request has expired</Message></Error>"
+        if (bound := parse_qs(url.query).get("Range")) and bound != [request.headers.get("range")]:
+            return 403, {}, b"Auth failed: invalid range"
         return ranged(request, self._large[url.path[1:]])
 
     def _resolve(self, request, commit, path, cached):
@@ -78,7 +80,9 @@ class Hub:
         headers = {"X-Repo-Commit": commit}
         if path.endswith(".tar"):
             self._large[digest := hashlib.sha256(data).hexdigest()] = data
-            location = f"{self.downloads.endpoint}/{digest}?Signature=signed{self.signature}"
+            # An address that was asked for with a Range serves only that range.
+            signed = {"Signature": f"signed{self.signature}", "Range": request.headers.get("range", "")}
+            location = f"{self.downloads.endpoint}/{digest}?{urlencode(signed)}"
             return (
                 302,
                 headers | {"X-Linked-Etag": f'"{digest}"', "X-Linked-Size": len(data), "Location": location},

@@ -38,7 +38,7 @@ class WebServer(ThreadingHTTPServer):
 
 def ranged(request, data, most=sys.maxsize):
     """The answer with `data`, or with up to `most` bytes of the range that the request asks for."""
-    headers = {"ETag": f'"{zlib.crc32(data):x}"'}
+    headers = {"ETag": f'"{zlib.crc32(data):x}"', "Last-Modified": "Mon, 01 Jan 2024 00:00:00 GMT"}
     if not (span := re.fullmatch(r"bytes=(\d+)-(\d*)", request.headers.get("range", ""))):
         return 200, headers, data
     if (start := int(span[1])) >= len(data):
@@ -63,6 +63,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def answer(self):
         request = Request(self.command, self.path, {k.lower(): v for k, v in self.headers.items()})
+        self.rfile.read(int(request.headers.get("content-length", 0)))
         self.server.requests.append(request)
         status, headers, body = self.server.respond(request)
         if "Transfer-Encoding" in headers:
@@ -76,7 +77,7 @@ class _Handler(BaseHTTPRequestHandler):
         if self.command != "HEAD":
             self.wfile.write(body)
 
-    do_GET = do_HEAD = answer
+    do_GET = do_HEAD = do_POST = answer
 
     def log_message(self, *details):
         pass

@@ -1,1 +1,1 @@
-"""Object stores, through obstore, and web servers and the Hugging Face Hub, through urllib3."""
+"""Object stores, through obstore, and web servers and the Hugging Face Hub, through requests."""

@@ -12,17 +12,11 @@ from typing import Any
 import boto3
 from botocore import UNSIGNED
 from botocore.config import Config
-from botocore.exceptions import (
-    BotoCoreError,
-    ClientError,
-    ConnectTimeoutError,
-    EndpointConnectionError,
-    ParamValidationError,
-    ReadTimeoutError,
-)
+from botocore.exceptions import BotoCoreError, ClientError, ParamValidationError
 from botocore.parsers import ResponseParserError
 
 from shardkit.errors import OptionError, ShardkitError
+from shardkit.storage.options import one_line
 from shardkit.storage.remote import failures, retry
 from shardkit.storage.remote.failures import FailedError
 
@@ -41,7 +35,7 @@ class Account:
         self._bucket, self._options, self._anonymous = bucket, options, anonymous
         self._lock = threading.Lock()
         self._credentials: Any = None
-        self._signers: dict[float, Any] = {}  # boto3 clients that sign, by their timeout
+        self._signers: dict[object, Any] = {}  # boto3 clients that sign, by their timeout and keys
         try:
             self._session = self._new_session()
             self._client = self._new_client(options.get("region") or os.environ.get("AWS_REGION"))
@@ -97,9 +91,9 @@ class Account:
                 'storage_options={"anonymous": True}.'
             )
         return {
-            "access_key_id": frozen.access_key,
-            "secret_access_key": frozen.secret_key,
-            "token": frozen.token,
+            "access_key_id": one_line("The AWS access key id", frozen.access_key),
+            "secret_access_key": one_line("The AWS secret access key", frozen.secret_key),
+            "token": one_line("The AWS session token", frozen.token or "") or None,
             "expires_at": datetime.now(UTC) + _LEASE,
         }
 
@@ -111,7 +105,6 @@ class Account:
     def call(self, operation: str, arguments: Mapping[str, Any], stall: float) -> Any:
         """Send one request through boto3, which unlike obstore shows the answer's headers."""
         try:
-            self.credentials()
             # boto3's requests live on in reference cycles, and a closed stream holds no data.
             with io.BytesIO(arguments.get("Body", b"")) as stream:
                 given = {**arguments, "Body": stream} if "Body" in arguments else arguments
@@ -125,10 +118,8 @@ class Account:
             failure = failures.UNRENEWED
         except ParamValidationError:
             failure = failures.Failure("the bucket's name or a value in storage_options is not valid")
-        except (EndpointConnectionError, ConnectTimeoutError):
-            failure = failures.NO_ROUTE
         except (BotoCoreError, ResponseParserError) as error:
-            failure = failures.STALLED if isinstance(error, ReadTimeoutError) else failures.BROKEN
+            failure = failures.from_error(error)
         raise FailedError(failure)
 
     def relocate(self, region: str) -> bool:
@@ -159,8 +150,11 @@ class Account:
             self._lock.release()
 
     def _signer(self, stall: float) -> Any:
+        found = self.credentials()
+        keys = {f"aws_{name}": found[name] for name in ("access_key_id", "secret_access_key")}
+        keys["aws_session_token"] = found.get("token")
         with self._locked():
-            if stall not in self._signers:
+            if (which := (stall, *keys.values())) not in self._signers:
                 store = self.store_config()
                 config = Config(
                     signature_version=UNSIGNED if self._anonymous else "s3v4",
@@ -170,10 +164,10 @@ class Account:
                     retries={"total_max_attempts": 1},
                     request_checksum_calculation="when_required",  # Many stores lack the newer checksums.
                 )
-                self._signers[stall] = self._session.client(
-                    "s3", store["region"], endpoint_url=self.endpoint, config=config
+                self._signers[which] = self._session.client(
+                    "s3", store["region"], endpoint_url=self.endpoint, config=config, **keys
                 )
-            return self._signers[stall]
+            return self._signers[which]
 
     def _new_session(self) -> Any:
         keys = (self._options.get(name) for name in ("access_key_id", "secret_access_key", "session_token"))
@@ -183,4 +177,5 @@ class Account:
         config = Config(
             signature_version=UNSIGNED, connect_timeout=5, read_timeout=5, retries={"max_attempts": 1}
         )
+        region = one_line("The AWS region", region or self._session.region_name or "") or None
         return self._session.client("s3", region, endpoint_url=self._options.get("endpoint"), config=config)

@@ -8,7 +8,8 @@ from typing import Any, Self
 
 from shardkit.errors import MissingFileError, OptionError
 from shardkit.storage.folder import Entry, ReplacedError, RequestError, TruncatedError
-from shardkit.storage.remote.retry import Retrier
+from shardkit.storage.remote.retry import RETRY_SECONDS, Retrier
+from shardkit.storage.reopening import Opening
 from shardkit.storage.urls import without_secrets
 
 # Pieces of this size stay in the processor's cache, and a broken read loses less than one.
@@ -21,34 +22,36 @@ class BaseFolder(ABC):
 
     concurrency = 16
     gap = 1 << 20
-    _retrier: Retrier
 
-    def __init__(self, root: str, prefix: str, options: Mapping[str, Any]) -> None:
+    def __init__(self, url: str, options: Mapping[str, Any], root: str, prefix: str) -> None:
+        self.opening = Opening(type(self), url, options)
         self._root, self._prefix = root, prefix.strip("/")
-        self._options = without_secrets(options)
+        self._retrier = Retrier(options.get("retry_seconds", RETRY_SECONDS))
         self._present: dict[str, bool] = {}  # by key, what the server last said of each file that matters
+        self._learned: dict[object, Any] = {}  # answers that need not be asked for again
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.describe(), self._options)
+        return type(self), (self.describe(), without_secrets(self.opening.options))
 
     def learned(self) -> dict[str, Any]:
         """What a copy in the coordinator takes over, through `knowing`."""
-        return {name: vars(self)[name] for name in ("_prefix", "_present", "_learned") if name in vars(self)}
+        return {name: vars(self)[name] for name in ("_prefix", "_present", "_learned")}
 
     def knowing(self, learned: Mapping[str, Any]) -> Self:
         """The server has answered the original, so a failure is worth the long retries."""
+        self._retrier.answered = True
+        return self._with(learned)
+
+    def _with(self, changes: Mapping[str, Any]) -> Self:
         copy = object.__new__(type(self))
-        copy.__dict__ = self.__dict__ | dict(learned)
-        copy._retrier.answered = True
+        vars(copy).update(vars(self), **changes)
         return copy
 
     def describe(self, name: str = "") -> str:
         return "/".join(filter(None, (self._root, self._prefix, name)))
 
     def child(self, name: str) -> Self:
-        child = object.__new__(type(self))
-        child.__dict__ = self.__dict__ | {"_prefix": self._key(name)}
-        return child
+        return self._with({"_prefix": self._key(name)})
 
     def stat(self, name: str) -> Entry:
         key = self._key(name)

@@ -1,10 +1,11 @@
 """One bucket: its clients, and the mending of a wrong region or an expired token between tries."""
 
+import contextlib
 import os
 import re
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from datetime import timedelta
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
@@ -14,6 +15,7 @@ from obstore.exceptions import BaseError
 
 from shardkit.errors import OptionError, ShardkitError
 from shardkit.storage import cancel
+from shardkit.storage.options import one_line
 from shardkit.storage.remote import retry
 from shardkit.storage.remote.failures import FailedError, Failure, diagnose
 from shardkit.storage.urls import redact
@@ -37,11 +39,11 @@ _user_pid: int | None = None  # the process in which obstore's threads started
 
 
 class Connection:
-    def __init__(self, url: str, options: Mapping[str, Any]) -> None:
+    def __init__(self, url: str, options: Mapping[str, Any], retrier: retry.Retrier) -> None:
         _refuse_fork()
-        self._url = urlsplit(url)
+        self._url, self.retrier = urlsplit(url), retrier
         self._config = config = dict(options)
-        self.retrier = retry.Retrier(config.pop("retry_seconds", retry.RETRY_SECONDS))
+        config.pop("retry_seconds", None)
         self._anonymous = config.pop("anonymous", False)
         self._account = None
         if self._url.scheme in ("s3", "s3a"):
@@ -67,7 +69,8 @@ class Connection:
         _refuse_fork()
         with self._lock:
             if (retries, slow) not in self._stores:
-                self._stores[retries, slow] = self._new_store(retries, slow)
+                with _variables_on_one_line(self._url.scheme):
+                    self._stores[retries, slow] = self._new_store(retries, slow)
             return self._stores[retries, slow]
 
     def run(
@@ -188,6 +191,21 @@ class Connection:
             cause = str(error).partition("\n")[0].rstrip(".")
         cause = re.sub(r'"[^"]*"', "a value", cause)  # It may be a secret given under the wrong name.
         raise OptionError(f"Cannot open {redact(url.geturl())}: {cause}. Check the URL and storage_options.")
+
+
+@contextlib.contextmanager
+def _variables_on_one_line(scheme: str) -> Iterator[None]:
+    """obstore reads its variables itself, and panics when it puts one with a line break in a header."""
+    prefix = {"s3": "AWS_", "s3a": "AWS_", "gs": "GOOGLE_"}.get(scheme, "AZURE_")
+    odd = {name: x for name, x in os.environ.items() if name.startswith(prefix) and not x.isprintable()}
+    try:
+        for name, value in odd.items():  # Others may be another program's, and hold a JSON document.
+            os.environ[name] = (
+                one_line(name, value) if name.endswith(("TOKEN", "ID", "NAME")) else value.strip()
+            )
+        yield
+    finally:
+        os.environ.update(odd)
 
 
 def _refuse_fork() -> None:

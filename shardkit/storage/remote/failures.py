@@ -1,10 +1,11 @@
-"""What went wrong with a request, read from the server's answer or from obstore's error.
+"""What went wrong with a request, read from the server's answer or from its client's error.
 
 Their text is never passed on: it quotes URLs and answers, and those can hold keys and signatures.
 """
 
 import contextlib
 import re
+import ssl
 from collections.abc import Mapping
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
@@ -62,11 +63,41 @@ def _unreachable(cause: str) -> Failure:
 REFUSED = _unreachable("the connection was refused. Check the address, and that the server is running")
 UNKNOWN_HOST = _unreachable("the host's name was not found. Check the address and the network")
 NO_ROUTE = _unreachable("no connection could be made. Check the address and the network")
-NO_PROXY = _unreachable("no connection could be made through the proxy. Check HTTPS_PROXY and HTTP_PROXY")
 STALLED = Failure("the server stopped answering", transient=True)
 BROKEN = Failure("the connection broke", transient=True)
 NO_TLS = Failure("the server does not speak TLS. Give its address with http://")
+NO_RANGES = Failure("the server does not answer range requests. Download the files, or use another server")
+UNTRUSTED = Failure(
+    "the server's certificate is not trusted. Name its authority in SSL_CERT_FILE, or for S3 in AWS_CA_BUNDLE"
+)
 UNRENEWED = Failure(f"the credentials could not be renewed. {_CREDENTIALS}", transient=True)
+# What the errors of requests, httpx and boto3, or those that caused them, are called. The first match counts.
+_BY_NAME = {
+    "ProxyError": _unreachable(
+        "no connection could be made through the proxy. Check HTTPS_PROXY and HTTP_PROXY"
+    ),
+    "TooManyRedirects": Failure("the server redirects without end. It may want a login"),
+    "CERTIFICATE_VERIFY_FAILED": UNTRUSTED,
+    "WRONG_VERSION_NUMBER|RECORD_LAYER_FAILURE": NO_TLS,
+    "gaierror": UNKNOWN_HOST,
+    "ConnectionRefusedError": REFUSED,
+    "ConnectTimeout|ConnectError|NewConnectionError": NO_ROUTE,
+    "Timeout": STALLED,
+    "DecodeError": Failure("the answer is not compressed in the way that the server says", transient=True),
+    "ProtocolError": BROKEN,
+    "Invalid(URL|Schema)|LocationParseError|ValueError|UnsupportedProtocol": Failure(
+        "the address, or one that it redirects to, is not a valid web URL"
+    ),
+}
+
+
+def from_error(error: BaseException | None) -> Failure:
+    """Read an error of a client that is written in Python."""
+    names = ""
+    while error:
+        names += f"{type(error).__name__} {error.reason if isinstance(error, ssl.SSLError) else ''} "
+        error = error.__cause__ or error.__context__
+    return next((failure for pattern, failure in _BY_NAME.items() if re.search(pattern, names)), BROKEN)
 
 
 def diagnose(error: BaseException) -> Failure:
@@ -77,13 +108,13 @@ def diagnose(error: BaseException) -> Failure:
     if "BareRedirect" in text:
         return Failure(_REGION, 301, misdirected=True)
     if "NotPartial" in text or "RangeNotSupported" in text:
-        return Failure("the server does not answer range requests. Download the files, or use another server")
+        return NO_RANGES
     if "MissingContentLength" in text:
         return Failure("the answer has no Content-Length. Check any proxy in front of the store")
     if "CredentialsError" in text:
         return UNRENEWED
     if "InvalidCertificate" in text:
-        return Failure("the server's certificate is not trusted. For S3, name its authority in AWS_CA_BUNDLE")
+        return UNTRUSTED
     if "InvalidContentType" in text:
         return NO_TLS
     if "HTTP error" not in text:

@@ -16,7 +16,6 @@ from shardkit.storage.remote.base import CHUNK_BYTES, BaseFolder, replaced_error
 from shardkit.storage.remote.connection import Connection
 from shardkit.storage.remote.failures import diagnose
 from shardkit.storage.remote.retry import error_for
-from shardkit.storage.reopening import Opening
 from shardkit.storage.urls import redact
 
 _PAGE_RETRIES = 3  # A fault on one page of a long listing need not start it again.
@@ -33,14 +32,13 @@ class RemoteFolder(BaseFolder):
                 f"A {scheme}:// URL holds a bucket and a path, and no keys or port. Put those in the "
                 "environment (AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY, AWS_ENDPOINT_URL) or storage_options."
             )
-        super().__init__(f"{scheme}://{host}", path, options)
+        super().__init__(url, options, f"{scheme}://{host}", path)
         try:
-            self._connection = Connection(self._root, options)
+            self._connection = Connection(self._root, options, self._retrier)
         except OptionError:
             raise
         except ValueError:
             raise OptionError(f"{redact(url)} is not a valid URL.") from None
-        self.opening, self._retrier = Opening(type(self), url, options), self._connection.retrier
 
     def learned(self) -> dict[str, Any]:
         self.opening.options.update(self._connection.found_options())
@@ -92,9 +90,8 @@ class RemoteFolder(BaseFolder):
         self._present[key] = True
 
     def claim(self, name: str, data: bytes) -> bool:
-        with contextlib.suppress(
-            MissingFileError
-        ):  # Some stores pass over the condition, and would overwrite.
+        # Some stores pass over the condition, and would overwrite.
+        with contextlib.suppress(MissingFileError):
             return self.read(name) == data
         key = self._key(name)
         try:

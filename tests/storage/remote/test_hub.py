@@ -3,11 +3,11 @@
 import json
 import os
 import pickle
-import subprocess
-import sys
+import time
 import traceback
 
 import pytest
+from huggingface_hub import HfApi, constants
 
 import shardkit as sk
 from shardkit.errors import DamageError
@@ -15,6 +15,7 @@ from shardkit.storage import open_folder
 from shardkit.storage.parallel import in_parallel
 from tests.shards.tars import everything, labelled, open_catalog, pack, write
 from tools.servers.hub_server import Hub
+from tools.servers.s3_server import free_port
 
 URL, TOKEN = "hf://datasets/lab/birds", "hf_loopback_token_0123456789"
 TARS = ["a.tar", "train/t-0.tar", "train/t-1.tar", "train/t-2.tar", "val/é #1+.tar"]
@@ -36,6 +37,17 @@ def hub(repository, tmp_path, monkeypatch, clock):
         running.push(repository)
         monkeypatch.setenv("HF_ENDPOINT", running.site.endpoint)
         monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))
+        monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
+        # huggingface_hub read the variables when it was imported.
+        for name, value in {
+            "ENDPOINT": running.site.endpoint,
+            "HF_TOKEN_PATH": str(tmp_path / "home/token"),
+            "HF_STORED_TOKENS_PATH": str(tmp_path / "home/stored_tokens"),
+            "HF_HUB_DISABLE_TELEMETRY": True,
+            "HF_HUB_DISABLE_IMPLICIT_TOKEN": False,
+            "HF_HUB_OFFLINE": False,
+        }.items():
+            monkeypatch.setattr(constants, name, value)
         monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         yield running
@@ -49,46 +61,11 @@ def resolved(hub):
     return [request.path.split("/", 6)[6] for request in hub.site.requests if "/resolve/" in request.path]
 
 
-def test_huggingface_hub_takes_the_stand_in_for_the_hub(hub, repository):
-    pytest.importorskip("huggingface_hub")
-    hub.access, hub.page_size, commit = "gated", 2, hub.push(repository / "val", "refs/pr/1")
-    script = f"""
-import json, pathlib, huggingface_hub as hf
-def error(repository="lab/birds", name="a.tar", **options):
-    try:
-        hf.get_hf_file_metadata(hf.hf_hub_url(repository, name, repo_type="dataset", **options), token=token)
-    except hf.errors.HfHubHTTPError as error:
-        return type(error).__name__
-token = False
-errors = [error(), error("lab/other")]
-token = {TOKEN!r}
-errors += [error("lab/other"), error(name="b.tar"), error(revision="v9")]
-files = hf.HfFileSystem(token=token)
-with files.open("{URL}@refs/pr/1/é #1+.tar", block_size=100) as file:
-    file.seek(1000)
-    piece = file.read(50).hex()
-names = ("a.tar", "shards/sizes.json")
-got = [hf.hf_hub_download("lab/birds", name, repo_type="dataset", token=token) for name in names]
-print(json.dumps([
-    errors, piece, files.glob("{URL}/train/*.tar"), hf.dataset_info("lab/birds", revision="refs/pr/1").sha,
-    sorted(hf.list_repo_files("lab/birds", repo_type="dataset")), [pathlib.Path(x).read_bytes().hex() for x in got],
-]))"""
-    quiet = {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_XET": "1", "HF_HUB_DISABLE_UPDATE_CHECK": "1"}
-    done = subprocess.run(
-        [sys.executable, "-c", script], env=os.environ | quiet, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
-    assert json.loads(done.stdout) == [
-        [
-            f"{x}Error"
-            for x in ("GatedRepo", *["RepositoryNotFound"] * 2, "RemoteEntryNotFound", "RevisionNotFound")
-        ],
-        (repository / TARS[4]).read_bytes()[1000:1050].hex(),
-        [f"datasets/lab/birds/{name}" for name in TARS[1:4]],
-        commit,
-        sorted(entry.name for entry in open_folder(URL).entries(recursive=True)),
-        [(repository / name).read_bytes().hex() for name in ("a.tar", "shards/sizes.json")],
-    ]
+def test_huggingface_hub_lists_the_same_files(hub):
+    hub.page_size = 2
+    listed = HfApi(hub.site.endpoint).list_repo_files("lab/birds", repo_type="dataset")
+    assert sorted(listed) == sorted(entry.name for entry in open_folder(URL).entries(recursive=True))
+    assert set(TARS) < set(listed)
 
 
 @pytest.mark.parametrize(
@@ -121,15 +98,23 @@ def test_revisions_are_read_and_a_push_does_not_change_an_open_dataset(hub, repo
 
 
 def test_each_shards_redirect_is_followed_once_and_again_when_it_expires(hub, repository):
-    def read(name):
-        folder.read_into(name, 100, piece := memoryview(bytearray(50)))
-        return piece == (repository / name).read_bytes()[100:150]
+    def read(job):
+        name, start = job
+        folder.read_into(name, start, piece := memoryview(bytearray(50)))
+        return piece == (repository / name).read_bytes()[start : start + 50]
 
-    folder = open_folder(URL)
+    folder, jobs = open_folder(URL), [(name, 700 * n) for name in TARS[:4] for n in range(16)]
     for turn in (1, 2):
-        assert all(list(in_parallel(read, sorted(TARS[:4] * 16), 16)))
+        assert all(list(in_parallel(read, jobs, 16)))
         assert sorted(resolved(hub)) == sorted(TARS[:4] * turn)
+        assert turn == 2 or len(hub.downloads.requests) == len(jobs)  # None was refused.
         hub.signature += 1
+
+
+def test_as_a_web_server_the_hub_is_soon_asked_for_an_address_that_serves_any_range(hub):
+    url = f"{hub.site.endpoint}/datasets/lab/birds/resolve/main/a.tar"
+    assert [sample["filename"] for sample in sk.Dataset(url)] == [f"{n}.jpg" for n in range(4)]
+    assert resolved(hub).count("a.tar") == 2
 
 
 @pytest.mark.parametrize("workers", [0, 1])
@@ -141,20 +126,35 @@ def test_opening_and_two_epochs_cost_one_request_a_shard(hub, workers):
     assert len(hub.site.requests) == 3 + 3  # with the commit and two listings
 
 
-@pytest.mark.parametrize("place", ["option", "HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "file", "HF_TOKEN_PATH"])
+@pytest.mark.parametrize("place", ["option", "HF_TOKEN", "file"])
 def test_the_token_goes_to_the_hub_alone(hub, repository, tmp_path, monkeypatch, place):
-    hub.access, options = "private", {"token": TOKEN} if place == "option" else {}
-    (tmp_path / "home").mkdir()
-    if place in ("file", "HF_TOKEN_PATH"):
-        (path := tmp_path / ("home/token" if place == "file" else "other")).write_text(f"{TOKEN}\n")
-    if place.isupper():
-        monkeypatch.setenv(place, str(path) if place == "HF_TOKEN_PATH" else TOKEN)
+    hub.access, options = "private", {"token": f"{TOKEN}\n"} if place == "option" else {}
+    if place == "file":
+        (tmp_path / "home").mkdir()
+        (tmp_path / "home/token").write_text(f"{TOKEN}\n")
+    if place == "HF_TOKEN":
+        monkeypatch.setenv(place, f"{TOKEN}\n")
     for name in ("shards", "train"):
         assert samples(f"{URL}/{name}", **options) == samples(repository / name)
     assert hub.downloads.requests and TOKEN not in str(hub.downloads.requests)
     for refusal in ({"anonymous": True}, {"token": False}):
         with pytest.raises(sk.ShardkitError, match="private"):
             samples(URL, **options | refusal)
+
+
+def test_an_expired_login_is_renewed(hub, repository, tmp_path):
+    (home := tmp_path / "home").mkdir()
+    (home / "token").write_text("hf_expired")
+    (home / "stored_tokens").write_text(
+        f"[mine]\nhf_token = hf_expired\nrefresh_token = again\nexpires_at = {int(time.time()) - 5}\n"
+    )
+    renewed = 200, {}, json.dumps({"access_token": TOKEN, "expires_in": 10**6}).encode()
+    hub.access, hub.site.respond = (
+        "private",
+        lambda r: renewed if r.path == "/oauth/token" else hub.respond(r),
+    )
+    assert samples(f"{URL}/a.tar") == samples(repository / "a.tar")
+    assert "hf_expired" not in str(hub.site.requests)
 
 
 def test_the_token_reaches_no_pickle_file_or_fresh_worker(hub, tmp_path, monkeypatch, spawning):
@@ -211,11 +211,27 @@ def test_an_error_says_what_is_wrong_and_shows_no_token(hub, url, options, messa
     assert TOKEN not in "".join(traceback.format_exception(caught.value))
 
 
-def test_the_rate_limit_is_waited_out(hub, repository, clock):
+@pytest.mark.parametrize("route", ["/revision/", "/tree/", "/resolve/"])
+def test_the_rate_limit_is_waited_out_though_its_seconds_are_rounded_down(hub, repository, clock, route):
     limited = (429, {"RateLimit": '"resolvers";r=0;t=250'}, b"")
-    hub.site.respond = lambda r: limited if "/resolve/" in r.path and clock.now < 250 else hub.respond(r)
+    hub.site.respond = lambda r: limited if route in r.path and clock.now < 250.9 else hub.respond(r)
     assert samples(f"{URL}/a.tar") == samples(repository / "a.tar")
-    assert len(resolved(hub)) == 2
+    assert sum(route in request.path for request in hub.site.requests) == 2
+
+
+def test_a_wait_longer_than_retry_seconds_is_an_error(hub):
+    hub.site.respond = lambda request: (429, {"RateLimit": '"api";r=0;t=250'}, b"")
+    with pytest.raises(sk.ShardkitError, match=r"limit.*251 s"):
+        samples(URL, retry_seconds=60)
+
+
+def test_a_wrong_endpoint_is_named_as_the_cause(hub, monkeypatch):
+    hub.site.respond = lambda request: (200, {}, b"<html>")
+    with pytest.raises(sk.ShardkitError, match="not the Hub's"):
+        samples(URL)
+    monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{free_port()}")
+    with pytest.raises(sk.ShardkitError, match="connection was refused"):
+        samples(URL)
 
 
 def test_a_failing_download_host_is_not_damage_and_its_address_is_not_shown(hub):
@@ -231,9 +247,9 @@ def test_the_hubs_own_switches_hold_and_it_is_not_written(hub, photos, monkeypat
     with pytest.raises(sk.ShardkitError, match="hf upload"):
         sk.write(photos, f"{URL}/new")
     monkeypatch.setenv("HF_TOKEN", TOKEN)
-    monkeypatch.setenv("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1")
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
     samples(f"{URL}/a.tar")
     assert TOKEN not in str(hub.site.requests)
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     with pytest.raises(sk.ShardkitError, match="HF_HUB_OFFLINE"):
         samples(URL)

@@ -134,6 +134,17 @@ def test_a_fault_is_retried(server, fault):
             assert int(proxy.requests[1].headers["range"][6:].split("-")[0]) >= 512 << 10
 
 
+def test_one_connection_serves_request_after_request(server, monkeypatch):
+    accept, accepted = server.get_request, []
+    monkeypatch.setattr(server, "get_request", lambda: accepted.append(1) or accept())
+    folder = open_folder(server.endpoint)
+    for _ in range(2):
+        assert folder.stat("a").size == len(folder.read("a")) and read(server.endpoint, 5, 10) == DATA[5:15]
+        with pytest.raises(DamageError):
+            folder.stat("absent")
+    assert len(accepted) == 1
+
+
 def test_a_file_replaced_between_two_halves_of_a_read_is_an_error(server):
     server.respond = lambda request: ranged(request, DATA[len(server.requests) :], most=100)
     with pytest.raises(ReplacedError):
@@ -151,7 +162,7 @@ def test_a_signed_url_reaches_the_coordinator_and_no_pickle(server, tmp_path):
 @pytest.mark.parametrize("workers", [0, 1])
 def test_headers_go_to_their_own_host_alone_and_into_no_pickle(server, tmp_path, workers):
     write(tmp_path / "shards")
-    options = {"headers": {"authorization": "Bearer hidden", "X-Api-Key": "hidden"}}
+    options = {"headers": {"authorization": "Bearer hidden", "X-Api-Key": "hidden\n"}}
     with WebServer(lambda request: (302, {"Location": server.endpoint + request.path}, b"")) as gate:
         with sk.WebLoader(
             f"{gate.endpoint}/shards", 8, num_workers=workers, storage_options=options
@@ -164,7 +175,7 @@ def test_headers_go_to_their_own_host_alone_and_into_no_pickle(server, tmp_path,
 
 
 @pytest.mark.parametrize(
-    "headers", ["hidden", {"A": "hidden\n"}, {"A b": "hidden"}, {"A": 1}, {"range": "hidden"}]
+    "headers", ["hidden", {"A": "hidden\nB: 1"}, {"A b": "hidden"}, {"A": 1}, {"range": "hidden"}]
 )
 def test_headers_that_cannot_be_sent_are_refused(server, headers):
     with pytest.raises(OptionError, match="header") as caught:
