@@ -9,6 +9,7 @@
 
 #define WITHOUT_GIL(statement) do { Py_BEGIN_ALLOW_THREADS statement; Py_END_ALLOW_THREADS } while (0)
 #define RELEASE(...) release((Py_buffer *[]){__VA_ARGS__, NULL})
+#define THREE(array) (array), (array) + 1, (array) + 2
 
 static inline void release(Py_buffer **buffers) {
     for (; *buffers; buffers++) PyBuffer_Release(*buffers);
@@ -20,6 +21,15 @@ static inline PyObject *fail(Error error) {
 }
 
 static inline PyObject *to_none(Error error) { return error ? fail(error) : Py_NewRef(Py_None); }
+
+static inline int overlap(const Py_buffer *a, const Py_buffer *b) {
+    uintptr_t first = (uintptr_t)a->buf, second = (uintptr_t)b->buf;
+    return a->len && b->len && first < second + (size_t)b->len && second < first + (size_t)a->len;
+}
+
+/* In steps/parse.c. Returns 0 with an exception set. */
+struct Op;
+int parse_op(PyObject *item, struct Op *op);
 
 typedef PyObject *Binding(PyObject *module, PyObject *args);
 

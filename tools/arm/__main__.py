@@ -13,7 +13,7 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 NATIVE = HERE.parents[1] / "shardkit/native"
-SOURCES = [path for path in sorted(NATIVE.glob("steps/*.c")) if path.stem != "bindings"]
+SOURCES = [path for path in sorted(NATIVE.glob("steps/*.c")) if path.stem not in ("bindings", "parse")]
 SOURCES.append(NATIVE / "pixels/gather.c")
 FLAGS = ["-O3", "-fwrapv", "-ffp-contract=off", "-fno-trapping-math"]  # those of Python and of setup.py
 BUILDS = {  # the compiler, the emulator, and the bytes in a vector

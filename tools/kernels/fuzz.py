@@ -64,8 +64,8 @@ def _build(scratch: Path) -> dict[str, str]:
     """Returns the variables that a Python needs in order to load the builds."""
     serial_library(*_FLAGS)
     root = Path(native.__file__).parent
-    parsers = [root / "jpeg" / f"{name}.c" for name in ("header", "huffman", "seek")]
-    sources = [HERE / "packer.c", *parsers, *root.glob("pack/*.c")]
+    shared = ("jpeg/header", "jpeg/huffman", "jpeg/seek", "steps/parse", "steps/parameters")
+    sources = [HERE / "packer.c", *(root / f"{name}.c" for name in shared), *root.glob("pack/*.c")]
     options = [
         "-shared",
         "-fPIC",

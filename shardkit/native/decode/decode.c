@@ -33,23 +33,14 @@ typedef struct {
     Entry next;
 } Decoder;
 
-/* Reads the quantisation tables. Returns 0 unless they are of 8 bits and the colours are surely YCbCr or grey. */
+/* Reads the quantisation tables. Returns 0 unless they are of 8 bits and the colours are YCbCr or grey. */
 static int read_segments(Decoder *d) {
-    const uint8_t *tables[4] = {NULL}, *frame = d->jpeg.frame.data;
-    for (int i = 0; i < d->jpeg.kept_count; i++) {
-        const uint8_t *data = d->jpeg.kept[i].data;
-        size_t size = d->jpeg.kept[i].size;
-        if (data[1] == 0xEE && d->jpeg.components == 3 && (size < 16 || data[15] != 1)) return 0;
-        for (size_t at = 4; data[1] == 0xDB && at < size; at += 65) {
-            if (size - at < 65 || data[at] > 3) return 0;
-            tables[data[at]] = data + at + 1;
-        }
-    }
     for (int c = 0; c < d->jpeg.components; c++) {
-        if (frame[12 + 3 * c] > 3 || !tables[frame[12 + 3 * c]]) return 0;
-        order_steps(tables[frame[12 + 3 * c]], d->steps[c]);
+        const uint8_t *table = quantiser_of(&d->jpeg, c);
+        if (!table || *table >> 4) return 0;
+        order_steps(table + 1, d->steps[c]);
     }
-    return frame[10] != 'R';
+    return is_ycbcr_or_grey(&d->jpeg);
 }
 
 /* Unstuffs the next run for a lane. Returns 0 if the data does not end where the index says. */
@@ -137,11 +128,8 @@ static Error decode_runs(Decoder *d, Slot *slots, size_t lane_slots) {
 
 static Error decode_region(Decoder *d, Rect region, uint8_t *out) {
     const Jpeg *jpeg = &d->jpeg;
-    /* Upsampling blends the pixel on an MCU's edge with the MCU beyond. */
     int wide = jpeg->mcu_width, tall = jpeg->mcu_height, tile = d->index.tile;
-    Rect mcus = d->mcus = (Rect){MAX(region.top - (tall > 8), 0) / tall, MAX(region.left - (wide > 8), 0) / wide,
-                                 MIN((region.bottom - 1 + (tall > 8)) / tall + 1, jpeg->rows),
-                                 MIN((region.right - 1 + (wide > 8)) / wide + 1, jpeg->columns)};
+    Rect mcus = d->mcus = mcus_for(jpeg, region);
     /* A run goes on to the next entry, since only that shows whether it was decoded rightly. */
     d->right = MIN((mcus.right + tile - 1) / tile * tile, jpeg->columns);
     d->left = d->column = mcus.left - mcus.left % tile;

@@ -109,3 +109,39 @@ Error jpeg_size(Span file, int *height, int *width) {
     }
     return BAD_HEADER;
 }
+
+static int is_tagged(Span segment, int marker, const char *tag, size_t least) {
+    return segment.data[1] == marker && segment.size >= 4 + least && !memcmp(segment.data + 4, tag, 5);
+}
+
+/* libjpeg's guess: JFIF decides, then Adobe's flag, then the components' names. */
+int is_ycbcr_or_grey(const Jpeg *jpeg) {
+    if (jpeg->components == 1) return 1;
+    const uint8_t *names = jpeg->frame.data + 10;
+    int guess = names[0] != 'R' || names[3] != 'G' || names[6] != 'B';
+    for (int i = 0; i < jpeg->kept_count; i++) {
+        if (is_tagged(jpeg->kept[i], 0xE0, "JFIF", 14)) return 1;
+        if (is_tagged(jpeg->kept[i], 0xEE, "Adobe", 12)) guess = jpeg->kept[i].data[15] == 1;
+    }
+    return guess;
+}
+
+const uint8_t *quantiser_of(const Jpeg *jpeg, int component) {
+    const uint8_t *found = NULL;
+    for (const Span *segment = jpeg->kept; segment < jpeg->kept + jpeg->kept_count; segment++)
+        for (size_t at = 4, size; segment->data[1] == 0xDB && at < segment->size; at += size) {
+            int precision = segment->data[at] >> 4, number = segment->data[at] & 15;
+            size = precision ? 129 : 65;
+            if (precision > 1 || number > 3 || size > segment->size - at) return NULL;
+            if (number == jpeg->frame.data[12 + 3 * component]) found = segment->data + at;
+        }
+    return found;
+}
+
+/* Chroma upsampling blends the pixel on an MCU's edge with the MCU beyond. */
+Rect mcus_for(const Jpeg *jpeg, Rect region) {
+    int across = jpeg->mcu_width > 8, down = jpeg->mcu_height > 8;
+    return (Rect){MAX(region.top - down, 0) / jpeg->mcu_height, MAX(region.left - across, 0) / jpeg->mcu_width,
+                  MIN((region.bottom - 1 + down) / jpeg->mcu_height + 1, jpeg->rows),
+                  MIN((region.right - 1 + across) / jpeg->mcu_width + 1, jpeg->columns)};
+}

@@ -48,6 +48,10 @@ typedef struct {
 
 Error parse_jpeg(Span file, Jpeg *jpeg);
 Error jpeg_size(Span file, int *height, int *width); /* Quick: it trusts a JPEG that was given a seek index. */
+int is_ycbcr_or_grey(const Jpeg *jpeg);
+/* A byte of precision and number, and then the steps in zigzag order. NULL if it is missing or damaged. */
+const uint8_t *quantiser_of(const Jpeg *jpeg, int component);
+Rect mcus_for(const Jpeg *jpeg, Rect region); /* those that a region of pixels needs */
 
 /* Fills in a table's lookup arrays. Returns 0 if its codes are invalid. */
 int prepare_table(Table *table);

@@ -148,21 +148,6 @@ static uint8_t *stuff(const uint8_t *data, const uint8_t *end, uint8_t *out) {
     }
 }
 
-/* The MCUs that a region of pixels needs. */
-static Rect cover(const Jpeg *jpeg, Rect region) {
-    /* Chroma upsampling blends the pixel on an MCU's edge with the MCU beyond. */
-    int across = jpeg->mcu_width > 8, down = jpeg->mcu_height > 8;
-    Rect mcus = {
-        MAX(region.top - down, 0) / jpeg->mcu_height,
-        MAX(region.left - across, 0) / jpeg->mcu_width,
-        MIN((region.bottom - 1 + down) / jpeg->mcu_height + 1, jpeg->rows),
-        MIN((region.right - 1 + across) / jpeg->mcu_width + 1, jpeg->columns),
-    };
-    /* libjpeg-turbo upsamples another way when an image is up to four pixels wide. */
-    if (across && mcus.left && jpeg->width - mcus.left * jpeg->mcu_width <= 4) mcus.left--;
-    return mcus;
-}
-
 static Error splice_mcus(const Jpeg *jpeg, const Index *index, Rect mcus, Rect pixels, Bytes *out) {
     size_t longest = 0, total = 0, rows = (size_t)(mcus.bottom - mcus.top);
     for (int row = mcus.top; row < mcus.bottom; row++) {
@@ -204,7 +189,9 @@ Error splice_jpeg(Span file, Span index_data, Rect *region, Bytes *out) {
     if (region->top < 0 || region->top >= region->bottom || region->bottom > jpeg.height || region->left < 0 ||
         region->left >= region->right || region->right > jpeg.width)
         return "the region is not inside the JPEG";
-    Rect mcus = cover(&jpeg, *region);
+    Rect mcus = mcus_for(&jpeg, *region);
+    /* libjpeg-turbo upsamples another way when an image is up to four pixels wide. */
+    if (jpeg.mcu_width > 8 && mcus.left && jpeg.width - mcus.left * jpeg.mcu_width <= 4) mcus.left--;
     *region = (Rect){mcus.top * jpeg.mcu_height, mcus.left * jpeg.mcu_width,
                      MIN(mcus.bottom * jpeg.mcu_height, jpeg.height), MIN(mcus.right * jpeg.mcu_width, jpeg.width)};
     return splice_mcus(&jpeg, &index, mcus, *region, out);

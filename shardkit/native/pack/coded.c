@@ -4,35 +4,9 @@
 static const char MISMATCH[] = "a damaged seek index";
 static const char BAD_TABLES[] = "a damaged quantisation table";
 
-static int is_tagged(Span segment, int marker, const char *tag, size_t least) {
-    return segment.data[1] == marker && segment.size >= 4 + least && !memcmp(segment.data + 4, tag, 5);
-}
-
-/* libjpeg's guess: JFIF decides, then Adobe's flag, then the components' names. */
-static int is_ycbcr(const Jpeg *jpeg) {
-    const uint8_t *names = jpeg->frame.data + 10;
-    int guess = names[0] != 'R' || names[3] != 'G' || names[6] != 'B';
-    for (int i = 0; i < jpeg->kept_count; i++) {
-        if (is_tagged(jpeg->kept[i], 0xE0, "JFIF", 14)) return 1;
-        if (is_tagged(jpeg->kept[i], 0xEE, "Adobe", 12)) guess = jpeg->kept[i].data[15] == 1;
-    }
-    return guess;
-}
-
 static Error copy_quantisers(const Jpeg *jpeg, Coded *coded) {
-    const uint8_t *tables[4] = {0};
-    for (int i = 0; i < jpeg->kept_count; i++) {
-        Span segment = jpeg->kept[i];
-        for (size_t at = 4, size; segment.data[1] == 0xDB && at < segment.size; at += size) {
-            int precision = segment.data[at] >> 4, number = segment.data[at] & 15;
-            size = precision ? 129 : 65;
-            if (precision > 1 || number > 3 || size > segment.size - at) return BAD_TABLES;
-            tables[number] = segment.data + at;
-        }
-    }
     for (int c = 0; c < jpeg->components; c++) {
-        int number = jpeg->frame.data[12 + 3 * c];
-        const uint8_t *table = number < 4 ? tables[number] : NULL;
+        const uint8_t *table = quantiser_of(jpeg, c);
         if (!table) return BAD_TABLES;
         for (int k = 0; k < 64; k++)
             coded->quantisers[c][k] = (u16)(*table >> 4 ? table[1 + 2 * k] << 8 | table[2 + 2 * k] : table[1 + k]);
@@ -62,13 +36,11 @@ static void row_bytes(const Jpeg *jpeg, const Index *index, const Coded *coded, 
     if (*stop == jpeg->scan.size + 1) *stop = jpeg->scan.size;
 }
 
-/* Chroma upsampling blends the pixel on an MCU's edge with the MCU beyond. */
 static void cover(const Jpeg *jpeg, Rect region, Coded *coded) {
-    int across = coded->across - 1, down = coded->down - 1;
-    coded->first_row = MAX(region.top - down, 0) / jpeg->mcu_height;
-    coded->rows = MIN((region.bottom - 1 + down) / jpeg->mcu_height + 1, jpeg->rows) - coded->first_row;
-    coded->first_column = MAX(region.left - across, 0) / jpeg->mcu_width / coded->tile * coded->tile;
-    coded->columns = MIN((region.right - 1 + across) / jpeg->mcu_width + 1, jpeg->columns) - coded->first_column;
+    Rect mcus = mcus_for(jpeg, region);
+    coded->first_row = mcus.top, coded->rows = mcus.bottom - mcus.top;
+    coded->first_column = mcus.left / coded->tile * coded->tile;
+    coded->columns = mcus.right - coded->first_column;
     coded->tiles = (coded->columns + coded->tile - 1) / coded->tile;
 }
 
@@ -77,7 +49,7 @@ Error plan_cut(const Jpeg *jpeg, const Index *index, Rect region, uint64_t *word
     *coded = (Coded){.height = jpeg->height, .width = jpeg->width, .components = jpeg->components,
                      .across = jpeg->mcu_width / 8, .down = jpeg->mcu_height / 8, .all_columns = jpeg->columns,
                      .restart = jpeg->restart, .tile = index->tile};
-    if (jpeg->components == 3 && !is_ycbcr(jpeg)) return "a JPEG that is not YCbCr";
+    if (!is_ycbcr_or_grey(jpeg)) return "a JPEG that is not YCbCr";
     cover(jpeg, region, coded);
     const Table *copied[6];
     for (int c = 0; c < jpeg->components; c++) {

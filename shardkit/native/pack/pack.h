@@ -29,7 +29,7 @@ typedef struct {
 /* passes.c. `grow` adds zeroed bytes to the head, which may move, and returns their offset, or -1. */
 int grow(Draft *draft, size_t size);
 Error view_reach(const View *view, int height, int width, Rect *reach);
-Error add_op(Draft *draft, const Op *op);
+Error add_op(Draft *draft, Op *op);
 Error end_view(Draft *draft, Result *result);
 
 /* coded.c. Planning checks everything, and adds the planes to `words`. Writing then fills `size` bytes. */

@@ -1,8 +1,7 @@
-/* Checks a view's operations, and turns them into passes. It refuses what the steps in C refuse.
+/* Turns a view's operations into passes.
  *
  * Every pass reads only inside its picture. So the kernels are safe if every picture lies inside the image that it
  * was cut from, which `crop` sees to, and if every image has its scratch memory, which `end_view` does. */
-#include <math.h>
 #include <stdlib.h>
 
 #include "pack.h"
@@ -10,7 +9,7 @@
 const char TOO_LARGE[] = "too large for the scratch memory";
 const char BAD_OP[] = "an operation out of the kernels' range";
 
-enum { WIDEST_BOX = 32, WIDEST_GAUSSIAN = 255 };
+enum { WIDEST_GAUSSIAN = 255 };
 
 int grow(Draft *d, size_t size) {
     size_t at = d->head.size, stop = at + (size_t)aligned(size, 8);
@@ -72,11 +71,10 @@ static void crop(Picture *p, Rect r) {
 static void mirror(Picture *p) { p->start += (p->width - 1) * p->across, p->across = -p->across; }
 
 static Error turn(Picture *p, int method) {
-    if (method < 0 || method > TRANSVERSE) return BAD_OP;
     if (method == FLIP_LEFT_RIGHT || method == ROTATE_90 || method == ROTATE_180 || method == TRANSVERSE) mirror(p);
     if (method == FLIP_TOP_BOTTOM || method == ROTATE_180 || method == ROTATE_270 || method == TRANSVERSE)
         p->start += (p->height - 1) * p->down, p->down = -p->down;
-    if (method == ROTATE_90 || method >= ROTATE_270) *p = (Picture){p->start, p->across, p->down, p->width, p->height};
+    if (swaps_axes(method)) *p = (Picture){p->start, p->across, p->down, p->width, p->height};
     return NULL;
 }
 
@@ -144,16 +142,10 @@ static u32 fill_word(const Draft *d, const uint8_t fill[3]) {
     return d->channels == 1 ? fill[0] * 0x010101u : (u32)(fill[0] | fill[1] << 8 | fill[2] << 16);
 }
 
-/* With no turn or shear, Pillow finds the nearest pixels by adding up doubles. -1 stands for the fill. */
-static void scaled_axis(double scale, double offset, int count, int length, int *from) {
-    double place = offset + scale * 0.5;
-    for (int i = 0; i < count; i++, place += scale) from[i] = place >= 0 && place < length ? (int)place : -1;
-}
-
 static Error add_lookup(Draft *d, Image out, const double *m, u32 fill) {
     int table = grow(d, ((size_t)out.height + (size_t)out.width) * sizeof(int));
     if (table < 0) return TOO_LARGE;
-    int *from = (int *)(d->head.data + table);
+    int32_t *from = (int32_t *)(d->head.data + table);
     scaled_axis(m[4], m[5], out.height, d->now.height, from);
     scaled_axis(m[0], m[2], out.width, d->now.width, from + out.height);
     Pass *pass = add_pass(d, PASS_LOOKUP, out.height, out.width);
@@ -162,81 +154,44 @@ static Error add_lookup(Draft *d, Image out, const double *m, u32 fill) {
 }
 
 static Error add_border(Draft *d, const Op *op) {
-    Image out = op->result;
-    int top = op->as.pad.top, left = op->as.pad.left;
-    if (!has_valid_size(out.height, out.width) || top < 0 || top > out.height - d->now.height || left < 0 ||
-        left > out.width - d->now.width)
-        return BAD_OP;
-    return add_lookup(d, out, (double[]){1, 0, -left, 0, 1, -top}, fill_word(d, op->as.pad.fill));
-}
-
-/* For the nearest pixel, Pillow steps in 16.16 fixed point, unless a corner lies too far away for that. */
-static Error to_fixed_point(const double *m, Image out, u32 fixed[6]) {
-    for (int axis = 0; axis < 2; axis++, m += 3) {
-        for (int corner = 0; corner < 4; corner++)
-            if (fabs(corner % 2 * out.width * m[0] + corner / 2 * out.height * m[1] + m[2]) > 32000) return BAD_OP;
-        if (fabs(m[0]) > 32000 || fabs(m[1]) > 32000) return BAD_OP;
-        double exact[3] = {m[0], m[1], m[2] + m[0] * 0.5 + m[1] * 0.5};
-        for (int i = 0; i < 3; i++) *fixed++ = (u32)(int64_t)floor(exact[i] * 65536.0 + 0.5);
-    }
-    return NULL;
+    double shift[6] = {1, 0, -op->as.pad.left, 0, 1, -op->as.pad.top};
+    return add_lookup(d, op->result, shift, fill_word(d, op->as.pad.fill));
 }
 
 static Error add_warp(Draft *d, const Warp *warp, Image out) {
     const double *m = warp->matrix;
-    uint8_t fill[3];
+    uint8_t fill[3] = {(uint8_t)warp->fill[0], (uint8_t)warp->fill[1], (uint8_t)warp->fill[2]};
     int how = warp->resample;
-    if (!has_valid_size(out.height, out.width) || (how != NEAREST && how != BILINEAR && how != BICUBIC)) return BAD_OP;
-    for (int i = 0; i < 6; i++)
-        if (!(fabs(m[i]) <= 1e9)) return BAD_OP;
-    for (int c = 0; c < 3; c++) {
-        if (!(warp->fill[c] >= 0 && warp->fill[c] <= 255)) return BAD_OP;
-        fill[c] = (uint8_t)warp->fill[c];
-    }
     int shifts = m[0] == 1 && m[4] == 1 && m[2] == floor(m[2]) && m[5] == floor(m[5]);
     if (m[1] == 0 && m[3] == 0 && (how == NEAREST || shifts)) return add_lookup(d, out, m, fill_word(d, fill));
     int kind = how == NEAREST ? PASS_NEAREST : how == BILINEAR ? PASS_BILINEAR : PASS_BICUBIC;
     Pass *pass = add_pass(d, kind, out.height, out.width);
     pass->fill = fill_word(d, fill);
-    if (how == NEAREST) return to_fixed_point(m, out, pass->as.fixed);
+    if (how == NEAREST) return to_fixed_point(m, out, pass->as.fixed) ? BAD_OP : NULL;
     memcpy(pass->as.matrix, m, sizeof pass->as.matrix);
     return NULL;
 }
 
-/* ---- Blurs, with the weights of steps/pillow_blur.c and steps/torch_blur.c ---- */
+/* ---- Blurs ---- */
 
-static Error add_boxes(Draft *d, double wanted, int vertical) {
-    if (!(wanted >= 0 && wanted <= WIDEST_BOX)) return BAD_OP;
-    float sigma = (float)wanted, variance = sigma * sigma / 3, length = (float)sqrt(12.0 * variance + 1.0);
-    float whole = (float)floor((length - 1.0) / 2.0);
-    float part = (2 * whole + 1) * (whole * (whole + 1) - 3 * variance) / (6 * (variance - (whole + 1) * (whole + 1)));
-    float radius = MAX(whole + part, 0.0f);
-    for (int i = 0; i < 3; i++) {
+static Error add_boxes(Draft *d, const double sigma[2]) {
+    for (int i = 0; i < 6; i++) {
         Pass *pass = add_same_size(d, PASS_BOX);
-        pass->vertical = vertical;
-        pass->as.box.radius = (int)radius;
-        pass->as.box.inner = (u32)(16777216.0f / (radius * 2 + 1));
-        pass->as.box.outer = ((1u << 24) - ((u32)radius * 2 + 1) * pass->as.box.inner) / 2;
+        Box box = box_for((float)sigma[pass->vertical = i / 3]);
+        pass->as.box.radius = box.radius;
+        pass->as.box.inner = (u32)box.inner_high << 16 | box.inner_low;
+        pass->as.box.outer = (u32)box.outer_high << 16 | box.outer_low;
     }
     return NULL;
 }
 
 static Error add_gaussian(Draft *d, int size, double sigma, int vertical) {
-    if (size < 1 || size % 2 == 0 || size / 2 >= (vertical ? d->now.height : d->now.width)) return BAD_OP;
-    if (!(sigma >= 1e-9 && sigma <= 1e30)) return BAD_OP;
-    float weights[WIDEST_GAUSSIAN + 1] = {1};
-    double total = 1;
-    int radius = 0;
-    for (int k = 1; k <= size / 2; k++) {
-        double weight = exp(-0.5 * (k / sigma) * (k / sigma));
-        if (weight < 2e-7 * total) break;
-        if (k > WIDEST_GAUSSIAN) return BAD_OP;
-        weights[radius = k] = (float)weight;
-        total += 2 * weight;
-    }
+    float weights[WIDEST_GAUSSIAN + 3];
+    int radius = gaussian_taps(MIN(size / 2, WIDEST_GAUSSIAN + 1), sigma, weights).radius;
+    if (radius > WIDEST_GAUSSIAN) return BAD_OP;
     int table = grow(d, (size_t)(radius + 1) * sizeof(float));
     if (table < 0) return TOO_LARGE;
-    for (int k = 0; k <= radius; k++) ((float *)(d->head.data + table))[k] = (float)(weights[k] / total);
+    memcpy(d->head.data + table, weights, (size_t)(radius + 1) * sizeof(float));
     Pass *pass = add_same_size(d, vertical ? PASS_GAUSS_DOWN : PASS_GAUSS_ACROSS);
     pass->table = table, pass->as.radius = radius;
     return NULL;
@@ -253,17 +208,10 @@ static Error add_step(Draft *d, int code, int option, float factor) {
 }
 
 static Error add_table(Draft *d, const Op *op) {
-    if (op->option != 256 * d->channels) return BAD_OP;
     int table = grow(d, 3 * 256);
     if (table < 0) return TOO_LARGE;
     for (int c = 0; c < 3; c++) memcpy(d->head.data + table + 256 * c, op->as.table[c % d->channels], 256);
     return add_step(d, STEP_TABLE, table, 0);
-}
-
-static Error add_permutation(Draft *d, const int order[3]) {
-    for (int c = 0; c < 3; c++)
-        if (d->channels != 3 || order[c] < 0 || order[c] > 2) return BAD_OP;
-    return add_step(d, STEP_PERMUTE, order[0] | order[1] << 8 | order[2] << 16, 0);
 }
 
 /* The pass before does the counting, unless some of its pixels have been cropped away since. */
@@ -278,7 +226,6 @@ static Error add_counted(Draft *d, int kind, float factor) {
 }
 
 static Error add_blend(Draft *d, int code, double wanted) {
-    if (!(fabs(wanted) <= 3.4e38)) return BAD_OP;
     float factor = (float)MIN(MAX(wanted, -256), 256); /* Past that, every change ends at 0 or 255. */
     if (code == CONTRAST) return add_counted(d, PASS_CONTRAST, factor);
     if (code != SHARPNESS) return add_step(d, code == BRIGHTNESS ? STEP_BRIGHTNESS : STEP_SATURATION, 0, factor);
@@ -286,10 +233,11 @@ static Error add_blend(Draft *d, int code, double wanted) {
     return NULL;
 }
 
-Error add_op(Draft *d, const Op *op) {
+Error add_op(Draft *d, Op *op) {
     const double *sigma = op->as.blur.sigma;
-    const int *size = op->as.blur.size;
-    Error error;
+    const int *size = op->as.blur.size, *order = op->as.order;
+    Error error = check_op(op, (Image){NULL, d->now.height, d->now.width, d->channels});
+    if (error) return BAD_OP;
     switch (op->code) {
     case VIEW: return add_view(d, &op->as.view);
     case PAD: return add_border(d, op);
@@ -297,15 +245,14 @@ Error add_op(Draft *d, const Op *op) {
     case WARP: return add_warp(d, &op->as.warp, op->result);
     case TABLE: return add_table(d, op);
     case BRIGHTNESS: case CONTRAST: case SATURATION: case SHARPNESS: return add_blend(d, op->code, op->as.factor);
-    case HUE:
-        return d->channels == 3 && op->option >= 0 && op->option <= 255 ? add_step(d, STEP_HUE, op->option, 0) : BAD_OP;
+    case HUE: return add_step(d, STEP_HUE, op->option, 0);
     case GREY:
         d->channels = op->option;
-        return op->option == 1 || op->option == 3 ? add_step(d, STEP_GREY, 0, 0) : BAD_OP;
+        return add_step(d, STEP_GREY, 0, 0);
     case AUTOCONTRAST: return add_counted(d, PASS_AUTOCONTRAST, 0);
     case EQUALIZE: return add_counted(d, PASS_EQUALIZE, 0);
-    case PERMUTE: return add_permutation(d, op->as.order);
-    case BLUR: return (error = add_boxes(d, sigma[0], 0)) ? error : add_boxes(d, sigma[1], 1);
+    case PERMUTE: return add_step(d, STEP_PERMUTE, order[0] | order[1] << 8 | order[2] << 16, 0);
+    case BLUR: return add_boxes(d, sigma);
     case TORCH_BLUR:
         return (error = add_gaussian(d, size[1], sigma[1], 1)) ? error : add_gaussian(d, size[0], sigma[0], 0);
     default: return BAD_OP;

@@ -7,46 +7,8 @@
 
 static const char TOO_MANY[] = "too many operations";
 
-#define PARSE(format, ...) PyArg_ParseTuple(item, "i" format, &op->code, __VA_ARGS__)
-#define THREE(array) (array), (array) + 1, (array) + 2
-
-/* Reads an operation in the form that `run` takes. */
-static int parse_fields(PyObject *item, long code, Op *op) {
-    Axis *y = &op->as.view.rows, *x = &op->as.view.columns;
-    Warp *w = &op->as.warp;
-    int *height = &op->result.height, *width = &op->result.width, *size = op->as.blur.size;
-    double *sigma = op->as.blur.sigma;
-    Py_buffer table;
-    switch (code) {
-    case VIEW:
-        return PARSE("(ddiii)(ddiiipp)pi", &y->start, &y->extent, &y->resized, &y->first, &y->count, &x->start,
-                     &x->extent, &x->resized, &x->first, &x->count, &x->mirror_before, &x->mirror_after,
-                     &op->as.view.bicubic, &op->as.view.rounding);
-    case PAD: return PARSE("iiii(bbb)", &op->as.pad.top, &op->as.pad.left, height, width, THREE(op->as.pad.fill));
-    case WARP:
-        return PARSE("ii(dddddd)i(ddd)", height, width, THREE(w->matrix), THREE(w->matrix + 3), &w->resample,
-                     THREE(w->fill));
-    case TABLE:
-        if (!PARSE("y*", &table)) return 0;
-        op->option = (size_t)table.len <= sizeof op->as.table ? (int)table.len : 0;
-        if (op->option) memcpy(op->as.table, table.buf, (size_t)op->option);
-        RELEASE(&table);
-        return 1;
-    case PERMUTE: return PARSE("(iii)", THREE(op->as.order));
-    case BLUR: return PARSE("dd", sigma, sigma + 1);
-    case TORCH_BLUR: return PARSE("(ii)(dd)", size, size + 1, sigma, sigma + 1);
-    case TRANSPOSE: case HUE: case GREY: return PARSE("i", &op->option);
-    case AUTOCONTRAST: case EQUALIZE: return PyArg_ParseTuple(item, "i", &op->code);
-    case BRIGHTNESS: case CONTRAST: case SATURATION: case SHARPNESS: return PARSE("d", &op->as.factor);
-    default: return 0;
-    }
-}
-
-static Error parse_op(PyObject *program, Py_ssize_t number, Op *op) {
-    PyObject *item = PyTuple_GetItem(program, number);
-    PyObject *code = PyTuple_Check(item) && PyTuple_Size(item) ? PyTuple_GetItem(item, 0) : NULL;
-    if (code && PyLong_Check(code) && parse_fields(item, PyLong_AsLong(code), op) && (number || op->code == VIEW))
-        return NULL;
+static Error op_of(PyObject *program, Py_ssize_t number, Op *op) {
+    if (parse_op(PyTuple_GetItem(program, number), op) && (number || op->code == VIEW)) return NULL;
     PyErr_Clear();
     return BAD_OP;
 }
@@ -60,7 +22,7 @@ static Error survey(PyObject *programs, Image image, Rect *region, size_t *ops) 
         if ((*ops += (size_t)PyTuple_Size(program)) > MOST_OPS) return TOO_MANY;
         Op op;
         Rect r;
-        Error error = parse_op(program, 0, &op);
+        Error error = op_of(program, 0, &op);
         if (error || (error = view_reach(&op.as.view, image.height, image.width, &r))) return error;
         *region = (Rect){MIN(region->top, r.top), MIN(region->left, r.left), MAX(region->bottom, r.bottom),
                          MAX(region->right, r.right)};
@@ -72,8 +34,8 @@ static Error add_program(Draft *d, PyObject *program, const Photo *photo, Result
     d->now = (Picture){0, photo->width, 1, photo->height, photo->width};
     d->channels = photo->raw_channels ? photo->raw_channels : 3;
     for (Py_ssize_t i = 0; i < PyTuple_Size(program); i++) {
-        Op op;
-        Error error = parse_op(program, i, &op);
+        Op op = {0};
+        Error error = op_of(program, i, &op);
         if (error) return error;
         if (!i) op.as.view.rows.start -= photo->top, op.as.view.columns.start -= photo->left;
         if ((error = add_op(d, &op))) return error;

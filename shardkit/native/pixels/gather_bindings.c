@@ -26,11 +26,6 @@ static Error read_lookups(const Py_buffer *buffer, Py_ssize_t sets, Lookup *look
     return outside ? "a lookup points outside the image" : NULL;
 }
 
-static int overlap(const Py_buffer *a, const Py_buffer *b) {
-    uintptr_t from = (uintptr_t)a->buf, to = (uintptr_t)b->buf;
-    return from < to + (size_t)b->len && to < from + (size_t)a->len;
-}
-
 static Error gather_each(Span source, const uint8_t *starts, Py_ssize_t count, Lookup rows, Lookup columns, Span fill,
                          uint8_t *out) {
     for (Py_ssize_t i = 0; i < count; i++) {

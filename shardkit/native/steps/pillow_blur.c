@@ -4,21 +4,7 @@
 
 #include "steps.h"
 
-enum { PASSES = 3, WIDEST = 32, PIECE = 3 * BLOCK }; /* Past WIDEST, Pillow's running sums are about as fast. */
-
-/* The pixels within `radius` have the weight `inner`, and the next on each side `outer`, out of 2^24. */
-typedef struct { int radius; uint16_t inner_high, inner_low, outer_high, outer_low; } Box;
-
-/* The box of Gwosdek and others (2011), in Pillow's mix of floats and doubles. */
-static Box box_for(float sigma) {
-    float variance = sigma * sigma / PASSES, length = (float)sqrt(12.0 * variance + 1.0);
-    float whole = (float)floor((length - 1.0) / 2.0);
-    float part = (2 * whole + 1) * (whole * (whole + 1) - 3 * variance) / (6 * (variance - (whole + 1) * (whole + 1)));
-    float radius = MAX(whole + part, 0.0f);
-    uint32_t inner = (uint32_t)(16777216.0f / (radius * 2 + 1));
-    uint32_t outer = ((1u << 24) - ((uint32_t)radius * 2 + 1) * inner) / 2;
-    return (Box){(int)radius, (uint16_t)(inner >> 16), (uint16_t)inner, (uint16_t)(outer >> 16), (uint16_t)outer};
-}
+enum { PASSES = 3, PIECE = 3 * BLOCK };
 
 /* (middle * inner + ends * outer + 2^23) >> 24, by halves of the weights, as 16-bit lanes are twice as many. */
 INLINE uint8_t weigh(uint16_t middle, uint16_t ends, Box box) {
@@ -83,8 +69,8 @@ AVX2 static void box_line_avx2(const uint8_t *const *lines, Box box, size_t size
 
 /* `spare` holds an image, and then two rows with their margins. */
 static void box_passes(Image image, Box across, Box down, uint8_t *spare, uint8_t *out) {
-    const uint8_t *all_lines[2 * WIDEST + 3], **lines = all_lines + WIDEST + 1;
-    size_t size = row_size(image), margin = 3 * (WIDEST + 1);
+    const uint8_t *all_lines[2 * WIDEST_BOX + 3], **lines = all_lines + WIDEST_BOX + 1;
+    size_t size = row_size(image), margin = 3 * (WIDEST_BOX + 1);
     int c = image.channels, reach = across.radius + 1;
     uint8_t *rows[2] = {spare + image.height * size + margin, spare + (image.height + 1) * size + 3 * margin};
     for (int y = 0; y < image.height; y++) {
@@ -108,10 +94,7 @@ static void box_passes(Image image, Box across, Box down, uint8_t *spare, uint8_
 }
 
 Error pillow_blur(Image image, const double sigma[2], uint8_t *out) {
-    /* A box's radius is less than its sigma. */
-    if (!(sigma[0] >= 0 && sigma[0] <= WIDEST && sigma[1] >= 0 && sigma[1] <= WIDEST))
-        return "a radius must be from 0 to 32";
-    uint8_t *spare = malloc((image.height + 2) * row_size(image) + 4 * 3 * (WIDEST + 1));
+    uint8_t *spare = malloc((image.height + 2) * row_size(image) + 4 * 3 * (WIDEST_BOX + 1));
     if (!spare) return NO_MEMORY;
     box_passes(image, box_for((float)sigma[0]), box_for((float)sigma[1]), spare, out);
     free(spare);

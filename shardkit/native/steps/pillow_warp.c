@@ -122,12 +122,10 @@ INLINE void transform_rows(const Source *s, Image out) {
 }
 AVX2_COPY(transform_rows, (const Source *s, Image out), (s, out))
 
-/* For the nearest pixel, Pillow steps along each axis in 16.16 fixed point. The word before the first is the fill. */
-INLINE void nearest_rows(const Source *s, Image out) {
-    const double *m = s->matrix;
-    double exact[6] = {m[0], m[1], m[2] + m[0] * 0.5 + m[1] * 0.5, m[3], m[4], m[5] + m[3] * 0.5 + m[4] * 0.5};
+/* `fixed` is the matrix in fixed point. The word before the first is the fill. */
+INLINE void nearest_rows(const Source *s, const uint32_t fixed[6], Image out) {
     uint32_t f[6], words[BLOCK], width = (uint32_t)s->width, height = (uint32_t)s->height;
-    for (int i = 0; i < 6; i++) f[i] = (uint32_t)(int64_t)floor(exact[i] * 65536.0 + 0.5);
+    memcpy(f, fixed, sizeof f);
     int offsets[BLOCK], stride = s->stride;
     for (int row = 0; row < out.height; row++)
         for (int column = 0; column < out.width; column += BLOCK) {
@@ -141,46 +139,22 @@ INLINE void nearest_rows(const Source *s, Image out) {
             from_words(words, count, out.channels, out.data + row * row_size(out) + (size_t)column * out.channels);
         }
 }
-AVX2_COPY(nearest_rows, (const Source *s, Image out), (s, out))
-
-/* Past 32768 at a corner Pillow takes doubles, and just short of that its steps may overflow. */
-static int fits_fixed_point(const double *m, Image out) {
-    for (int i = 0; i < 8; i++) {
-        const double *row = m + i / 4 * 3;
-        double place = i % 2 * out.width * row[0] + i / 2 % 2 * out.height * row[1] + row[2];
-        if (fabs(place) > 32000 || fabs(row[i % 2]) > 32000) return 0;
-    }
-    return 1;
-}
-
-/* With no turn or shear, Pillow finds the nearest pixels by adding up doubles. */
-static Lookup scaled_axis(double scale, double offset, int count, int length, int32_t *from) {
-    double place = offset + scale * 0.5;
-    for (int i = 0; i < count; i++, place += scale) from[i] = place >= 0 && place < length ? (int)place : BORDER;
-    return (Lookup){from, count, length};
-}
+AVX2_COPY(nearest_rows, (const Source *s, const uint32_t fixed[6], Image out), (s, fixed, out))
 
 static Error scale_nearest(Image image, const double *m, const uint8_t fill[3], Image out) {
     int32_t *from = malloc(((size_t)out.height + out.width) * sizeof(int32_t));
     if (!from) return NO_MEMORY;
-    gather(image.data, scaled_axis(m[4], m[5], out.height, image.height, from),
-           scaled_axis(m[0], m[2], out.width, image.width, from + out.height), (Span){fill, (size_t)out.channels},
-           out.data);
+    Lookup rows = {from, out.height, image.height}, columns = {from + out.height, out.width, image.width};
+    scaled_axis(m[4], m[5], out.height, image.height, from);
+    scaled_axis(m[0], m[2], out.width, image.width, from + out.height);
+    gather(image.data, rows, columns, (Span){fill, (size_t)out.channels}, out.data);
     free(from);
     return NULL;
 }
 
 Error pillow_warp(Image image, const Warp *how, Image out) {
     const double *m = how->matrix;
-    uint8_t fill[3];
-    for (int i = 0; i < 6; i++)
-        if (!(fabs(m[i]) <= 1e9)) return "the matrix must hold numbers from -1e9 to 1e9";
-    for (int c = 0; c < 3; c++) {
-        if (!(how->fill[c] >= 0 && how->fill[c] <= 255)) return "a fill must be from 0 to 255";
-        fill[c] = (uint8_t)how->fill[c];
-    }
-    if (how->resample != NEAREST && how->resample != BILINEAR && how->resample != BICUBIC)
-        return "there is no such resampling";
+    uint8_t fill[3] = {(uint8_t)how->fill[0], (uint8_t)how->fill[1], (uint8_t)how->fill[2]};
     int taps = how->resample == BICUBIC ? 4 : 2, stride = image.width + 2 * MARGIN;
     Source s = {NULL, stride, image.height, image.width, taps, taps, m, 0};
     if (m[0] == 1 && m[1] == 0 && m[2] == floor(m[2])) s.taps_across = 1;
@@ -190,7 +164,9 @@ Error pillow_warp(Image image, const Warp *how, Image out) {
         return NULL;
     }
     if (how->resample == NEAREST && m[1] == 0 && m[3] == 0) return scale_nearest(image, m, fill, out);
-    if (how->resample == NEAREST && !fits_fixed_point(m, out)) return "the matrix reaches too far for fixed point";
+    uint32_t fixed[6];
+    Error error = how->resample == NEAREST ? to_fixed_point(m, out, fixed) : NULL;
+    if (error) return error;
 
     /* A word more, since the estimate loads four whatever the taps. */
     uint32_t *words = malloc(((size_t)stride * (image.height + 2 * MARGIN) + 1) * sizeof(uint32_t));
@@ -205,7 +181,7 @@ Error pillow_warp(Image image, const Warp *how, Image out) {
     to_words(fill, 1, 3, 0, &s.fill);
     if (how->resample == NEAREST) {
         words[MARGIN * stride + MARGIN - 1] = s.fill;
-        DISPATCHED(nearest_rows, &s, out);
+        DISPATCHED(nearest_rows, &s, fixed, out);
     } else {
         DISPATCHED(transform_rows, &s, out);
     }

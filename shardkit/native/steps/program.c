@@ -16,41 +16,6 @@ static Family family_of(int code) {
     }
 }
 
-/* Checks what the shape of the result depends on, and the parameters of the operations that share passes. */
-static Error plan(Op *op, Image in) {
-    Image given = op->result, *result = &op->result;
-    *result = (Image){NULL, in.height, in.width, in.channels};
-    if (op->code == PAD || op->code == WARP || op->code == TORCH_WARP)
-        result->height = given.height, result->width = given.width;
-    if (op->code == VIEW) result->height = op->as.view.rows.count, result->width = op->as.view.columns.count;
-    if (!has_valid_size(result->height, result->width)) return "a result is empty or too large";
-    if ((op->code == HUE || op->code == PERMUTE) && in.channels != 3) return "the image must have 3 channels";
-    switch (op->code) {
-    case PAD:
-        return op->as.pad.top >= 0 && op->as.pad.top <= result->height - in.height && op->as.pad.left >= 0 &&
-               op->as.pad.left <= result->width - in.width ? NULL : "the image must lie inside its border";
-    case TRANSPOSE:
-        if (swaps_axes(op->option)) result->height = in.width, result->width = in.height;
-        return op->option >= 0 && op->option <= TRANSVERSE ? NULL : "there is no such transposition";
-    case TABLE: return op->option == 256 * in.channels ? NULL : "a table must have 256 levels for each channel";
-    case HUE: return op->option >= 0 && op->option <= 255 ? NULL : "a hue's shift must be from 0 to 255";
-    case GREY: case TORCH_GREY:
-        result->channels = op->option;
-        return op->option == 1 || op->option == 3 ? NULL : "grey has 1 or 3 channels";
-    case PERMUTE:
-        for (int c = 0; c < 3; c++)
-            if (op->as.order[c] < 0 || op->as.order[c] > 2) return "a channel's number must be 0, 1 or 2";
-        return NULL;
-    case BRIGHTNESS: case CONTRAST: case SATURATION: case SHARPNESS:
-        return fabs(op->as.factor) <= 3.4e38 ? NULL : "a factor must be finite as a 32-bit float";
-    case TORCH_BRIGHTNESS: case TORCH_CONTRAST: case TORCH_SATURATION:
-        return op->as.factor >= 0 && op->as.factor <= 1e6 ? NULL : "a factor must be from 0 to 1e6";
-    case TORCH_SHARPNESS: return op->as.factor >= 0 && op->as.factor <= 1e30 ? NULL : "a factor must be from 0 to 1e30";
-    case TORCH_HUE: return fabs(op->as.factor) <= 0.5 ? NULL : "a hue's factor must be from -0.5 to 0.5";
-    default: return NULL;
-    }
-}
-
 static size_t pass_length(const Op *ops, size_t count) {
     Family family = family_of(ops->code);
     size_t length = 1;
@@ -81,7 +46,7 @@ Error run_program(Image image, Op *ops, size_t count, Image out) {
     Image now = image;
     size_t settled = 0; /* The operations from this one on can all work in place. */
     for (size_t i = 0; i < count; now = ops[i++].result) {
-        Error error = plan(ops + i, now);
+        Error error = check_op(ops + i, now);
         if (error) return error;
         if (family_of(ops[i].code) == ALONE || ops[i].result.channels != now.channels) settled = i + 1;
     }

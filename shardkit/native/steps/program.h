@@ -2,6 +2,8 @@
 #ifndef SHARDKIT_PROGRAM_H
 #define SHARDKIT_PROGRAM_H
 
+#include <math.h>
+
 #include "../pixels/pixels.h"
 
 /* Floats hold every coordinate and its half exactly, and an int holds every offset. */
@@ -25,10 +27,10 @@ typedef struct { Axis rows, columns; int bicubic, rounding; } View;
  * fuses its multiply-adds. */
 typedef struct { double matrix[6], fill[3]; int resample, has_fill, fused_grid; } Warp;
 
-typedef struct {
+typedef struct Op {
     int code;
     int option; /* a transposition's method, a hue's shift, a grey's channels, or a table's length */
-    Image result; /* its shape. A border and a warp give the height and width, and run_program finds the rest. */
+    Image result; /* its shape. A border and a warp give the height and width, and check_op finds the rest. */
     union {
         View view;
         Warp warp;
@@ -44,6 +46,22 @@ static inline int has_valid_size(int64_t height, int64_t width) {
     return height >= 1 && width >= 1 && height <= LONGEST_SIDE && width <= LONGEST_SIDE &&
            height * width <= MOST_PIXELS;
 }
+
+static inline int swaps_axes(int method) { return method == ROTATE_90 || method >= ROTATE_270; }
+
+/* parameters.c. The steps and the GPU's passes both start from these, so they take and give the same. */
+Error check_op(Op *op, Image in); /* It also finds the result's shape. A view's axes are left to its user. */
+
+enum { WIDEST_BOX = 32 }; /* Past that sigma, Pillow's running sums are about as fast. */
+/* The pixels within `radius` have the weight `inner`, and the next on each side `outer`, out of 2^24. */
+typedef struct { int radius; uint16_t inner_high, inner_low, outer_high, outer_low; } Box;
+/* weights[k] is for both pixels at a distance of k. A zero follows the last. */
+typedef struct { float *weights; int radius; } Taps;
+
+Box box_for(float sigma);
+Taps gaussian_taps(int radius, double sigma, float *weights);
+void scaled_axis(double scale, double offset, int count, int length, int32_t *from);
+Error to_fixed_point(const double *matrix, Image out, uint32_t fixed[6]);
 
 /* The caller has checked that both images are valid and lie apart. This checks the operations. */
 Error run_program(Image image, Op *ops, size_t count, Image out);

@@ -1,13 +1,10 @@
 /* The steps of a transform, on interleaved pixels of 1 or 3 channels, with torchvision's or Pillow's rounding.
- * The caller has checked the shapes, and that `out` lies apart from the image. A step that returns an Error
- * checks its other arguments itself.
+ * The caller has checked the operation, and that `out` lies apart from the image.
  *
  * A step is a few plain loops over short arrays, which compilers vectorise. tools/arm holds them to that
  * where a loop is marked "vectorised", or "vectorised on Arm" if x86 has intrinsics in its place. */
 #ifndef SHARDKIT_STEPS_H
 #define SHARDKIT_STEPS_H
-
-#include <math.h>
 
 #include "program.h"
 
@@ -107,10 +104,7 @@ int mean_grey(Image image);
 Error torch_jitter(Image image, const Op *ops, size_t count, uint8_t *out);
 void torch_grey(Image image, Image out);
 
-/* moves.c */
-INLINE int swaps_axes(int method) { return method == ROTATE_90 || method >= ROTATE_270; }
-
-/* `down` and `across` are the bytes from a pixel of the source to those that become its neighbours. */
+/* moves.c. `down` and `across` are the bytes from a pixel of the source to those that become its neighbours. */
 void copy_pixels(const uint8_t *corner, ptrdiff_t down, ptrdiff_t across, Image out);
 void transpose(Image image, int method, Image out);
 void paste(Image image, int top, int left, const uint8_t fill[3], Image out); /* What falls outside is lost. */

@@ -3,27 +3,8 @@
 
 #include "steps.h"
 
-/* weights[k] is for both pixels at a distance of k. A zero follows the last. */
-typedef struct { float *weights; int radius; } Taps;
-
 enum { STRIP = 64 }; /* The sums that stay in registers. Rows are padded to whole strips. */
 enum { BAND = 8 };   /* The rows that a strip goes down while what it reads is in the first cache. */
-
-/* Leaves out the far taps, which together move a value by less than a float's rounding does. */
-static Taps gaussian_taps(int radius, double sigma, float *weights) {
-    double total = 1;
-    int kept = 0;
-    weights[0] = 1;
-    for (int k = 1; k <= radius; k++) {
-        double weight = exp(-0.5 * (k / sigma) * (k / sigma));
-        if (weight < 2e-7 * total) break;
-        weights[kept = k] = (float)weight;
-        total += 2 * weight;
-    }
-    for (int k = 0; k <= kept; k++) weights[k] = (float)(weights[k] / total);
-    weights[kept + 1] = 0;
-    return (Taps){weights, kept};
-}
 
 /* One strip from `x`. lines[k], for k from -radius to radius, holds the values at that distance. */
 INLINE void convolve(const float *const *lines, Taps taps, size_t x, int round, float *__restrict out) {
@@ -76,12 +57,6 @@ INLINE void blur_rows(Image image, const Blur *b, uint8_t *out) {
 AVX2_COPY(blur_rows, (Image image, const Blur *b, uint8_t *out), (image, b, out))
 
 Error torch_blur(Image image, const int kernel_size[2], const double sigma[2], uint8_t *out) {
-    for (int axis = 0; axis < 2; axis++) {
-        if (kernel_size[axis] < 1 || kernel_size[axis] % 2 == 0) return "a kernel's size must be odd and positive";
-        if (kernel_size[axis] / 2 >= (axis ? image.height : image.width))
-            return "the kernel is too large for the image";
-        if (!(sigma[axis] >= 1e-9 && sigma[axis] <= 1e30)) return "a sigma must be from 1e-9 to 1e30";
-    }
     size_t radius = (size_t)MAX(kernel_size[0], kernel_size[1]) / 2;
     float *weights = malloc(2 * (radius + 2) * sizeof(float)), *floats = NULL;
     const float **lines = malloc((2 * radius + BAND) * sizeof(float *));

@@ -97,13 +97,10 @@ static int moves_whole_pixels(Image image, const Warp *how, Image out) {
 }
 
 Error torch_warp(Image image, const Warp *how, Image out) {
-    for (int i = 0; i < 6; i++)
-        if (!(fabs(how->matrix[i]) <= 1e9)) return "the matrix must hold numbers from -1e9 to 1e9";
     int stride = image.width + 2 * BORDER;
     Source s = {NULL, stride, grid_axis(how->matrix, image.width), grid_axis(how->matrix + 3, image.height), {0}, how};
     uint32_t fill = 0;
     for (int c = 0; c < 3; c++) {
-        if (!(how->fill[c] >= 0 && how->fill[c] <= 255)) return "a fill must be from 0 to 255";
         s.fill[c] = (float)how->fill[c];
         if (how->has_fill) fill |= (uint32_t)rounded(s.fill[c]) << 8 * c;
     }
