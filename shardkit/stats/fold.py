@@ -80,11 +80,11 @@ class StatsJob:
     ) -> None:
         self._arguments = (absolute(data), limit, storage_options, options)
         self.catalog, samples = _open(data, storage_options, skip=options["on_error"] == "skip")
-        selection = Selection(self.catalog.counts, samples)
-        # Blocks in a random order make a limit a fair sample, and keep several disks busy at once.
-        self._runs, self.samples = selection.runs(0, 0, True), selection.size
+        self.samples = self.catalog.samples if samples is None else len(samples)
         if limit is not None:
             self.samples = min(whole_number("limit", limit, 1), self.samples)
+        # A limit draws single samples, since neighbours may be alike. Shuffled blocks keep several disks busy.
+        self._runs = Selection(self.catalog.counts, samples, size=self.samples).runs(0, 0, True)
         options = {**options, "transform": _unscaled(options["transform"])}
         self._setup = setup = Setup(self.catalog, LoaderConfig(fields=("image",), for_stats=True, **options))
         fitting = max(_BATCH * _FEW_PIXELS // math.prod(setup.spec.empty_size), 1)

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import shardkit as sk
-from tests.device.backends import device, no_waiting, noise  # noqa: F401
+from tests.device.backends import INTERPRETING, device, no_waiting, noise  # noqa: F401
 
 # ruff: noqa: F811
 
@@ -56,7 +56,8 @@ def test_uint8_gives_the_cpus_integers_on_any_device(device, shape, channels_las
 
 @pytest.mark.parametrize("channels", [1, 3])
 def test_white_images_overflow_nothing(device, channels):
-    white = torch.full((1, 512, 512, channels), 255, dtype=torch.uint8).permute(0, 3, 1, 2)
+    side = 260 if INTERPRETING else 512  # The interpreter is slow, and these squares pass 2**32 too.
+    white = torch.full((1, side, side, channels), 255, dtype=torch.uint8).permute(0, 3, 1, 2)
     stats = sk.Stats().update(white.to(device))
     assert (stats.mean, stats.std, stats.min) == ([1.0] * channels, [0.0] * channels, [1.0] * channels)
 

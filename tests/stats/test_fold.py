@@ -1,5 +1,6 @@
 """compute_stats and `shardkit stats` against integer NumPy on Pillow's pixels."""
 
+import io
 import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +15,7 @@ from torchvision.transforms import v2
 import shardkit as sk
 from shardkit.cli import main
 from tests.loader.conftest import as_pillow, as_tensor, jpeg
+from tests.shards.tars import pack
 
 COUNT = 150
 
@@ -127,6 +129,27 @@ def test_a_limit_gives_standard_errors_that_cover_the_truth(data, capsys, place)
     for name in ("mean", "std"):
         gaps = np.abs(np.subtract(part[name], getattr(whole, name))) / part[f"{name}_error"]
         assert 0.05 < gaps.max() < 4
+
+
+def test_a_limit_is_a_fair_sample_of_a_tar_that_is_sorted_by_class(tmp_path, capsys):
+    members = []
+    for number in range(400):
+        Image.new("RGB", (4, 4), "white" if number < 200 else "black").save(file := io.BytesIO(), "PNG")
+        members.append((f"{number}.png", file.getvalue()))
+    assert main(["stats", str(pack(tmp_path / "a.tar", members)), "--limit", "50", "--json"]) == 0
+    found = json.loads(capsys.readouterr().out)
+    assert found["count"] == 50 and abs(found["mean"][0] - 0.5) < 3 * found["mean_error"][0] < 0.25
+
+
+def test_masks_are_never_counted_with_the_images(tmp_path):
+    for name in ("images/0.jpg", "face_masks/1.jpg", "masks/0.png"):
+        (tmp_path / name).parent.mkdir()
+        Image.new("RGB", (4, 4)).save(tmp_path / name)
+        if name.endswith("1.jpg"):
+            assert sk.compute_stats(tmp_path, num_workers=0).count == 2
+    with pytest.raises(sk.ShardkitError, match=r"masks/0\.png.*Give the folder of images"):
+        sk.compute_stats(tmp_path, num_workers=0)
+    assert sk.compute_stats([tmp_path / "images", tmp_path / "masks"], num_workers=0).count == 2
 
 
 def test_bad_folders_are_explained(tmp_path, capsys):

@@ -16,6 +16,7 @@ from torchvision.transforms import v2
 
 import shardkit as sk
 from shardkit.cli import main
+from shardkit.storage import cancel
 from shardkit.storage.remote import retry
 from tests.shards.tars import flip, labelled, pack, picture, write
 from tools.servers.s3_server import KEY, SECRET
@@ -57,11 +58,18 @@ def test_batches_from_s3_are_the_local_ones_through_every_fault(local, remote, p
     assert not left
 
 
-def test_an_outage_in_the_middle_of_an_epoch_loses_nothing(local, remote, proxy):
+def test_an_outage_in_the_middle_of_an_epoch_loses_nothing(local, remote, proxy, clock, monkeypatch):
+    def sleep(seconds):
+        with turn:
+            clock.now += seconds
+            if clock.now - seconds <= 30 < clock.now:
+                proxy.start()
+
+    turn = threading.Lock()
+    monkeypatch.setattr(cancel, "sleep", sleep)
     with loader(remote) as batches:
         proxy.stop()
-        threading.Timer(2 * retry.UNREACHABLE_SECONDS, proxy.start).start()
-        assert [plain(batches)] == epochs(local, 1)
+        assert [plain(batches)] == epochs(local, 1) and clock.now > 30
 
 
 def test_a_refusal_is_never_skipped(remote, proxy, short_clock):
@@ -165,9 +173,9 @@ def test_statistics_from_s3_are_the_local_ones(local, remote, capsys):
 
 
 def test_a_limit_fetches_only_the_blocks_that_it_uses(local, remote, proxy):
-    assert sk.compute_stats(remote, limit=12).count == 12
+    assert sk.compute_stats(remote, limit=2).count == 2
     sizes = [path.stat().st_size for path in local.glob("*.tar")]
-    assert sum(request.sent for request in shards_asked_for(proxy)) <= 2 * max(sizes) < sum(sizes) / 4
+    assert sum(request.sent for request in shards_asked_for(proxy)) <= max(sizes) < sum(sizes) / 8
 
 
 def test_foreign_tars_give_each_sample_once_on_any_rank_and_from_s3(tmp_path, s3_server, bucket):
