@@ -5,6 +5,8 @@ The modules import their work inside `run`, so that `--help` is instant.
 
 import argparse
 import importlib
+import io
+import logging
 import os
 import sys
 import warnings
@@ -33,6 +35,9 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Python does this for stderr.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    logging.getLogger("PIL").setLevel(logging.CRITICAL)  # Our own error gives the cause, with the file.
     args = make_parser().parse_args(argv)
     with warnings.catch_warnings():
         warnings.showwarning = _show_warning

@@ -22,7 +22,9 @@ MODES = {"RGB": (3, np.uint8), "L": (1, np.uint8), "I;16": (1, np.uint16)}
 _PNG_METADATA = re.compile(rb"eXIf|exif\0|XML:com.adobe.xmp")
 
 
-def decode(data: Buffer, mode: str | None = "RGB", *, upright: bool = True) -> Pixels:
+def decode(
+    data: Buffer, mode: str | None = "RGB", *, upright: bool = True, white: int = pillow.WHITE
+) -> Pixels:
     """The whole image, in a mode of MODES or, for None, as stored. Errors give the cause alone.
 
     `upright` says that `shardkit write` checked the image: it needs no EXIF rotation and no pixel limit.
@@ -34,9 +36,9 @@ def decode(data: Buffer, mode: str | None = "RGB", *, upright: bool = True) -> P
     if (ended := with_end_marker(data)) is not None:
         return decode(ended, mode, upright=upright)
     if data[:6] == NPY_MAGIC:
-        return pillow.convert(_npy_pixels(data), mode)
+        return pillow.convert(_npy_pixels(data), mode, white)
     image = pillow.open_image(data, max_pixels=sys.maxsize if upright else pillow.MAX_PIXELS)
-    pixels = pillow.to_array(image, mode)
+    pixels = pillow.to_array(image, mode, white)
     return pixels if upright else pillow.turn_upright(pixels, pillow.orientation(image))
 
 
@@ -127,7 +129,7 @@ def _pixels_header(header: bytes) -> tuple[tuple[int, ...], np.dtype[Any]]:
     shape, fortran, dtype = _npy_header(io.BytesIO(header))
     shape = (*shape, 1) if len(shape) == 2 else shape
     if fortran or len(shape) != 3 or min(shape) < 1 or (shape[2], dtype.type) not in MODES.values():
-        raise ValueError(f"{dtype} of shape {shape}")
+        raise ValueError(f"{dtype} of shape {shape}, not uint8 with 1 or 3 channels or uint16 with 1")
     if not dtype.isnative:
         raise ValueError("big-endian")
     return shape, dtype

@@ -9,10 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from shardkit.errors import DamageError
+from shardkit.errors import DamageError, OptionError, ShardkitError
 from shardkit.images.settings import limit_users, load_plugins, lock
+from shardkit.images.unreadable import why_unreadable
 
 MAX_PIXELS = 500_000_000
+WHITE = 65535  # of a 16-bit image that uses all its bits
 # By EXIF orientation: whether to swap the axes, then to mirror top to bottom, and then left to right.
 UPRIGHT = {
     1: (False, False, False),
@@ -24,7 +26,7 @@ UPRIGHT = {
     7: (True, True, True),
     8: (True, True, False),
 }
-_ORIENTATION_TAG = 0x0112
+_ORIENTATION_TAG, _BITS_TAG = 0x0112, 0x0102
 
 
 def open_image(data: bytes | memoryview, *, page: int = 0, max_pixels: int = MAX_PIXELS) -> Image.Image:
@@ -37,7 +39,7 @@ def open_image(data: bytes | memoryview, *, page: int = 0, max_pixels: int = MAX
                 raise DamageError("it is PostScript, which is a program and not an image")
             image = Image.open(io.BytesIO(data))
         except Image.UnidentifiedImageError:
-            raise DamageError("it is not an image" if len(data) else "it is empty") from None
+            raise DamageError(why_unreadable(bytes(data))) from None
         if page and image.format == "TIFF":
             pages = getattr(image, "n_frames", 1)
             if not -pages <= page < pages:
@@ -64,12 +66,12 @@ def orientation(image: Image.Image) -> int:
     return int(value) if value in range(1, 9) else 1
 
 
-def to_array(image: Image.Image, mode: str | None) -> NDArray[Any]:
+def to_array(image: Image.Image, mode: str | None, white: int = WHITE) -> NDArray[Any]:
     """(H, W, C) pixels in `mode`, or as stored for None: uint8 RGB, uint8 grey or uint16 grey."""
     with _reading():
         image.load()
         if image.mode.startswith("I") or image.mode == "F":
-            return convert(_sixteen_bit(np.asarray(image))[:, :, None], mode)
+            return convert(_sixteen_bit(np.asarray(image))[:, :, None], mode, white)
         grey = mode in ("L", "I;16") or image.mode in ("1", "L", "LA", "La")
         if "transparency" in image.info:  # Alpha is dropped; this only keeps Pillow from warning of it.
             image = image.copy()
@@ -77,6 +79,15 @@ def to_array(image: Image.Image, mode: str | None) -> NDArray[Any]:
         if image.mode != ("L" if grey else "RGB"):
             image = image.convert("L" if grey else "RGB")
         return convert(np.array(image).reshape(image.height, image.width, -1), mode)
+
+
+def is_deep_colour(image: Image.Image) -> bool:
+    """Whether the file has 16 bits a channel, of which Pillow reads the top 8. Ask before it is loaded."""
+    if image.mode.startswith(("I", "F")):
+        return False
+    if image.format == "TIFF":
+        return 16 in image.tag_v2.get(_BITS_TAG, ())  # type: ignore[attr-defined]
+    return any(";16B" in str(tile[3]) for tile in getattr(image, "tile", ()))
 
 
 def is_transparent(image: Image.Image) -> bool:
@@ -88,8 +99,8 @@ def is_transparent(image: Image.Image) -> bool:
         return with_alpha.getchannel("A").getextrema() != (255, 255)
 
 
-def convert(pixels: NDArray[Any], mode: str | None) -> NDArray[Any]:
-    """Stored (H, W, C) pixels in another mode. Depth is scaled, never clipped."""
+def convert(pixels: NDArray[Any], mode: str | None, white: int = WHITE) -> NDArray[Any]:
+    """Stored (H, W, C) pixels in another mode. To become 8-bit, 16-bit values are scaled so that `white` is 255."""
     if mode is None:
         return pixels
     if pixels.shape[2] == 3 and mode != "RGB":
@@ -97,7 +108,12 @@ def convert(pixels: NDArray[Any], mode: str | None) -> NDArray[Any]:
     if mode == "I;16":
         return pixels if pixels.dtype == np.uint16 else pixels.astype(np.uint16) * np.uint16(257)
     if pixels.dtype == np.uint16:
-        pixels = ((pixels.astype(np.uint32) + 128) // 257).astype(np.uint8)
+        if white < WHITE and pixels.max() > white:
+            raise OptionError(
+                f"A 16-bit image reaches {pixels.max()}, and a sample of the others showed {white} to be white. "
+                'Repack them with `shardkit write`, which measures every image, or load them with mode="I;16".'
+            )
+        pixels = ((pixels.astype(np.uint32) * 255 + white // 2) // white).astype(np.uint8)
     return pixels.repeat(3, axis=2) if mode == "RGB" and pixels.shape[2] == 1 else pixels
 
 
@@ -128,7 +144,7 @@ def _reading() -> Iterator[None]:
     try:
         with no_pixel_limit():
             yield
-    except (DamageError, MemoryError):
+    except (ShardkitError, MemoryError):
         raise
     except Exception as error:  # Each of Pillow's plugins fails in its own way.
         raise DamageError(f"it cannot be decoded ({error or type(error).__name__})") from None

@@ -23,6 +23,7 @@ from shardkit.loader.workers.outputs import Output, Rendered, Summed, Transforme
 from shardkit.loader.workers.spec import WorkerSpec
 from shardkit.options import one_of
 from shardkit.shards.catalog import Catalog
+from shardkit.shards.depth import white_of
 from shardkit.transforms import known, preview
 from shardkit.transforms.annotations import OR_WITHOUT_THEM, Annotations
 from shardkit.transforms.crops import FLIPS, RandomResizedCrop, Resize
@@ -144,6 +145,7 @@ class Setup:
             draft=config.draft,
             variants={TORCH_RESIZE: variants[TORCH_RESIZE]} if by_torch else {},
             skip=config.on_error == "skip",
+            whites=dict(enumerate(map(white_of, catalog.parts))) if "image" in reads and not wide else {},
             flip=flip,
         )
         if not transformed:

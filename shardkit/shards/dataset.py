@@ -122,6 +122,7 @@ class Dataset:
     def __getitem__(self, index: SupportsIndex) -> dict[str, Any]:
         """The sample at `index`, as a dict of its fields. Its image is an RGB uint8 (3, H, W) tensor."""
         from shardkit.images.codecs import decode, decode_pair
+        from shardkit.shards.depth import white_of
 
         sample = operator.index(index)
         if not -len(self) <= sample < len(self):
@@ -133,7 +134,7 @@ class Dataset:
             ((data, expected),) = read_block(part, block, np.array([member]))
             check_sample(data, expected)
             record = self._catalog.layout_of(part).parse(data, part.fields)
-            image = decode(record.image, "RGB", upright=part.layout.upright)
+            image = decode(record.image, "RGB", white=white_of(part), upright=part.layout.upright)
             values = to_arrays(part.fields, record.values, image.shape[0], image.shape[1]) | {"image": image}
             for name, kind in part.fields.items():
                 if kind is Kind.PAIR:

@@ -22,6 +22,7 @@ from shardkit.images.jpeg import (
 )
 from shardkit.images.pillow import (
     check_pixels,
+    is_deep_colour,
     is_transparent,
     open_image,
     orientation,
@@ -33,7 +34,6 @@ from shardkit.images.run import run
 from shardkit.images.settings import needs_settings
 from shardkit.images.view import View
 from shardkit.writer.options import DEFAULT_QUALITY, EXTENSIONS, ImageOptions
-from shardkit.writer.unreadable import why_unreadable
 
 _KEPT = {"JPEG": "jpg", "MPO": "jpg", "PNG": "png", "WEBP": "webp"}
 _PNG_METADATA = (b"eXIf", b"Xtexif", b"Raw profile type exif", b"XML:com.adobe.xmp")
@@ -48,6 +48,7 @@ class StoredImage:
     size: tuple[int, int]  # as stored
     sixteen_bit: bool
     events: list[str]  # what happened to it, for the summary
+    brightest: int = 0  # of 16-bit values, if they were decoded
 
 
 def read_frame(data: bytes, options: ImageOptions) -> Frame:
@@ -74,8 +75,9 @@ def store_image(data: bytes, options: ImageOptions, turned: Frame | None = None)
         as_it_is = False
     if found and as_it_is and not options.encodes(found):
         seek = build_index(data) if found == "jpg" else b""
-        deep = not seek and _pixels(data, found, image).dtype != np.uint8
-        return StoredImage(extension, data, seek, frame, size, deep, events)
+        checked = None if seek else _pixels(data, found, image)  # An index proves that the JPEG is whole.
+        brightest = _brightest(checked)
+        return StoredImage(extension, data, seek, frame, size, brightest is not None, events, brightest or 0)
 
     drafts = options.draft and found == "jpg"
     scale = draft_factor(View.whole(*frame.upright).resized(*size, False)) if drafts else 1
@@ -88,7 +90,8 @@ def store_image(data: bytes, options: ImageOptions, turned: Frame | None = None)
     else:  # WebP becomes PNG too, to avoid a second lossy encoding.
         extension, data = "png", encode_png(pixels)
     seek = build_index(data) if extension == "jpg" else b""
-    return StoredImage(extension, data, seek, frame, size, pixels.dtype != np.uint8, [*events, "encoded"])
+    brightest, events = _brightest(pixels), [*events, "encoded"]
+    return StoredImage(extension, data, seek, frame, size, brightest is not None, events, brightest or 0)
 
 
 def copy_image(data: bytes, seek: bytes, options: ImageOptions) -> StoredImage | None:
@@ -106,6 +109,10 @@ def copy_image(data: bytes, seek: bytes, options: ImageOptions) -> StoredImage |
     return StoredImage(found, data, seek, Frame(*size, 1), size, deep, [])
 
 
+def _brightest(pixels: Pixels | None) -> int | None:
+    return int(pixels.max()) if pixels is not None and pixels.itemsize == 2 else None
+
+
 def _open(data: bytes, options: ImageOptions) -> tuple[Frame, str | None, Image.Image | None]:
     """The frame, the extension under which the bytes could be kept, and Pillow's image if it was needed."""
     image, found, turn = None, None, 1
@@ -115,10 +122,7 @@ def _open(data: bytes, options: ImageOptions) -> tuple[Frame, str | None, Image.
     elif size := unrotated_size(data):
         (height, width), found = size, "jpg"
     else:
-        try:
-            image = open_image(data, page=options.page, max_pixels=sys.maxsize)
-        except DamageError as error:
-            raise DamageError(why_unreadable(data) or str(error)) from None
+        image = open_image(data, page=options.page, max_pixels=sys.maxsize)
         height, width, found = image.height, image.width, _KEPT.get(image.format or "")
     try:
         check_pixels(height, width, options.max_pixels)
@@ -140,15 +144,12 @@ def _losses(image: Image.Image) -> list[str]:
     has_alpha = image.has_transparency_data
     if image.format == "TIFF":
         tags = image.tag_v2  # type: ignore[attr-defined]
-        bits, bands = tags.get(258, ()), tags.get(277, 1)
+        bands = tags.get(277, 1)
         # Pillow calls a fourth band alpha even where the file does not.
         has_alpha = has_alpha and bool({1, 2}.intersection(tags.get(338, ())))
         if bands > (3 + has_alpha if image.mode.startswith("RGB") else len(image.getbands())):
             events.append("extra_bands")
-        deep = 16 in (bits if isinstance(bits, tuple) else (bits,))
-    else:
-        deep = any(";16" in str(tile[3]) for tile in getattr(image, "tile", ()))
-    if deep and not image.mode.startswith(("I", "F")):
+    if is_deep_colour(image):
         events.append("reduced")
     if image.format == "TIFF" and getattr(image, "is_animated", False):
         events.append("multi_page")

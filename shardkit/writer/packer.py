@@ -31,6 +31,7 @@ class Tally:
     """Counts over written samples, and their columns."""
 
     samples: int = 0
+    brightest: int = 0
     skipped: list[Problem] = field(default_factory=list)
     classes: Counter[int] = field(default_factory=Counter)
     sizes: Counter[tuple[int, int]] = field(default_factory=Counter)
@@ -44,6 +45,7 @@ class Tally:
 
     def add(self, sample: Prepared) -> None:
         self.samples += 1
+        self.brightest = max(self.brightest, sample.brightest)
         self.sizes[sample.size] += 1
         self.encodings[next(iter(sample.members))] += 1
         for number in sample.classes:
@@ -57,6 +59,7 @@ class Tally:
 
     def merge(self, other: "Tally") -> None:
         self.samples += other.samples
+        self.brightest = max(self.brightest, other.brightest)
         self.skipped += other.skipped
         self.classes.update(other.classes)
         self.sizes.update(other.sizes)
@@ -65,7 +68,7 @@ class Tally:
         for name, cells in other.columns.items():
             self.columns[name] += cells
 
-    def images(self) -> ImageSummary:
+    def images(self, white: int) -> ImageSummary:
         heights, widths = zip(*self.sizes)
         common = sorted(self.sizes.items(), key=lambda item: (-item[1], item[0]))[:_COMMON]
         return ImageSummary(
@@ -75,6 +78,7 @@ class Tally:
             encodings=dict(sorted(self.encodings.items())),
             sixteen_bit=self.events["sixteen_bit"],
             indexed=self.events["indexed"],
+            white=white if self.events["sixteen_bit"] else 0,
         )
 
     def to_plain(self) -> dict[str, Any]:
@@ -88,6 +92,7 @@ class Tally:
     def from_plain(cls, plain: dict[str, Any]) -> "Tally":
         return cls(
             samples=int(plain["samples"]),
+            brightest=int(plain["brightest"]),
             skipped=[Problem(*problem) for problem in plain["skipped"]],
             classes=Counter(dict(plain["classes"])),
             sizes=Counter({(height, width): count for (height, width), count in plain["sizes"]}),
@@ -148,7 +153,9 @@ class Packer:
             finishing.result()
         self.tally.merge(tally)  # This holds skipped samples, if no shard was written at all.
 
-    def make_manifest(self, classes: list[str], fields: dict[str, Kind], legend: Legend) -> Manifest:
+    def make_manifest(
+        self, classes: list[str], fields: dict[str, Kind], legend: Legend, white: int
+    ) -> Manifest:
         """Write the block index and the columns, and return the manifest for the caller to write."""
         self._check_still_ours()
         blocks = b"".join(rows.tobytes() for rows in self._blocks)
@@ -156,7 +163,7 @@ class Packer:
         digest = fingerprint(blocks, classes, fields, legend)
         write_file(self.folder, COLUMNS_NAME, to_file(digest, self.tally.columns))
         counts = [self.tally.classes[number] for number in range(len(classes))]
-        return Manifest(classes, counts, fields, self.shards, self.tally.images(), digest, legend)
+        return Manifest(classes, counts, fields, self.shards, self.tally.images(white), digest, legend)
 
     def _fill(
         self, file: BinaryIO, first: Prepared, results: Iterator[Prepared | Problem], tally: Tally

@@ -34,6 +34,7 @@ class Prepared(NamedTuple):
     classes: list[int]  # the image's, or else its objects'
     events: Counter[str]
     cells: dict[str, bytes]  # its entry in each column
+    brightest: int  # of its 16-bit values
 
 
 class Item(NamedTuple):
@@ -142,7 +143,12 @@ class Preparer:
         classes = [values["label"]] if "label" in self.fields else values.get("labels") or []
         origin = to_cell(sample.origin or (None if is_unmoved else stored.frame))
         return Prepared(
-            members, stored.size, classes, events, to_cells(fields, values, stored.size) | {ORIGINS: origin}
+            members,
+            stored.size,
+            classes,
+            events,
+            to_cells(fields, values, stored.size) | {ORIGINS: origin},
+            stored.brightest,
         )
 
     def _copied(self, image: Any, data: bytes, **options: Any) -> StoredImage | None:

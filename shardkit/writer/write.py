@@ -9,6 +9,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from shardkit.errors import OptionError, ShardkitError, SkippedWarning, counted, some, warn
+from shardkit.images.depth import SAMPLE_SIZE, measure_white, white_for
 from shardkit.images.pillow import MAX_PIXELS
 from shardkit.native import warn_if_missing
 from shardkit.options import one_of, parse_bytes, whole_number
@@ -17,7 +18,7 @@ from shardkit.shards.format.side_files import side_files
 from shardkit.sources.files.naming import family
 from shardkit.sources.open import open_source
 from shardkit.sources.options import SourceOptions
-from shardkit.sources.sample import Problem, Source
+from shardkit.sources.sample import Problem, Source, read_image
 from shardkit.storage import open_folder
 from shardkit.storage.folder import write_file
 from shardkit.storage.local import LocalFolder, tells_of_a_failing_disk
@@ -192,6 +193,7 @@ class _Write:
 
     def complete(self) -> Summary:
         self._check_annotations()
+        measure_white(self._some_images(), self.source.description)  # for its refusal of dark colour
         try:
             self.destination.claim(self.job, self.source.roots, self._dry_run)
             packers, continued = {}, 0
@@ -234,6 +236,16 @@ class _Write:
             self.annotated_on = self.annotated_on or (BOTH if len(frames) > 1 else min(frames, default=None))
         if problems and not self.skip:
             raise refusal(problems)
+
+    def _some_images(self) -> Iterator[bytes]:
+        samples = self.job.splits[0].samples
+        for at in range(0, len(samples), len(samples) // SAMPLE_SIZE + 1):
+            with contextlib.suppress(OSError):
+                yield read_image(samples[at].image)
+
+    def _white(self, packers: dict[str, Packer]) -> int:
+        """One for all the splits, so that a value is as bright in each."""
+        return white_for(max(self.source.white, *(packer.tally.brightest for packer in packers.values())))
 
     def _dry_run(self) -> None:
         """Prepare samples before an old dataset is removed, so that a bad source cannot cost the user both."""
@@ -292,7 +304,9 @@ class _Write:
         """Write the manifests last, so that no split looks finished until all are."""
         source = self.source
         manifests = {
-            name: packer.make_manifest(source.classes, source.fields_of(name), source.legend_of(name))
+            name: packer.make_manifest(
+                source.classes, source.fields_of(name), source.legend_of(name), self._white(packers)
+            )
             for name, packer in packers.items()
         }
         for path, data in side_files({name: packer.shards for name, packer in packers.items()}).items():
@@ -327,6 +341,8 @@ class _Write:
             notes=self.source.notes
             + note_on_frames(sum(tally.events[ASSUMED_UPRIGHT] for tally in tallies))
             + note_on_depths(sum((tally.events for tally in tallies), Counter()))
+            + [f"The 16-bit values stay within {self._white(packers)}, which loads as white"]
+            * any(t.events["sixteen_bit"] for t in tallies)
             + list(self._untrained_classes(packers))
             + [f"The split {name!r} has no samples, so it has no folder." for name in empty],
             skipped=self._skipped(packers.values()),

@@ -9,6 +9,7 @@ import pytest
 from PIL import Image
 
 import shardkit as sk
+from tests.shards.tars import pack
 from tests.sources.exports import make
 from tests.writer.samples import by_name, encoded, pixels
 
@@ -79,8 +80,8 @@ def test_bands_dropped_from_python_images_are_counted(dest):
     assert "1 images lost their last band" in said and "1 images lost their transparency" in said
 
 
-def tiff(bands):
-    tags = {256: 1, 257: 1, 258: 16, 259: 1, 262: 1, 273: 8, 277: bands, 278: 1, 279: 2 * bands}
+def tiff(bands, bits=16):
+    tags = {256: 1, 257: 1, 258: bits, 259: 1, 262: 1, 273: 8, 277: bands, 278: 1, 279: 2 * bands}
     entries = b"".join(struct.pack("<HHIHH", tag, 3, 1, value, 0) for tag, value in tags.items())
     return b"II*\0" + struct.pack("<I", 40) + bytes(32) + struct.pack("<H", len(tags)) + entries + bytes(4)
 
@@ -88,15 +89,25 @@ def tiff(bands):
 @pytest.mark.parametrize(
     ("data", "cause"),
     [
-        (tiff(13), "a TIFF with 13 16-bit bands"),
+        (tiff(13), "a TIFF with 13 16-bit bands, and an image is grey or RGB"),
+        (tiff(3, 8), "3 8-bit bands that it does not call RGB"),
+        (tiff(1)[:20], "a TIFF that is damaged"),
         (b"\0\0\0\x18ftypheic" + bytes(40), "HEIF.*pillow-heif"),
         (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
     ],
-    ids=["bands", "heic", "lfs"],
+    ids=["bands", "grey bands", "cut", "heic", "lfs"],
 )
-def test_an_image_that_cannot_be_read_gets_its_true_cause(dest, data, cause):
+def test_an_image_that_cannot_be_read_gets_its_true_cause(tmp_path, dest, data, cause):
     with pytest.raises(sk.ShardkitError, match=cause):
         sk.write([data], dest)
+    with pytest.raises(sk.ShardkitError, match=cause):
+        sk.Dataset(pack(tmp_path / "a.tar", [("0.tif", data)]))[0]
+
+
+@pytest.mark.parametrize("shape", [(32, 48, 13), (13, 32, 48)])
+def test_an_array_of_many_bands_is_refused_for_those(dest, shape):
+    with pytest.raises(sk.ShardkitError, match="has 13 channels"):
+        sk.write([{"image": np.zeros(shape, np.uint8)}], dest)
 
 
 @pytest.mark.parametrize("place", ["shards/{}", "pets_{}"])

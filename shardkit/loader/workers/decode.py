@@ -17,6 +17,7 @@ from shardkit.fields.objects import settle_objects
 from shardkit.fields.pairs import Paired
 from shardkit.images.codecs import MODES, Pixels, decode
 from shardkit.images.jpeg import plain_size
+from shardkit.images.pillow import WHITE
 from shardkit.images.program import narrowed
 from shardkit.images.render import Piece, Renderer
 from shardkit.images.run import variants
@@ -153,7 +154,9 @@ class BatchDecoder:
     ) -> Iterator[InFlight]:
         """The samples, checked and parsed. `cuts` says that their crops are known, and spliced too."""
         items = (
-            InFlight(read_buffer[at : at + length], layout, checksum if checked else None, own, seed, number)
+            InFlight(
+                read_buffer[at : at + length], layout, checksum if checked else None, own, seed, number, part
+            )
             for (at, length, checksum, number, part), own, seed in zip(
                 rows.tolist(), draws.tolist(), seeds.tolist()
             )
@@ -246,7 +249,8 @@ class BatchDecoder:
 
     def _decode(self, item: InFlight) -> Pixels:
         start = perf_counter()
-        pixels = decode(item.record.image, self._spec.mode, upright=item.layout.upright)
+        white = self._spec.whites.get(item.part, WHITE)
+        pixels = decode(item.record.image, self._spec.mode, upright=item.layout.upright, white=white)
         self._seconds["decode"] += perf_counter() - start
         return pixels
 

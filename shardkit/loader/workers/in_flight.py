@@ -24,6 +24,7 @@ class InFlight:
     draws: list[float]
     seed: int
     number: int  # in the catalog, with its occurrence in the high bits
+    part: int
     record: Record = field(init=False)
     size: tuple[int, int] | None = None  # of a plain JPEG; others tell theirs when they are decoded
     is_jpeg: bool = False

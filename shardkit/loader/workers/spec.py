@@ -38,6 +38,7 @@ class WorkerSpec:
     variants: Mapping[Any, bool | None]  # what images/run.py has found, since finding it may take torch
     skip: bool  # whether damaged samples are left out
     flip: Flip = None
+    whites: Mapping[int, int] = field(default_factory=dict)  # by part, the 16-bit value that becomes 255
     pillow: PillowSettings = field(default_factory=PillowSettings)
 
     def likely_bytes(self) -> int:

@@ -35,6 +35,7 @@ class ImageSummary:
     encodings: dict[str, int] = field(default_factory=dict)  # images by member extension
     sixteen_bit: int = 0
     indexed: int = 0  # JPEGs that have a seek index
+    white: int = 0  # the 16-bit value that becomes 255, or 0 if that is not recorded
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ class Manifest:
             "fields": self.fields,
             "classes": self.classes,
             "class_counts": self.class_counts,
-            "images": asdict(self.images),
+            "images": {key: value for key, value in asdict(self.images).items() if value or key != "white"},
             "wids_version": 1,
             "shardlist": [asdict(shard) for shard in self.shards],
         }
@@ -110,6 +111,7 @@ def _checked(document: dict[str, Any]) -> Manifest:
             encodings={name: _whole(count) for name, count in images["encodings"].items()},
             sixteen_bit=_whole(images["sixteen_bit"]),
             indexed=_whole(images["indexed"]),
+            white=min(_whole(images.get("white", 0)), 65535),
         ),
         fingerprint=str(document["fingerprint"]),
         legend=_legend(document),

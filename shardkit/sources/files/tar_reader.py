@@ -203,7 +203,8 @@ def _sample(
 ) -> Sample:
     def placed(stored: Any) -> FileRange:
         found = place(stored.image)
-        return found._replace(seek=place(stored.seek)[1:3]) if part.layout.upright else found
+        is_measured = part.layout.upright and (part.images.white or not part.images.sixteen_bit)
+        return found._replace(seek=place(stored.seek)[1:3]) if is_measured else found
 
     fields: Mapping[str, Kind] = part.fields
     wanted: Collection[str] = [name for name in fields if name != "mask"]

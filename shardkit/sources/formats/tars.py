@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -108,7 +108,7 @@ def read_tars(
             "number under that key, or the samples have .cls members too."
         )
     result = Source("a shardkit dataset" if native else "WebDataset tars", {}, {}, roots=reader.roots)
-    result.encoding = _encoding(parts)
+    _note_storage(result, parts)
     result.notes += reader.notes
     result.problems += reader.problems
     classes = [catalog.classes for catalog in catalogs.values()]
@@ -145,8 +145,9 @@ def read_tars(
     return name_pairs(result, options.paired) if native else result
 
 
-def _encoding(parts: Iterable[Any]) -> str:
-    return "raw" if all(part.images.encodings.keys() == {"npy"} for part in parts) else "keep"
+def _note_storage(source: Source, parts: Sequence[Any]) -> None:
+    source.white = max(part.images.white for part in parts)
+    source.encoding = "raw" if all(part.images.encodings.keys() == {"npy"} for part in parts) else "keep"
 
 
 def _extension(member: str) -> str:
@@ -161,7 +162,8 @@ def read_dataset(dataset: Any, scratch: Path) -> Source:
     result = Source("a shardkit Dataset", {}, dict(catalog.fields), list(catalog.classes), reader.roots)
     for part in catalog.parts:
         reader.adopt(part)
-    result.absent[""], result.encoding = set(), _encoding(catalog.parts)
+    result.absent[""] = set()
+    _note_storage(result, catalog.parts)
     result.keypoint_names, result.flip = catalog.legend.keypoint_names, catalog.legend.flip
     result.category_ids |= zip(catalog.classes, catalog.legend.category_ids)
     result.splits[""] = found = reader.samples(catalog, result.problems, samples)

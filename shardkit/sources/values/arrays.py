@@ -171,7 +171,11 @@ def _channels_last(pixels: NDArray[Any], *, first: bool) -> NDArray[Any]:
     elif pixels.ndim == 3 and len(pixels) in _CHANNELS and (first or pixels.shape[2] not in _CHANNELS):
         pixels = pixels.transpose(1, 2, 0)
     if pixels.ndim != 3 or pixels.shape[2] not in _CHANNELS or not pixels.size:
-        raise Fault(f"its image has the shape {pixels.shape}. Give (H, W), (H, W, C) or (C, H, W)")
+        raise Fault(
+            f"its image has the shape {pixels.shape}. Give (H, W), (H, W, C) or (C, H, W), with 1 to 4 channels"
+            if pixels.ndim != 3 or not pixels.size
+            else f"its image has {min(pixels.shape[::2])} channels. Choose one, or three as RGB"
+        )
     return pixels
 
 
@@ -181,6 +185,10 @@ def _to_levels(pixels: NDArray[Any], changes: Counter[str]) -> NDArray[Any]:
     if (kind, size) == ("u", 1) or (kind, size, pixels.shape[2]) == ("u", 2, 1):
         return pixels
     if (kind, size) == ("u", 2):
+        if 0 < pixels.max() < 1 << 14:
+            raise Fault(
+                f"its 16-bit colour reaches only {pixels.max()}, which is nearly black. Scale it to uint8"
+            )
         changes["16-bit colour images were reduced to 8 bits"] += 1
         return (pixels >> 8).astype(np.uint8)
     if kind not in "buif":
