@@ -14,7 +14,7 @@ from shardkit.shards.catalog import Catalog, check_sample, read_block
 from shardkit.shards.foreign.index import TarIndex, open_index
 from shardkit.shards.foreign.part import ForeignPart
 from shardkit.shards.foreign.tar import Tar, concurrency_of
-from shardkit.shards.format.columns import read_column
+from shardkit.shards.format.columns import ORIGINS, read_column
 from shardkit.shards.format.index import SAMPLE_ROW, index_name
 from shardkit.shards.format.names import COLUMNS_NAME
 from shardkit.shards.format.part import NativePart
@@ -61,7 +61,7 @@ def _verify_folder(folder: Folder, report: VerifyReport) -> None:
         report.damage += damage
     _check_blocks(Catalog([part]), report)
     try:
-        for name in part.fields:
+        for name in (*part.fields, ORIGINS):
             read_column(folder, COLUMNS_NAME, part.fingerprint, name)
     except MissingFileError:  # Older datasets have none, and are scanned instead.
         pass
