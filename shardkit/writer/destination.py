@@ -16,7 +16,6 @@ from shardkit.errors import DamageError, MissingFileError, ShardkitError
 from shardkit.shards.format.index import index_name
 from shardkit.shards.format.manifest import MANIFEST_NAME, parse_manifest
 from shardkit.shards.format.names import (
-    COLUMNS_NAME,
     FIXED_NAMES,
     HUGGING_FACE_NAME,
     JOB_NAME,
@@ -185,8 +184,7 @@ class Destination:
                 old |= here & {
                     join(split_dir, name) for name in (*FIXED_NAMES, *listed, *map(index_name, listed))
                 }
-            # Release 0.1.0 does not know the columns file, and leaves it behind when it overwrites.
-            old |= {name for name in here if is_partial(name) or basename(name) in (JOB_NAME, COLUMNS_NAME)}
+            old |= {name for name in here if is_partial(name) or basename(name) == JOB_NAME}
         return old
 
     def _listed(self, split_dir: str, here: set[str]) -> list[str]:

@@ -55,62 +55,45 @@ def read_frame(data: bytes, options: ImageOptions) -> Frame:
     return _open(data, options)[0]
 
 
-def store_image(data: bytes, options: ImageOptions, turned: Frame | None = None) -> StoredImage:
+def store_image(
+    data: bytes, options: ImageOptions, turned: Frame | None = None, seek: bytes | None = None
+) -> StoredImage:
     """Keep the bytes if the options allow, and otherwise encode again. Bad images raise `DamageError`.
 
-    `turned` stands in for the frame that the file states.
+    `turned` stands in for the frame that the file states. An image that comes with its `seek` index, though it
+    be empty, was checked when shardkit wrote it, and is decoded only if it must change.
     """
-    data = with_end_marker(data) or data  # Other readers of the shards need it.
+    given = data = with_end_marker(data) or data  # Other readers of the shards need it.
     frame, found, image = _open(data, options)
-    frame = turned or frame
+    frame, is_checked = turned or frame, seek is not None
     size = options.size_for(*frame.upright)
-    events = [] if image is None else _losses(image)
-    if frame.orientation != 1:
-        events.append("rotated")
-    if size != frame.upright:
-        events.append("resized")
-    extension = EXTENSIONS.get(options.encoding) or found or "png"
-    as_it_is = frame.orientation == 1 and size == frame.upright
-    if found == "png" and image is not None and needs_settings(data, image):
-        as_it_is = False
-    if found and as_it_is and not options.encodes(found):
-        seek = build_index(data) if found == "jpg" else b""
-        checked = None if seek else _pixels(data, found, image)  # An index proves that the JPEG is whole.
-        brightest = _brightest(checked)
-        return StoredImage(extension, data, seek, frame, size, brightest is not None, events, brightest or 0)
-
-    drafts = options.draft and found == "jpg"
-    scale = draft_factor(View.whole(*frame.upright).resized(*size, False)) if drafts else 1
-    if scale == 1 or (pixels := _drafted(data, frame, size, scale)) is None:
-        pixels = _resized(turn_upright(_pixels(data, found, image), frame.orientation), frame.upright, size)
-    if extension == "jpg":
-        data = encode_jpeg(pixels, options.quality or DEFAULT_QUALITY)
-    elif extension == "npy":
-        data = encode_npy(pixels)
-    else:  # WebP becomes PNG too, to avoid a second lossy encoding.
-        extension, data = "png", encode_png(pixels)
-    seek = build_index(data) if extension == "jpg" else b""
-    brightest, events = _brightest(pixels), [*events, "encoded"]
-    return StoredImage(extension, data, seek, frame, size, brightest is not None, events, brightest or 0)
-
-
-def copy_image(data: bytes, seek: bytes, options: ImageOptions) -> StoredImage | None:
-    """An image that shardkit wrote, with no decode. None if the options change it."""
-    if data.startswith(NPY_MAGIC):
-        return None  # Those need no decode anyway.
-    size = unrotated_size(data)
-    image = None if size else open_image(data, max_pixels=sys.maxsize)
-    found, size = ("jpg", size) if image is None else (_KEPT[image.format or ""], image.size[::-1])
-    assert size
-    if options.size_for(*size) != size or options.encodes(found):
-        return None
-    seek = seek or (build_index(data) if found == "jpg" else b"")
-    deep = image is not None and image.mode.startswith("I")
-    return StoredImage(found, data, seek, Frame(*size, 1), size, deep, [])
-
-
-def _brightest(pixels: Pixels | None) -> int | None:
-    return int(pixels.max()) if pixels is not None and pixels.itemsize == 2 else None
+    events = [] if image is None or is_checked else _losses(image)
+    events += ["rotated"] * (frame.orientation != 1) + ["resized"] * (size != frame.upright)
+    is_fragile = found == "png" and image is not None and needs_settings(data, image)
+    if found and frame == (*size, 1) and not (options.encodes(found) or is_fragile):
+        seek = seek or (build_index(data) if found == "jpg" else b"")
+        if seek or is_checked:  # An index proves that the JPEG is whole.
+            deep = image is not None and image.mode.startswith("I")
+            return StoredImage(found, data, seek, frame, size, deep, events)
+        extension, pixels = found, _pixels(data, found, image)
+    else:
+        drafts = options.draft and found == "jpg"
+        scale = draft_factor(View.whole(*frame.upright).resized(*size, False)) if drafts else 1
+        if scale > 1 and (drafted := _drafted(data, frame, size, scale)) is not None:
+            pixels = drafted
+        else:
+            upright = turn_upright(_pixels(data, found, image), frame.orientation)
+            pixels = _resized(upright, frame.upright, size)
+        # WebP becomes PNG too, to avoid a second lossy encoding.
+        extension = EXTENSIONS.get(options.encoding, "jpg" if found == "jpg" else "png")
+        if extension == "jpg":
+            data = encode_jpeg(pixels, options.quality or DEFAULT_QUALITY)
+        else:
+            data = encode_npy(pixels) if extension == "npy" else encode_png(pixels)
+        seek = build_index(data) if extension == "jpg" else b""
+        events += ["encoded"] * (not is_checked or data != given)
+    deep = pixels.itemsize == 2
+    return StoredImage(extension, data, seek, frame, size, deep, events, int(pixels.max()) if deep else 0)
 
 
 def _open(data: bytes, options: ImageOptions) -> tuple[Frame, str | None, Image.Image | None]:

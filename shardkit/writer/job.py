@@ -67,9 +67,7 @@ class WriteJob:
 
 
 def plan_job(source: Source, options: dict[str, Any], seed: int, spool: Path) -> WriteJob:
-    digest = xxhash.xxh3_128(repr(source.classes).encode())
-    if source.keypoint_names:
-        digest.update(repr((source.keypoint_names, source.flip)).encode())
+    digest = xxhash.xxh3_128(repr((source.classes, source.keypoint_names, source.flip)).encode())
     splits = []
     with ThreadPoolExecutor(_LISTING_THREADS, "shardkit-list") as threads:
         for name, samples in source.splits.items():
@@ -113,11 +111,7 @@ def _digest_chunk(
 
     for sample in map(samples.__getitem__, chunk):
         length, content = identity(sample.image)
-        values = (
-            sample.values | {name: identity(sample.values[name]) for name in pairs}
-            if pairs
-            else sample.values
-        )
+        values = sample.values | {name: identity(sample.values[name]) for name in pairs}
         lengths.append(length)
         # A mask that is read later is covered too: its callable holds the file's size and time.
         facts = (sample.filename, values, sample.stated_size, sample.relative_boxes, sample.redrawn)

@@ -20,7 +20,7 @@ from shardkit.shards.format.columns import ORIGINS, to_cell, to_cells
 from shardkit.shards.format.record import MAX_MEMBER, pair_members, to_members
 from shardkit.sources.sample import FileRange, Problem, Sample, StoredMask, read_image
 from shardkit.writer.annotations import draw_masks, fit_annotations
-from shardkit.writer.image import StoredImage, copy_image, read_frame, store_image
+from shardkit.writer.image import StoredImage, read_frame, store_image
 from shardkit.writer.options import ImageOptions
 from shardkit.writer.pairs import depth_event, pair_frame, store_pair
 
@@ -72,36 +72,26 @@ class Preparer:
 
         A sample that fits gives the frame that its sizes show, if they show one.
         """
-        return [self._check(item, turned_only=False) for item in items]
-
-    def find_frames(self, items: list[Item]) -> list[Problem | str | None]:
-        """As `check_annotations`, but only for the images that EXIF turns."""
-        return [self._check(item, turned_only=True) for item in items]
+        return list(map(self._check, items))
 
     def dry_run(self, items: list[Item]) -> list[Problem | None]:
         return [result if isinstance(result, Problem) else None for result in self.prepare(items)]
 
-    def _check(self, item: Item, turned_only: bool) -> Problem | str | None:
-        sample = item.sample
-        if sample.redrawn or getattr(
-            sample.image, "seek", None
-        ):  # Written samples were checked as they were read.
+    def _check(self, item: Item) -> Problem | str | None:
+        sample, pairs = item.sample, pair_members(self.fields)
+        if sample.redrawn or _is_written(sample.image):
             return None
         if sample.stated_size is not None or sample.relative_boxes:
             # Checking the stated size is enough: polygons fit any size, and run lengths fit the stated one.
             sample = replace(sample, values={**sample.values, "masks": None})
-        pairs = () if turned_only else pair_members(self.fields)
-        if (
-            sample.stated_size is None
-            and sample.values.get("mask") is sample.values.get("masks") is None
-            and not pairs
-        ):
+        has_masks = any(sample.values.get(name) is not None for name in ("mask", "masks"))
+        if not (sample.stated_size or has_masks or pairs):
             return None
 
         def fit(sample: Sample, frame: Frame) -> str | None:
             for name in pairs:  # Which frame they lie in is settled later, and either will do here.
                 pair_frame(name, _read_pair(sample, name), frame, self.options, "upright")
-            return None if turned_only and frame.orientation == 1 else draw_masks(sample, frame)[1]
+            return draw_masks(sample, frame)[1]
 
         with contextlib.suppress(OSError, ShardkitError):  # The full read below says what is wrong.
             if size := unrotated_size(read_image(sample.image, _HEAD_BYTES)):
@@ -109,7 +99,7 @@ class Preparer:
         return _attempt(lambda s, data: fit(s, read_frame(data, self.options)), item._replace(sample=sample))
 
     def _prepared(self, sample: Sample, data: bytes) -> Prepared:
-        stored = self._copied(sample.image, data) or store_image(data, self.options)
+        stored = store_image(data, self.options, seek=_read_seek(sample.image))
         events = Counter(stored.events)
         if stored.sixteen_bit:
             events["sixteen_bit"] = 1
@@ -121,8 +111,11 @@ class Preparer:
         pairs = {}
         for name, start in pair_members(self.fields).items():
             given = _read_pair(sample, name)
-            kept = is_unmoved and self._copied(sample.values[name], given, resize=None)
-            pairs[start] = kept or store_pair(name, given, stored, self.options, self.annotated_on)
+            if is_unmoved and _is_written(sample.values[name]) and self.options.encoding == "keep":
+                whole = replace(self.options, resize=None)
+                pairs[start] = store_image(given, whole, seek=_read_seek(sample.values[name]))
+            else:
+                pairs[start] = store_pair(name, given, stored, self.options, self.annotated_on)
             events[depth_event(name, pairs[start])] += 1
         if any(len(image.data) > MAX_MEMBER for image in (stored, *pairs.values())):
             raise DamageError(
@@ -141,21 +134,9 @@ class Preparer:
             if self.options.holds_jpegs:
                 members[f"{start}.seek"] = pair.seek
         classes = [values["label"]] if "label" in self.fields else values.get("labels") or []
-        origin = to_cell(sample.origin or (None if is_unmoved else stored.frame))
-        return Prepared(
-            members,
-            stored.size,
-            classes,
-            events,
-            to_cells(fields, values, stored.size) | {ORIGINS: origin},
-            stored.brightest,
-        )
-
-    def _copied(self, image: Any, data: bytes, **options: Any) -> StoredImage | None:
-        if not isinstance(image, FileRange) or image.seek is None:
-            return None
-        seek = read_image(FileRange(image.path, *image.seek))
-        return copy_image(data, seek, replace(self.options, **options) if options else self.options)
+        cells = to_cells(fields, values, stored.size)
+        cells[ORIGINS] = to_cell(sample.origin or (None if is_unmoved else stored.frame))
+        return Prepared(members, stored.size, classes, events, cells, stored.brightest)
 
     def _fitted(
         self, sample: Sample, fields: Mapping[str, Kind], stored: StoredImage, events: Counter[str]
@@ -179,6 +160,14 @@ class Preparer:
                 fitted = fit_annotations(part, kinds, frame, stored.size, events, annotated_on, self.flip)
                 values |= {name: fitted[name] for name in kinds if name in fitted}
         return values
+
+
+def _is_written(image: Any) -> bool:
+    return isinstance(image, FileRange) and image.seek is not None
+
+
+def _read_seek(image: Any) -> bytes | None:
+    return read_image(FileRange(image.path, *image.seek)) if _is_written(image) else None
 
 
 def _read_pair(sample: Sample, name: str) -> bytes:

@@ -229,8 +229,7 @@ class _Write:
         if self.skip:
             self._refuse_failing_disk(problems)
         if any(kind.geometric for kind in self.source.fields.values()):
-            step = Preparer.find_frames if self.skip else Preparer.check_annotations
-            results = list(filter(None, self._check_all(step)))
+            results = list(filter(None, self._check_all(Preparer.check_annotations)))
             problems += (result for result in results if isinstance(result, Problem))
             frames = {result for result in results if isinstance(result, str)}
             self.annotated_on = self.annotated_on or (BOTH if len(frames) > 1 else min(frames, default=None))
@@ -325,7 +324,8 @@ class _Write:
                 yield f"{name} has {counted(len(lacking), 'class')} that train lacks: {some(lacking, 6)}"
 
     def _summary(self, packers: dict[str, Packer], continued: int) -> Summary:
-        tallies = [packer.tally for packer in packers.values()]
+        events = sum((packer.tally.events for packer in packers.values()), Counter[str]())
+        white = f"The 16-bit values stay within {self._white(packers)}, which loads as white"
         shards = [shard for packer in packers.values() for shard in packer.shards]
         empty = [name for name in self.source.splits if name not in packers or not packers[name].shards]
         return Summary(
@@ -337,12 +337,11 @@ class _Write:
             splits={name: packer.tally.samples for name, packer in packers.items() if name and packer.shards},
             classes=self.source.classes,
             fields={name: str(kind) for name, kind in self.source.fields.items()},
-            counts={key: sum(tally.events[key] for tally in tallies) for key in COUNTS},
+            counts={key: events[key] for key in COUNTS},
             notes=self.source.notes
-            + note_on_frames(sum(tally.events[ASSUMED_UPRIGHT] for tally in tallies))
-            + note_on_depths(sum((tally.events for tally in tallies), Counter()))
-            + [f"The 16-bit values stay within {self._white(packers)}, which loads as white"]
-            * any(t.events["sixteen_bit"] for t in tallies)
+            + note_on_frames(events[ASSUMED_UPRIGHT])
+            + note_on_depths(events)
+            + [white] * bool(events["sixteen_bit"])
             + list(self._untrained_classes(packers))
             + [f"The split {name!r} has no samples, so it has no folder." for name in empty],
             skipped=self._skipped(packers.values()),
