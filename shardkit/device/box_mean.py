@@ -131,7 +131,8 @@ def _in_c(planes: torch.Tensor, rows: BoxAxis, columns: BoxAxis) -> torch.Tensor
     is_float = planes.dtype != torch.uint8
     pixels = (planes.float() if is_float else planes).contiguous().numpy()
     count, channels = len(planes), planes.shape[3]
-    out = host.empty((count, rows.outputs, columns.outputs, channels), torch.float32, channels_last=False)
+    shape = (count, rows.outputs, columns.outputs, channels)
+    out = host.empty(shape, torch.float32, planes.device, torch.contiguous_format)
     means, blocks = out.numpy(), rows.blocks
 
     def work(share: range) -> None:

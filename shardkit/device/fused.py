@@ -67,10 +67,7 @@ def _apply(
 ) -> torch.Tensor:
     count, channels = images.shape[:2]
     shape = (count, channels, *(fused_ops.crop or images.shape[2:]))
-    if images.is_cpu and 0 not in shape:
-        out = host.empty(shape, fused_ops.dtype, channels_last=memory_format == torch.channels_last)
-    else:
-        out = torch.empty(shape, dtype=fused_ops.dtype, device=images.device, memory_format=memory_format)
+    out = host.empty(shape, fused_ops.dtype, images.device, memory_format)
     if not out.numel():
         return out
     tracked = images.requires_grad and torch.is_grad_enabled()

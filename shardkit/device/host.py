@@ -6,6 +6,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,11 +20,13 @@ _LEAST_REUSED, _MOST_SPARE = 1 << 20, 256 << 20
 _spare: deque[NDArray[np.uint8]] = deque(maxlen=24)
 
 
-def empty(shape: Sequence[int], dtype: torch.dtype, *, channels_last: bool) -> torch.Tensor:
-    """An (N, C, H, W) tensor in NumPy's memory, which asks for huge pages and so has few to fault in."""
+def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device, layout: Any) -> torch.Tensor:
+    """An (N, C, H, W) tensor. The CPU's is in NumPy's memory, which asks for huge pages and so faults few in."""
+    if device.type != "cpu" or 0 in shape:
+        return torch.empty(shape, dtype=dtype, device=device, memory_format=layout)
     _, channels, height, width = shape
     flat = torch.from_numpy(_memory(math.prod(shape) * dtype.itemsize)).view(dtype)
-    steps = (1, width * channels, channels) if channels_last else (height * width, width, 1)
+    steps = (1, width * channels, channels) if layout == torch.channels_last else (height * width, width, 1)
     return flat.set_(flat.untyped_storage(), 0, tuple(shape), (channels * height * width, *steps))
 
 

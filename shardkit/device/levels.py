@@ -60,10 +60,7 @@ def finish(batch: Unconverted, memory_format: torch.memory_format) -> torch.Tens
     images = batch.images
     assert batch.levels is not None
     dtype, shape = getattr(torch, batch.levels.dtype), (1, *images.shape)[-4:]
-    if images.is_cpu and 0 not in shape:
-        out = host.empty(shape, dtype, channels_last=memory_format == torch.channels_last)
-    else:
-        out = torch.empty(shape, dtype=dtype, device=images.device, memory_format=memory_format)
+    out = host.empty(shape, dtype, images.device, memory_format)
     if out.numel():
         _convert(Unconverted(images.view(shape), batch.levels, batch.patches, batch.values), out)
     return out if images.ndim == 4 else out[0]

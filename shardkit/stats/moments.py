@@ -18,9 +18,8 @@ _STD_STEPS = 2**40  # An image's std is rounded to this many steps a level, and 
 _UNITS = np.array([1, 1, _FULL, _FULL**2, _FULL * _STD_STEPS], object)
 _LIMBS = np.array([1 << 16 * i for i in range(4)], object)
 _EXACT_ROWS = 1 << 16  # float64 adds this many products of 16-bit numbers with bits to spare.
-_CACHED_ROWS = (
-    512  # Their limbs fit in the CPU cache, and their product is too small for BLAS to start threads.
-)
+# The limbs of this many fit in the CPU cache, and their product is too small for BLAS to start threads.
+_CACHED_ROWS = 512
 _fraction = np.frompyfunc(Fraction, 1, 1)
 _ratio = np.frompyfunc(Fraction, 2, 1)
 

@@ -36,9 +36,8 @@ def as_batches(value: Any) -> list[torch.Tensor]:
 
 
 class _Part(NamedTuple):
-    values: (
-        torch.Tensor
-    )  # (N, C, pieces, 4): sum, sum of squares, min, max; for floats mean, variance, min, max
+    # (N, C, pieces, 4): sum, sum of squares, min, max; for floats mean, variance, min, max
+    values: torch.Tensor
     pixels: int
     full_scale: int  # 0 for floats
 

@@ -34,10 +34,9 @@ def open_folder(location: str | os.PathLike[str], storage_options: Mapping[str, 
         from shardkit.storage.remote.folder import RemoteFolder
 
         return RemoteFolder(url, options)
-    except ModuleNotFoundError as error:
-        if error.name not in ("obstore", "boto3", "botocore", "requests", "urllib3", "huggingface_hub"):
+    except ImportError as error:  # The package is missing, or too old.
+        package = str(error.name).partition(".")[0]
+        if package not in ("obstore", "boto3", "botocore", "requests", "urllib3", "huggingface_hub"):
             raise
-        extra = "hub" if scheme == "hf" else "s3"
-        raise ShardkitError(
-            f'{redact(url)} needs {error.name}. Run: pip install "shardkit[{extra}]"'
-        ) from None
+        install = f'pip install "shardkit[{"hub" if scheme == "hf" else "s3"}]"'
+        raise ShardkitError(f"{redact(url)} needs a recent {package}. Run: {install}") from None

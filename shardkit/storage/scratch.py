@@ -14,9 +14,8 @@ from types import FrameType
 
 # The signals that end a program by default. Those of a crash are left out, since no code can run after one.
 _NAMES = "INT TERM HUP QUIT ABRT USR1 USR2 ALRM VTALRM PROF XCPU XFSZ PIPE POLL PWR STKFLT BREAK"
-_REPEAT_SECONDS = (
-    5.0  # `timeout` and systemd send two at once, and the second must not cut the cleanup short.
-)
+# `timeout` and systemd send two at once, and the second must not cut the cleanup short.
+_REPEAT_SECONDS = 5.0
 UNWIND_SECONDS = 20.0  # A program that is told to end must do so, even if a store or a source hangs.
 
 

@@ -50,7 +50,7 @@ def test_box_mean(fault):
 
 def test_memory_is_reused_only_once_no_view_of_it_is_left():
     def batch():
-        return host.empty((256, 3, 32, 32), torch.float32, channels_last=True)
+        return host.empty((256, 3, 32, 32), torch.float32, torch.device("cpu"), torch.channels_last)
 
     row = batch().fill_(1)[5].numpy()
     others = [batch().fill_(2) for _ in range(6)]

@@ -51,9 +51,7 @@ def built_in() -> Iterator[tuple[str, tuple[Photo, int], Pixels]]:
     for op in _OPS:
         try:
             photo = pack_pixels(pixels, [(_WHOLE, op)])
-        except (
-            UncoveredError
-        ):  # The installed Pillow or torch rounds it another way, so it never reaches a GPU.
+        except UncoveredError:  # The installed Pillow or torch rounds it another way, so no GPU gets it.
             continue
         name = Op(op[0]).name if type(op) is tuple else type(op).__name__
         yield name, (photo, 0), on_cpu(pixels, (_WHOLE, op))

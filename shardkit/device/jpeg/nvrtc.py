@@ -6,12 +6,13 @@ import functools
 import hashlib
 import os
 import sys
-import tempfile
 from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any
 
 from shardkit.errors import ShardkitError
+from shardkit.storage.folder import write_file
+from shardkit.storage.local import LocalFolder
 
 KERNELS = ("decode", "colour", "prepare", "apply", "store")  # by their numbers in layout.h
 MAIN = Path(__file__).with_name("cuda") / "kernels.cu"
@@ -110,11 +111,8 @@ def cached(target: str) -> bytes:
         if stored[:32] == hashlib.sha256(stored[32:]).digest():
             return stored[32:]
     image = compiled(target)
-    with contextlib.suppress(OSError):  # With nowhere to write, each process compiles for itself.
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            Path(folder, path.name).write_bytes(hashlib.sha256(image).digest() + image)
-            Path(folder, path.name).replace(path)
+    with contextlib.suppress(ShardkitError):  # With nowhere to write, each process compiles for itself.
+        write_file(LocalFolder(path.parent), path.name, hashlib.sha256(image).digest() + image)
     return image
 
 

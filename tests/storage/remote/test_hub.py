@@ -3,8 +3,10 @@
 import json
 import os
 import pickle
+import sys
 import time
 import traceback
+import types
 
 import pytest
 from huggingface_hub import HfApi, constants
@@ -223,6 +225,14 @@ def test_a_wait_longer_than_retry_seconds_is_an_error(hub):
     hub.site.respond = lambda request: (429, {"RateLimit": '"api";r=0;t=250'}, b"")
     with pytest.raises(sk.ShardkitError, match=r"limit.*251 s"):
         samples(URL, retry_seconds=60)
+
+
+@pytest.mark.parametrize("installed", [None, types.ModuleType("huggingface_hub")], ids=["missing", "too old"])
+def test_the_extra_is_named(hub, monkeypatch, installed):
+    monkeypatch.delitem(sys.modules, "shardkit.storage.remote.hub", raising=False)
+    monkeypatch.setitem(sys.modules, "huggingface_hub", installed)
+    with pytest.raises(sk.ShardkitError, match=r"shardkit\[hub\]"):
+        open_folder(URL)
 
 
 def test_a_wrong_endpoint_is_named_as_the_cause(hub, monkeypatch):
