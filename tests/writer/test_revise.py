@@ -154,10 +154,11 @@ def test_class_numbers_keep_their_meaning(revise, tmp_path, dest, first, then, o
         ("filename,label\na.jpg,2\n", "numbered from 0 to 1"),
         ("filename,label\na.jpg,Cat\n", "Spell them alike"),
         ("filename,species\na.jpg,dog\n", "--label-column species"),
+        ("filename,label,Age\na.jpg,dog,3\n", "the dataset has 'age'"),
     ],
 )
 def test_a_label_with_another_likely_meaning_is_refused(revise, tmp_path, dest, table, message):
-    write_table(tmp_path, dest, "filename,label\na.jpg,cat\nb.jpg,dog\n")
+    write_table(tmp_path, dest, "filename,label,age\na.jpg,cat,1\nb.jpg,dog,2\n")
     with pytest.raises(sk.ShardkitError, match=message):
         revise(table)
 
@@ -182,6 +183,17 @@ def test_splits_stay_apart_and_an_unlabelled_one_can_gain_labels(revise, tmp_pat
     assert labels(revise("filename,label\n4.jpg,dog\n5.jpg,cat\n") / "test") == {
         "4.jpg": "dog",
         "5.jpg": "cat",
+    }
+
+
+def test_indexes_are_not_taken_for_filenames(revise, dest):
+    sk.write([{"image": picture(n), "label": "cat"} for n in range(3)], dest)
+    with pytest.raises(sk.ShardkitError, match="not the samples' indexes"):
+        revise("index,label\n1,dog\n")
+    assert labels(revise("index,label\n1,dog\n", image_column="index")) == {
+        "0": "cat",
+        "1": "dog",
+        "2": "cat",
     }
 
 
@@ -215,7 +227,12 @@ def test_a_data_frame_revises_a_subset(tmp_path, dest):
     frame = pd.DataFrame(
         {"filename": [dataset[2]["filename"]], "label": ["b"], "soft": [np.array([0.25, 0.75])]}
     )
-    sk.write(torch.utils.data.Subset(dataset, [0, 2]), tmp_path / "fixed", annotations=frame)
+    sk.write(
+        torch.utils.data.Subset(dataset, [0, 2]),
+        tmp_path / "fixed",
+        annotations=frame,
+        image_column="filename",
+    )
     batch = next(iter(sk.WebLoader(tmp_path / "fixed", 2, num_workers=0)))
     assert (batch["label"].tolist(), batch["soft"].tolist()) == ([0, 1], [[0, 0], [0.25, 0.75]])
 

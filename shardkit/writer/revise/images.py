@@ -37,6 +37,7 @@ class StoredImages(ImageMatcher):
         )  # YOLO's labels lie around its YAML.
         super().__init__(root, listing=Listing(listing.root, sorted(self.samples), listing.others))
         self._disk, self.top = ImageMatcher(root, anywhere=True), name
+        self.only_numbers = True  # whether every name that was looked for could be a sample's index
 
     def path(self, relative: str) -> str:
         return self._disk.path(relative)
@@ -45,7 +46,10 @@ class StoredImages(ImageMatcher):
         return self._disk.relative(path)
 
     def find(self, stated: str, file: str, *, mask: bool = False) -> str:
-        return self._disk.find(stated, file, mask=True) if mask else super().find(stated, file)
+        if mask:
+            return self._disk.find(stated, file, mask=True)
+        self.only_numbers = self.only_numbers and stated.isdecimal() and int(stated) < len(self.samples)
+        return super().find(stated, file)
 
     def sizes(self, image: str) -> list[tuple[int, int]]:
         frames = self._frames(self.samples[image][0])

@@ -85,7 +85,20 @@ class Updates:
         """The flags of the first write are easily left out, and the labels would then stay as they were."""
         old, new = self._dataset, self.source
         added = [name for name in new.fields if name not in (*old.fields, *self._options.stated_types)]
+        if (
+            new.description.startswith("a table")
+            and self._images.only_numbers
+            and not self._options.image_column
+        ):
+            raise OptionError(
+                "The table names its images by bare numbers. If those are filenames, and not the samples' indexes, "
+                'pass --image-column. If they are indexes, look them up in Dataset.column("filename").'
+            )
         for name in added:
+            if alike := next((own for own in old.fields if own.casefold() == name.casefold()), None):
+                raise OptionError(
+                    f"The annotations have {shown(name)}, and the dataset has {shown(alike)}. Rename it."
+                )
             if MULTI_HOT in old.fields and name in ("label", "labels_", "tags", *old.classes):
                 raise OptionError(
                     "The dataset has several labels an image. To change them, pass --multi-label."
