@@ -29,8 +29,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add(
         "--field", metavar="NAME:TYPE", type=_field, action="append", help="a column's type, as in age:float?"
     )
-    add("--masks", metavar="FOLDER", help="a folder of mask PNGs")
-    add("--keypoints", action="store_true", help="make the field keypoints move with the image")
+    add("--masks", metavar="FOLDER", help="a folder of mask PNGs, or FOLDER/*ENDING.png")
+    add(
+        "--keypoints",
+        action="store_true",
+        help="read COCO's person file, or columns such as nose_x as points",
+    )
     add(
         "--pair",
         metavar="NAME=WHERE",

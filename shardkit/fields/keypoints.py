@@ -57,7 +57,7 @@ def hide_outside(points: Points, height: int, width: int) -> None:
 
 
 def settled(points: Points, swap: Flip) -> Points:
-    """With each hidden point at (0, 0), as COCO has it, and each point in its twin's place if `swap` is given."""
+    """With each hidden point at (0, 0), as COCO has it, and each point in its partner's place if `swap` is given."""
     points[points[..., 2] == 0] = 0
     return points if swap is None else points.take(swap, 1)
 

@@ -4,11 +4,12 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-Flip = tuple[int, ...] | None  # for each keypoint, its twin in a mirror image; None where that is not known
+Flip = (
+    tuple[int, ...] | None
+)  # for each keypoint, its partner in a mirror image; None where that is not known
 CategoryId = int | str | None
 
 _SIDES = {"left": "right", "right": "left", "l": "r", "r": "l"}
-_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+")
 
 
 class Legend(NamedTuple):
@@ -18,15 +19,20 @@ class Legend(NamedTuple):
 
 
 def flip_by_names(names: Sequence[str]) -> Flip:
-    """Pairs `left_eye` with `right_eye`, and `LHip` with `RHip`. None if the names leave it in doubt."""
-    words = [tuple(word.lower() for word in _WORD.findall(name)) for name in names]
-    # In `leftear` the side is no word of its own.
-    words = [tuple(filter(None, re.split(r" |\b(left|right)", " ".join(each)))) for each in words]
-    twins = [tuple(_SIDES.get(word, word) for word in each) for each in words]
-    if len(set(words)) < len(words) or not set(twins) <= set(words):
-        return None
-    flip = tuple(map(words.index, twins))
-    return flip if len(flip) == 1 or flip != tuple(range(len(flip))) else None
+    """Pairs the names that differ only by side: `left_eye`, `LHip`, `lankle`, `ear.L`. None if none do."""
+    plain = [re.sub(r"[\W_]", "", name.lower()) for name in names]
+    places = {name: at for at, name in enumerate(plain)}
+
+    def partner(at: int, name: str) -> int:
+        by_word = re.sub("left|right", lambda side: _SIDES[side[0]], name)
+        by_letter = (name[:i] + _SIDES[c] + name[i + 1 :] for i, c in enumerate(name) if c in _SIDES)
+        return next(
+            (places[other] for other in (by_word, *by_letter) if other != name and other in places), at
+        )
+
+    flip = tuple(partner(at, name) for at, name in enumerate(plain))
+    is_mutual = all(flip[other] == at for at, other in enumerate(flip))
+    return flip if is_mutual and (len(flip) == 1 or flip != tuple(range(len(flip)))) else None
 
 
 def is_flip(flip: Sequence[int], count: int) -> bool:

@@ -13,7 +13,7 @@ from shardkit import native
 from shardkit.fields.keypoints import move_keypoints
 from shardkit.fields.kinds import Kind
 from shardkit.fields.legend import Flip
-from shardkit.fields.rle import Runs, from_runs
+from shardkit.fields.rle import RunLengths, from_runs
 from shardkit.images.pillow import UPRIGHT, turn_upright
 from shardkit.images.view import Moves, Padding, UpsideDown, View, Warp
 
@@ -61,7 +61,7 @@ def move_boxes(boxes: Array, moves: Moves) -> Array:
 class MovedRuns:
     """Instance masks that are still run lengths, so that only those that are wanted are drawn, and once."""
 
-    runs: list[Runs]
+    runs: list[RunLengths]
     size: tuple[int, int]
     moves: Moves
     dtype = np.dtype(np.uint8)

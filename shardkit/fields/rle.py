@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from shardkit.errors import DamageError
 
-Runs = NDArray[np.int64]
+RunLengths = NDArray[np.int64]
 
 
 def to_runs(mask: NDArray[np.generic]) -> list[int]:
@@ -16,7 +16,7 @@ def to_runs(mask: NDArray[np.generic]) -> list[int]:
     return np.diff(edges, prepend=0, append=flat.size).tolist()
 
 
-def checked_runs(runs: Sequence[int] | Runs, height: int, width: int) -> Runs:
+def checked_runs(runs: Sequence[int] | RunLengths, height: int, width: int) -> RunLengths:
     counts = np.asarray(runs, dtype=np.int64)
     # Python's own sum cannot overflow.
     if counts.ndim != 1 or (counts < 0).any() or not sum(runs) == counts.sum() == height * width:
@@ -24,6 +24,6 @@ def checked_runs(runs: Sequence[int] | Runs, height: int, width: int) -> Runs:
     return counts
 
 
-def from_runs(runs: Sequence[int] | Runs, height: int, width: int) -> NDArray[np.uint8]:
+def from_runs(runs: Sequence[int] | RunLengths, height: int, width: int) -> NDArray[np.uint8]:
     counts = checked_runs(runs, height, width)
     return np.repeat(np.arange(len(counts)).astype(np.uint8) & 1, counts).reshape(width, height).T

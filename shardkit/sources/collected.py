@@ -8,15 +8,14 @@ from typing import Any
 
 from shardkit.errors import counted, some
 from shardkit.fields.legend import CategoryId, Flip
-from shardkit.sources.files.listing import is_yaml
+from shardkit.sources.files.listing import image_sizes, is_yaml
 from shardkit.sources.files.matcher import ImageMatcher
-from shardkit.sources.files.naming import common_folder, folder_of
+from shardkit.sources.files.naming import common_folder, folder_of, spelled
 from shardkit.sources.files.text import Fault, locate
 from shardkit.sources.options import SourceOptions
 from shardkit.sources.sample import FileRange, MaskMaker, Problem
 from shardkit.sources.values.classes import is_class_file
-from shardkit.sources.values.columns import to_number
-from shardkit.sources.values.dialect import Dialect
+from shardkit.sources.values.columns import Notation, to_number
 from shardkit.sources.values.shapes import Shape
 
 
@@ -34,8 +33,7 @@ class Annotation:
     shapes: list[Shape] | None = None
     per_object: dict[str, list[Any]] | None = None  # other keys that have one value for each box
     mask: MaskMaker | None = None
-    pairs: dict[str, str] | None = None  # the path of each further image, by name
-    has_mask_per_box: bool = False  # its "mask" key held a list with one mask for each box
+    pairs: dict[str, str | FileRange] | None = None  # each further image, by name
     size: tuple[int, int] | None = None  # (height, width), where the file states it
     relative: bool = False  # boxes and polygons are fractions of the image's width and height
     split: str | None = None
@@ -47,19 +45,22 @@ class Annotation:
 @dataclass
 class Collected:
     matcher: ImageMatcher
-    options: SourceOptions  # its `annotations` is a Path that exists, a DataFrame, or None
+    options: SourceOptions  # its `annotations` is a Path that exists, a Python object, or None
     scratch: Path  # a temporary folder, for images that a file embeds
     description: str = ""  # what was found, for the summary
     annotations: list[Annotation] = field(default_factory=list)
     classes: list[str] | None = None  # where the source lists them
-    dialect: Dialect = field(default_factory=Dialect)
+    numbers: dict[str, int] | None = None  # each label's place in `classes`, where labels are not their names
+    names_masks: bool = False  # the masks' ids are places in `classes`
+    numbered_colours: bool = False  # the masks' ids were made up here, so no list names them
+    notation: Notation = field(default_factory=Notation)
     notes: list[str] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
     mask_files: list[str] = field(default_factory=list)  # mask images that are yet to be paired by name
     accounted: set[str] = field(default_factory=set)  # images that a note or a problem explains, and masks
     outside: list[str] = field(default_factory=list)  # the files of the folder that --annotations names
     joins_folders: bool = False  # class folders for train are read too, even under --annotations
-    pair_folders: list[Path] = field(default_factory=list)  # those outside the source
+    roots: list[Path] = field(default_factory=list)  # folders that are read, besides the source's
     keypoint_names: tuple[str, ...] = ()
     flip: Flip = None
     category_ids: dict[str, CategoryId] = field(default_factory=dict)  # COCO's, by class name
@@ -77,6 +78,19 @@ class Collected:
 
     def known_images(self) -> set[str]:
         return self.accounted.union(annotation.image for annotation in self.annotations)
+
+    def sizes(self, annotation: Annotation) -> list[tuple[int, int]]:
+        """The (height, width) of its image: upright, then as stored if EXIF turns it."""
+        return image_sizes(annotation.data) if annotation.data else self.matcher.sizes(annotation.image)
+
+    def spell_options(self, keys: list[str]) -> None:
+        """Make the options name the columns as these keys spell them."""
+        options = self.options
+        self.options = options._replace(
+            image_column=options.image_column and spelled(options.image_column, keys),
+            label_column=options.label_column and spelled(options.label_column, keys),
+            field_types={spelled(key, keys): kind for key, kind in options.stated_types.items()},
+        )
 
     def note(self, line: str) -> None:
         self.notes.append(line)

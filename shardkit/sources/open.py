@@ -3,6 +3,7 @@
 import gc
 import os
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +14,13 @@ from shardkit.shards.subsets import is_dataset
 from shardkit.sources.collected import Collected
 from shardkit.sources.files.listing import Listing, is_image, is_yaml, list_folder
 from shardkit.sources.files.matcher import ImageMatcher
-from shardkit.sources.files.naming import in_mask_folder
+from shardkit.sources.files.naming import folders_of, in_mask_folder
+from shardkit.sources.files.spool import LoadedSamples
+from shardkit.sources.finish.coordinates import check_coordinates
 from shardkit.sources.finish.fields import Assembly
 from shardkit.sources.finish.keypoints import with_keypoints
 from shardkit.sources.finish.labels import renumber
 from shardkit.sources.finish.masks import check_white_masks
-from shardkit.sources.finish.notes import general_notes
 from shardkit.sources.finish.splits import divide, find_splits
 from shardkit.sources.formats import FORMATS, format_name
 from shardkit.sources.formats.detect import read_annotations
@@ -28,9 +30,8 @@ from shardkit.sources.formats.tars import is_tars, read_dataset, read_tars
 from shardkit.sources.formats.yolo import read_config
 from shardkit.sources.interpret.class_folders import add_class_folders
 from shardkit.sources.interpret.masks import attach_mask_files, check_mask_files, separate_masks
-from shardkit.sources.interpret.multi_label import with_vectors
 from shardkit.sources.interpret.pairs import attach_pairs, separate_pairs
-from shardkit.sources.options import BOX_FORMATS, FRAMES, SourceOptions
+from shardkit.sources.options import BOX_FORMATS, FRAMES, RUN_TYPES, SourceOptions
 from shardkit.sources.sample import Source
 from shardkit.sources.values.classes import given_classes
 from shardkit.sources.values.columns import FIELD_TYPES
@@ -57,7 +58,8 @@ def open_source(source: Any, options: SourceOptions, scratch: Path, dest: str) -
         means_images = bool(list_folder(Path(source)).images)
     if not means_images and is_tars(source):
         if not options.format:  # With one, the tars are unpacked and read as any folder is.
-            _refuse_options(options, _FOR_TARS, "tars")
+            # There a type only lets a field's coordinates stay as they are under a resize.
+            _refuse_options(options, _FOR_TARS + ("field_types",) * options.resizes, "tars")
         _refuse_overlap([source] if is_path else source, dest)
         found = read_tars(source, options, scratch, lambda top: _read_files(_locate(top, options, scratch)))
         return _finish(found, options)
@@ -66,7 +68,10 @@ def open_source(source: Any, options: SourceOptions, scratch: Path, dest: str) -
         # Those options ask for the values to be read anew, which only the reader of rows can do.
         if is_dataset(source) and not any(getattr(options, name) for name in (*_FOR_PYTHON, "pairs")):
             return _finish(read_dataset(source, scratch), options)
-        return _finish(read_python(source, options, scratch), options)
+        collected = Collected(_images_around(None), options._replace(annotations=source), scratch)
+        read_python(collected, source)
+        found = _finish(_assemble(collected), options)
+        return replace(found, splits={name: LoadedSamples(own) for name, own in found.splits.items()})
     was_enabled = gc.isenabled()
     gc.disable()  # Files make millions of small objects and no cycles. Looking for cycles doubles the time.
     try:
@@ -86,7 +91,7 @@ def checked(options: SourceOptions) -> SourceOptions:
     if options.annotated_on is not None:
         one_of("--annotated-on (annotated_on=)", options.annotated_on, FRAMES)
     for name, stated in options.stated_types.items():
-        one_of(f"the type of {name} in --field (field_types=)", stated, FIELD_TYPES)
+        one_of(f"the type of {name} in --field (field_types=)", stated, (*FIELD_TYPES, *RUN_TYPES))
     _check_keypoints_and_pairs(options.keypoints, options.pairs or {})
     if options.classes is not None:
         options = options._replace(classes=given_classes(options.classes, options.storage_options))
@@ -159,8 +164,8 @@ def resolve(annotations: Any, folder: Path) -> Any:
 
 
 def _images_around(annotations: Any) -> ImageMatcher:
-    """Where to look for images when the source is an annotation file or a DataFrame."""
-    if is_data_frame(annotations):
+    """Where to look for images when the source is an annotation file or a Python object."""
+    if not isinstance(annotations, Path):
         return ImageMatcher(Path(), anywhere=True, listing=Listing(Path()))
     root = annotations.parent
     if is_yaml(annotations):
@@ -192,25 +197,32 @@ def _read_files(collected: Collected, before_fields: Callable[[Collected], None]
     if collected.mask_files:
         attach_mask_files(collected, collected.mask_files)
         collected.description += f", with {collected.describe_files(collected.mask_files, 'mask')}"
+    folders = folders_of(annotation.image for annotation in collected.annotations)
+    collected.roots += (
+        sorted({Path(matcher.path(f)) for f in folders}) if matcher.anywhere else [matcher.root]
+    )
+    collected.roots += [folder.parent if "*" in folder.name else folder for folder in mask_folders]
+    found = _assemble(collected, before_fields)
+    if not found.splits and not found.problems:
+        raise ShardkitError(f"{found.description} describes no image under {matcher.top}. Check the paths.")
+    return found
+
+
+def _assemble(collected: Collected, before_fields: Callable[[Collected], None] | None = None) -> Source:
     check_mask_files(collected)
     if before_fields:
         before_fields(collected)
     found = Assembly(collected).source()
-    if not found.splits and not found.problems:
-        raise ShardkitError(f"{found.description} describes no image under {matcher.top}. Check the paths.")
-    found.roots += mask_folders + collected.pair_folders
-    return found
+    return with_keypoints(found, collected.options) if any(found.splits.values()) else found
 
 
 def _finish(source: Source, options: SourceOptions) -> Source:
-    if options.multi_label:
-        source = with_vectors(source, options.classes)
-    elif options.classes is not None:
-        source = renumber(source, options.classes)
-    if options.keypoints and any(source.splits.values()):
-        source = with_keypoints(source, options.keypoints)
+    if options.keypoints and any(source.splits.values()):  # Tars have theirs read only on request.
+        source = with_keypoints(source, options)
     source = check_white_masks(source)
+    if options.classes is not None:
+        source = renumber(source, options.classes)
     if (options.split or options.split_by is not None) and any(source.splits.values()):
         source = divide(source, options)
-    source.notes += general_notes(source)
+    check_coordinates(source, options)
     return source

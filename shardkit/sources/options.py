@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 BOX_FORMATS = ("xyxy", "xywh", "cxcywh")
+RUN_TYPES = ("rle", "rle-rows")  # for --field: run-length masks, down the columns or along the rows
 FRAMES = ("stored", "upright", "shards")
 
 

@@ -94,6 +94,7 @@ class Source:
     flip: Flip = None
     category_ids: dict[str, CategoryId] = field(default_factory=dict)  # COCO's, by class name
     white: int = 0  # of 16-bit images that will be copied with no decode
+    names_masks: bool | None = None  # whether the ids in "mask" are places in `classes`, if that is known
     is_shuffled: bool = False  # its samples are written in the order that they have
     encoding: str = "keep"  # the one that keeps its images as they are
 

@@ -1,5 +1,6 @@
 """Stores a sample's further images upright, each at its multiple of the stored image's size."""
 
+import re
 from collections import Counter
 from dataclasses import replace
 
@@ -42,7 +43,7 @@ def pair_frame(
     frames = {"upright": own}
     if own.orientation == 1 and image.orientation != 1:
         frames["stored"] = own._replace(orientation=image.orientation)
-    fitting = {key: frame for key, frame in frames.items() if multiple_of(frame.upright, image.upright)}
+    fitting = {key: frame for key, frame in frames.items() if _times(name, data, frame, image)}
     if not fitting:
         raise DamageError(size_fault(name, own.upright, image.upright))
     if len(fitting) > 1 and annotated_on not in fitting:
@@ -53,11 +54,27 @@ def pair_frame(
     return fitting.get(annotated_on or "") or fitting.popitem()[1]
 
 
+def _times(name: str, data: bytes, pair: Frame, image: Frame) -> int:
+    """How many times the image's size a pair is stored at, or 0 if it cannot be.
+
+    A depth sensor has fewer pixels than the camera, so a smaller map of the image's shape is enlarged.
+    """
+    if times := multiple_of(pair.upright, image.upright):
+        return times
+    (height, width), (high, wide) = pair.upright, image.upright
+    if height > high or abs(height * wide - width * high) >= max(high, wide):  # Its sides may be rounded.
+        return 0
+    is_deep = (
+        decode(data, None).itemsize == 2 if data.startswith(NPY_MAGIC) else open_image(data).mode[0] in "IF"
+    )
+    return int(is_deep or bool(re.search("(?i)depth|disp", name)))
+
+
 def store_pair(
     name: str, data: bytes, image: StoredImage, options: ImageOptions, annotated_on: str | None
 ) -> StoredImage:
     frame = pair_frame(name, data, image.frame, options, annotated_on)
-    times = multiple_of(frame.upright, image.frame.upright)
+    times = _times(name, data, frame, image.frame)
     size = times * image.size[0], times * image.size[1]
     try:
         check_markers(data)

@@ -5,10 +5,17 @@ import pytest
 from PIL import Image
 
 import shardkit as sk
-from shardkit.cli import main
+from shardkit.cli import contact_sheet, main
 from shardkit.cli.contact_sheet import SIDE, _class_name
 
 GREY, WHITE = 60, 200
+
+
+@pytest.fixture(autouse=True)
+def no_names(monkeypatch):
+    """A class's name is drawn in colour above its box, where these tests would take it for the box."""
+    draw = contact_sheet._draw_boxes
+    monkeypatch.setattr(contact_sheet, "_draw_boxes", lambda *arguments: draw(*arguments[:-1], []))
 
 
 def dataset(folder, *names):

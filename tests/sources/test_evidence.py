@@ -62,12 +62,9 @@ def test_masks_may_lie_among_the_images_of_a_subfolder(tmp_path):
     }
 
 
-def test_a_table_of_captions_is_not_offered_as_a_list_of_classes(tmp_path):
+def test_a_table_of_captions_is_not_a_list_of_classes(tmp_path):
     make(tmp_path, "a.jpg b.jpg", {"captions.txt": "image,caption\na.jpg,A dog runs .\nb.jpg,A cat sits .\n"})
-    assert "Not read: captions.txt. If one holds annotations, pass it as --ann" in notes(
-        open_source(tmp_path)
-    )
-    source = open_source(tmp_path, annotations=tmp_path / "captions.txt")
+    source = open_source(tmp_path)
     assert column(source, "caption") == {"a.jpg": "A dog runs .", "b.jpg": "A cat sits ."}
 
 
@@ -98,7 +95,7 @@ def test_a_few_boxes_over_the_edge_decide_nothing(tmp_path, odd):
     rows = [f"{100 + n},{100 + n},40,40" for n in range(199)] + ["610,200,40,40"] * odd
     with pytest.raises(ShardkitError, match=rf"xywh or cxcywh.* {odd} as xywh.*--box-format"):
         boxes(tmp_path, "x,y,w,h", rows)
-    assert column(boxes(tmp_path, "x,y,w,h", rows + ["2,2,40,40"] * 9), "boxes")["a.jpg"][0] == [
+    assert column(boxes(tmp_path, "x,y,w,h", rows[:200] + ["2,2,40,40"] * 25), "boxes")["a.jpg"][0] == [
         100,
         100,
         140,
@@ -111,7 +108,7 @@ def test_what_may_be_percentages_is_asked_about(tmp_path):
     with pytest.raises(ShardkitError, match=r"percentages.*--box-format"):
         boxes(tmp_path, "xmin,ymin,xmax,ymax", rows)
     source = boxes(tmp_path, "xmin,ymin,xmax,ymax", rows, box_format="xyxy")
-    assert column(source, "boxes")["a.jpg"][0] == [0.5, 20, 90, 80.25] and "percentages" in notes(source)
+    assert column(source, "boxes")["a.jpg"][0] == [0.5, 20, 90, 80.25]
 
 
 def test_one_box_in_pixels_does_not_make_fractions_pixels(tmp_path):
@@ -232,8 +229,8 @@ KITTI = "Car 0.00 0 -1.58 58.01 17.33 61.12 20.12 1.65 1.67 3.64 -0.65 1.71 46.7
 )
 def test_other_tools_are_refused_by_name(tmp_path, file, content, tool):
     make(tmp_path, "a.jpg", {file: content})
-    for options in ({}, {"annotations": file}):
-        with pytest.raises(ShardkitError, match=f"it is .*{tool}.*--format flat"):
+    for options, fix in (({}, "--format flat"), ({"annotations": file}, "")):
+        with pytest.raises(ShardkitError, match=f"it is .*{tool}.*{fix}"):
             open_source(tmp_path, **options)
     assert names(open_source(tmp_path, format="flat")) == {"": ["a.jpg"]}
     assert file in notes(open_source(make(tmp_path, "", {"coco.json": coco(["a.jpg"])})))

@@ -1,6 +1,7 @@
 """Keypoints are read from each format, and stored on the upright image."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -47,13 +48,70 @@ def test_real_coco_keypoints_are_pycocotools_own(shared, tmp_path):
         assert seen == len(coco.anns)
 
 
-def test_without_the_option_they_stay_lists_in_version_1(shared, dest):
-    summary = sk.write(shared / "annotated/coco-keypoints", dest)
-    assert summary.fields["keypoints"] == "object_value"
-    assert "--keypoints" in str(summary)
-    assert manifest(dest)["format_version"] == 1
+def test_they_move_unasked_unless_they_are_given_a_type(shared, dest):
+    source = shared / "annotated/coco-keypoints"
+    assert sk.write(source, dest.with_name("plain")).fields["keypoints"] == "keypoints"
+    assert sk.write(source, dest, field_types={"keypoints": "value"}).fields["keypoints"] == "object_value"
+    with pytest.raises(sk.ShardkitError, match='"keypoints" would not follow the resize'):
+        sk.write(dest, dest.with_name("small"), resize=32)
     with pytest.raises(sk.ShardkitError, match="from its source again"):
         sk.write(dest, dest.with_name("again"), keypoints=True)
+
+
+@pytest.mark.parametrize(
+    ("header", "names"),
+    [
+        ("lefteye_x,lefteye_y,righteye_x,righteye_y", ["lefteye", "righteye"]),
+        ("Nose X,Nose Y,Chin X,Chin Y", ["Nose", "Chin"]),
+        ("x3,y3,x4,y4", ["3", "4"]),
+        ("noseX,noseY,chinX,chinY", ["nose", "chin"]),
+    ],
+)
+def test_columns_of_points_move_or_refuse_a_resize(tmp_path, dest, header, names):
+    put(tmp_path / "in/a.png")
+    put(tmp_path / "in/t.csv", f"file,{header},index\na.png,40,20,120,60,7\n")
+    with pytest.raises(sk.ShardkitError, match=r"would not follow the resize.*--keypoints.*--field"):
+        sk.write(tmp_path / "in", dest, resize=50)
+    sk.write(tmp_path / "in", dest, resize=50, keypoints=True)
+    data, first = sk.Dataset(dest), header.partition(",")[0]
+    assert data.keypoint_names == names and data[0]["keypoints"].tolist() == [[[20, 10, 2], [60, 30, 2]]]
+    sk.write(tmp_path / "in", tmp_path / "kept", resize=50, field_types={first: "float"})
+    assert sk.Dataset(tmp_path / "kept")[0][first] == 40
+
+
+def test_four_corners_are_not_a_box_of_the_first_two(tmp_path, dest):
+    put(tmp_path / "in/a.png")
+    put(tmp_path / "in/t.csv", "file,x1,y1,x2,y2,x3,y3,x4,y4\na.png,10,10,90,12,88,60,8,58\n")
+    assert "boxes" not in sk.write(tmp_path / "in", dest).fields
+    sk.write(tmp_path / "in", tmp_path / "moved", keypoints=True)
+    assert sk.Dataset(tmp_path / "moved")[0]["boxes"].tolist() == [[8, 10, 91, 61]]
+
+
+@pytest.mark.parametrize(
+    ("values", "is_refused"),
+    [
+        ({"landmarks": np.array([[4.0, 5], [20, 9]])}, True),
+        ({"meta": {"regions": [{"x": 4, "y": 20}]}}, True),
+        ({"heat": np.zeros((30, 40), np.float32)}, True),
+        ({"embedding": np.zeros((77, 64), np.float32)}, False),
+        ({"viewpoint": "left", "checkpoint": 300, "landmarks": [[0.2, 0.5]]}, False),
+    ],
+)
+def test_a_resize_strands_no_coordinates(dest, values, is_refused):
+    rows = [{"image": np.zeros((30, 40, 3), np.uint8), **values}]
+    if is_refused:
+        with pytest.raises(sk.ShardkitError, match="would not follow the resize") as error:
+            sk.write(rows, dest, resize=15)
+        types = dict(re.findall(r"--field (\w+):(\w+)", str(error.value)))
+    assert sk.write(rows, dest, resize=15, field_types=types if is_refused else None).samples == 1
+
+
+def test_labelme_dots_are_objects_of_their_own(tmp_path, dest):
+    dots = [{"label": "cell", "points": [[x, 9]], "shape_type": "point"} for x in (10, 50)]
+    put(tmp_path / "in/a.png")
+    put(tmp_path / "in/a.json", {"version": "5.4", "imagePath": "a.png", "shapes": dots})
+    assert sk.write(tmp_path / "in", dest, resize=50).classes == ["cell"]
+    assert sk.Dataset(dest)[0]["keypoints"].tolist() == [[[5, 4.5, 2]], [[25, 4.5, 2]]]
 
 
 def test_coco_categories_with_different_keypoints_share_one_list(tmp_path, dest):
@@ -140,7 +198,7 @@ def test_landmarks_with_no_boxes_get_one(dest):
         ({"label": 1}, 'has no "keypoints"'),
         ({"keypoints": [4, 5, 6, 7, 8, 9]}, "nothing says how many"),
         ({"keypoints": [[0.2, 0.5], [0.4, 0.1]]}, "between 0 and 1"),
-        ({"keypoints": [[[2, 5]], [[3, 5]]], "boxes": [[0, 0, 9, 9]] * 3}, "no object|keypoints for 2"),
+        ({"keypoints": [[[2, 5]], [[3, 5]]], "boxes": [[0, 0, 9, 9]] * 3}, "No object|keypoints for 2"),
     ],
 )
 def test_keypoints_that_cannot_be_read_are_refused(dest, values, message):
@@ -169,6 +227,10 @@ def test_keypoints_turn_with_the_pixels(tmp_path, dest, orientation):
         ("ear.L tail ear.R", (2, 1, 0)),
         ("leftear rightear", (1, 0)),
         ("top_left top_right", (1, 0)),
+        ("lankle rankle Lsho Rsho", (1, 0, 3, 2)),
+        ("LEFTEYE eyeleft RIGHTEYE eyeright", (2, 3, 0, 1)),
+        ("TL TR BR BL", (1, 0, 3, 2)),
+        ("LFPaw RFPaw wrist_lt wrist_rt left_hand", (1, 0, 3, 2, 4)),
         ("left_eye nose", None),
         ("p1 p2", None),
     ],

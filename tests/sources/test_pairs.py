@@ -60,6 +60,35 @@ def test_a_folder_name_is_found_under_each_split(tmp_path, dest):
         assert all(torch.equal(sample["hr"][:, ::2, ::2], sample["image"]) for sample in data)
 
 
+@pytest.mark.parametrize(
+    ("small", "large"),
+    [("{}x4", "{}"), ("{}_LRBI_x4", "{}_HR_x4"), ("{}", "{}_x4"), ("rgb_{}_a", "sync_depth_{}_a")],
+)
+def test_usual_names_pair_up(tmp_path, dest, small, large):
+    for n, name in enumerate(("baby", "box2", "box3")):
+        save(tmp_path / f"lr/{small.format(name)}.png", picture(n))
+        save(tmp_path / f"hr/{large.format(name)}.png", picture(n, 4))
+    assert sk.write(tmp_path / "lr", dest, pairs={"hr": tmp_path / "hr"}).samples == 3
+    assert all(torch.equal(sample["hr"][:, ::4, ::4], sample["image"]) for sample in sk.Dataset(dest))
+
+
+@pytest.mark.parametrize("size", [(48, 80), (90, 150), (50, 83)])
+def test_depth_at_a_fraction_of_the_size_is_enlarged_with_its_values_kept(dest, size):
+    sk.write([{"image": picture(0, size=size), "z": depth(0)}], dest, pairs={"z": "z"})
+    expected = torch.nn.functional.interpolate(
+        torch.tensor(depth(0) * 1.0)[None, None], size, mode="nearest-exact"
+    )
+    found = sk.Dataset(dest)[0]["z"]
+    # A pixel whose centre lies exactly between two of the map's may take either.
+    assert (found == expected[0, 0]).float().mean() > 0.85 and np.isin(found, depth(0)).all()
+
+
+@pytest.mark.parametrize(("pair", "fix"), [(depth(0)[:, :15], "Crop or resize"), (picture(0), "smaller one")])
+def test_other_small_pairs_are_refused(dest, pair, fix):
+    with pytest.raises(sk.ShardkitError, match=fix):
+        sk.write([{"image": picture(0, 4), "z": pair}], dest, pairs={"z": "z"})
+
+
 def test_a_folder_outside_the_source_and_its_faults(tmp_path, dest):
     for n in range(3):
         save(tmp_path / f"left/{n}.png", picture(n))

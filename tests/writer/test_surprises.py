@@ -90,14 +90,14 @@ def test_a_table_states_the_size_of_the_image_and_not_of_the_box(tmp_path):
 
 def test_hugging_face_objects(tmp_path):
     rows = [{"image": PICTURE, "objects": {"bbox": [[1, 2, 3, 4]] * n, "category": [1] * n}} for n in (1, 0)]
-    with pytest.raises(ShardkitError, match="Pass box_format"):
+    with pytest.raises(ShardkitError, match="box_format="):
         said(rows, tmp_path)
     source = open_source(rows, scratch=tmp_path, box_format="xywh")
     assert [s.values for s in source.splits[""]] == [
         {"boxes": [[1, 2, 4, 6]], "labels": [1]},
         {"boxes": [], "labels": []},
     ]
-    assert '"objects" is stored as it is' in said(rows, tmp_path, field_types={"objects": "value"})
+    assert "objects (value)" in said(rows, tmp_path, field_types={"objects": "value"})
 
 
 def test_coco_detection(tmp_path):
@@ -114,7 +114,9 @@ def test_coco_detection(tmp_path):
 
 def test_pillow_masks_and_other_grids(tmp_path):
     rows = [{"image": PICTURE, "annotation": Image.fromarray(ids(0, 3)), "depth": np.zeros((48, 64))}]
-    summary = sk.write(rows, tmp_path / "out", resize=24)
+    with pytest.raises(ShardkitError, match=r'"depth" would not follow.*--pair depth=depth'):
+        sk.write(rows, tmp_path / "out", resize=24)
+    summary = sk.write(rows, tmp_path / "out")
     assert "mask" in summary.fields and '"depth" is stored as it is' in str(summary)
 
 
@@ -129,7 +131,7 @@ def test_tars_named_after_splits(tmp_path):
 @pytest.mark.parametrize(
     ("images", "note"),
     [
-        ("a/train/1.jpg a/test/1.jpg b/train/1.jpg b/test/1.jpg", "test, train are written together"),
+        ("a/train/1.jpg a/test/1.jpg b/train/1.jpg b/test/1.jpg", "splits   test 2, train 2"),
         (
             "train/Cat/1.jpg train/Dog/1.jpg val/cat/1.jpg val/Dog/1.jpg",
             "val has 1 class that train lacks: cat",

@@ -33,6 +33,7 @@ def parse_delimited(
     limit = csv.field_size_limit(2**31 - 1)
     try:
         delimiter = declared[1] if declared else _delimiter(text[:200_000])
+        text = re.sub(r" +(?=[\r\n]|$)", "", text) if delimiter == " " else text
         rows = _rows(text, delimiter, is_image)
     finally:
         csv.field_size_limit(limit)
@@ -43,7 +44,10 @@ def parse_delimited(
     rows = [row for row in rows[0 if at is None else at + 1 :] if row[1] != header]
     if "#" in text:
         rows = [row for row in rows if not _is_comment(row[1], is_image)]
-    width = len(header) or max(len(cells) for _, cells in rows[:_HEAD])
+    widths = {len(cells) for _, cells in rows[:_HEAD]}
+    if delimiter == " " and widths == {len(header) + 1}:  # CelebA and R give the first column no name.
+        header = header and ["filename", *header]
+    width = len(header) or max(widths)
     names = [" ".join(name.split()) for name in header + [""] * (width - len(header))]
     if twice := [name for name, count in Counter(names).items() if name and count > 1]:
         raise Fault(f"two columns are named {shown(twice[0])}. Rename one.")
@@ -85,8 +89,8 @@ def _delimiter(head: str) -> str:
     best = max(_DELIMITERS, key=agreement)
     if agreement(best):
         return best
-    words = [line.split() for line in head.splitlines()[1:_HEAD] if line.strip()]
-    spaced = words and all(len(row) > 1 and ending(row[0]) in IMAGE_ENDINGS for row in words)
+    words = [line.split() for line in head.splitlines()[:_HEAD] if line.strip()]
+    spaced = 2 * sum(len(row) > 1 and ending(row[0]) in IMAGE_ENDINGS for row in words) >= len(words)
     return " " if spaced else ","
 
 

@@ -1,5 +1,6 @@
 """Lists a folder, tells which of its files are images, and reads their headers."""
 
+import io
 import os
 import warnings
 from collections.abc import Iterator
@@ -11,8 +12,10 @@ from typing import BinaryIO
 from PIL import Image
 
 from shardkit.errors import ShardkitError
+from shardkit.images.codecs import NPY_MAGIC, decode
 from shardkit.images.pillow import no_pixel_limit
 from shardkit.sources.files.text import Fault
+from shardkit.sources.sample import FileRange, read_image
 
 # A file with one of these endings is meant as an image, so one that cannot be read is an error.
 IMAGE_ENDINGS = frozenset(
@@ -116,9 +119,12 @@ def opened(path: str | BinaryIO, what: str = "") -> Iterator[Image.Image]:
         raise Fault(f"{what or path} cannot be read as an image ({error}). Replace it.") from None
 
 
-def image_sizes(path: str) -> list[tuple[int, int]]:
+def image_sizes(source: str | bytes | FileRange) -> list[tuple[int, int]]:
     """The (height, width) that annotations may refer to: upright, then as stored if EXIF turns it."""
-    with opened(path) as image:
+    data = b"" if isinstance(source, str) else read_image(source)
+    if data.startswith(NPY_MAGIC):
+        return [decode(data, None).shape[:2]]
+    with opened(source if isinstance(source, str) else io.BytesIO(data)) as image:
         width, height = image.size
         # Look in `info` first: getexif() decodes a whole PNG if its header has no EXIF.
         turned = "exif" in image.info and image.getexif().get(0x0112) in (5, 6, 7, 8)

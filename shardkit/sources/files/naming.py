@@ -1,17 +1,18 @@
-"""Takes relative paths apart, and tells what the names of folders and files usually mean."""
+"""Takes relative paths apart, and tells what the names of folders, files and columns usually mean."""
 
 import functools
 import re
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable
 
 _WORDS = "trainval|training|train|validation|valid|val|testing|test"
 _SPLIT_FOLDER = re.compile(
     rf"(?:(?:seg|images?|imgs?)[_ -])?({_WORDS})(?:[_ -]?(?:\d{{4}}|set|data|images?|imgs?))?"
 )
-_SPLIT_WORD = re.compile(rf"(?<![a-z])({_WORDS})(?![a-z])")
+_SPLIT_WORD = re.compile(rf"(?:(?<![A-Za-z])|(?<=[a-z])(?=[TV]))((?i:{_WORDS}))(?![a-z])")
 _IMAGE_FOLDER = re.compile(r"(?:.*[_ -])?(?:jpeg|png)?(?:images?|imgs?)|leftimg8bit")
 _MASK_FOLDER = re.compile(
-    r"mask|label|annotation|seg|gt|gtfine|ground[_ -]?truth|segmentation(?:class|object)?(?:aug)?"
+    r"mask|label|annotation|seg|gt|gt(?:fine|coarse)|ground[_ -]?truth|segmentation(?:class|object)?(?:aug)?"
     r"|(?:.*[_ -]|ped)?(?:masks|labels|annotations|segmentations|trimaps)"
 )
 
@@ -22,11 +23,6 @@ def folder_of(path: str) -> str:
 
 
 def folders_of(paths: Iterable[str]) -> set[str]:
-    paths = list(paths)
-    first = folder_of(min(paths, default=""))
-    # Usually all are in one folder. Counting slashes shows that without a Python loop.
-    if paths and max(paths).startswith(first) and "".join(paths).count("/") == first.count("/") * len(paths):
-        return {first}
     return {path[: path.rfind("/") + 1] for path in paths}
 
 
@@ -55,11 +51,32 @@ def split_named(name: str) -> str | None:
     return match[1] if match else None
 
 
-@functools.lru_cache(maxsize=4096)
-def split_of_folder(folder: str) -> str | None:
-    """The first split along a relative path."""
-    parts = (re.sub(r"[_ -](?:masks|labels|annotations)$", "", part) for part in folder.lower().split("/"))
-    return next(filter(None, map(split_named, parts)), None)
+class SplitNames:
+    """Tells the splits among some folders. `cars_train` is one beside `cars_test`; `bullet_train` alone is not."""
+
+    def __init__(self, folders: Iterable[str] = ()) -> None:
+        alike: dict[str, dict[str, str]] = defaultdict(dict)
+        for name in {name for folder in folders for name in folder.split("/")}:
+            if len(words := _SPLIT_WORD.findall(name)) == 1:
+                alike[without_split(name).lower()][name] = words[0].lower()
+        groups = (group for group in alike.values() if len(set(map(family, group.values()))) > 1)
+        self._by_name = {name: split for group in groups for name, split in group.items()}
+        self.of: Callable[[str], str | None] = functools.lru_cache(maxsize=4096)(self._of)
+
+    def named(self, name: str) -> str | None:
+        return split_named(name) or self._by_name.get(name)
+
+    def _of(self, folder: str) -> str | None:
+        """The first split along a relative path."""
+        names = (re.sub(r"(?i)[_ -](?:masks|labels|annotations)$", "", name) for name in folder.split("/"))
+        return next(filter(None, map(self.named, names)), None)
+
+
+split_of_folder = SplitNames().of
+
+
+def without_split(name: str) -> str:
+    return _SPLIT_WORD.sub("", name).strip("_- ")
 
 
 def split_of_file(path: str) -> str | None:
@@ -83,8 +100,12 @@ def in_mask_folder(folder: str) -> bool:
     return any(_MASK_FOLDER.fullmatch(part) for part in folder.lower().split("/"))
 
 
-def closeness(one: str, other: str) -> tuple[bool, int, int]:
-    """How likely files in these two folders are to belong together; greater is likelier."""
-    ours, theirs = one.split("/")[:-1], other.split("/")[:-1]
-    same_split = family(split_of_folder(one)) == family(split_of_folder(other))
-    return same_split, len(set(ours) & set(theirs)), -len(set(theirs) - set(ours))
+def plain_key(key: str) -> str:
+    """A column's name without its case, spaces and punctuation."""
+    return re.sub(r"[\W_]", "", key.lower())
+
+
+def spelled(name: str, keys: Collection[str]) -> str:
+    """The key that the user means by `name`: that very one, or else the only one that is spelled nearly so."""
+    alike = [] if name in keys or not name else [key for key in keys if plain_key(key) == plain_key(name)]
+    return alike[0] if len(alike) == 1 else name

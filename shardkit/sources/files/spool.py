@@ -1,55 +1,77 @@
-"""The temporary file in which the rows of a Python source wait.
+"""The temporary file in which images and arrays wait, where a source holds them and is read only once."""
 
-Shuffling needs every row, and an iterable gives each only once.
-"""
-
-from array import array
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import msgpack
 import numpy as np
-from numpy.typing import NDArray
 
-from shardkit.sources.sample import FileRange
+from shardkit.errors import ShardkitError
+from shardkit.sources.sample import FileRange, Sample, read_image
 
-_ARRAY = 1  # msgpack's extension code for a NumPy array
+
+@dataclass(frozen=True, slots=True)
+class Spooled:
+    """Stands in a record for an array, or for bytes."""
+
+    at: FileRange
+    dtype: str = ""  # empty for bytes
+    shape: tuple[int, ...] = ()
+
+    def load(self) -> Any:
+        data = read_image(self.at)
+        return np.frombuffer(data, self.dtype).reshape(self.shape) if self.dtype else data
+
+    def __len__(self) -> int:
+        return self.shape[0] if self.dtype else self.at.length
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.load().tolist())
 
 
 class Spool:
     def __init__(self, folder: Path) -> None:
-        self._path = str(folder / "python.spool")
-        self._ranges = array("q")  # each row's offset and length
-        self._size = 0
-        self._file = open(self._path, "xb")  # noqa: SIM115
-
-    def __len__(self) -> int:
-        return len(self._ranges) // 2
+        descriptor, self._path = tempfile.mkstemp(".spool", dir=folder)
+        self._file, self._size = open(descriptor, "wb"), 0  # noqa: SIM115
 
     def store(self, data: bytes) -> FileRange:
-        self._file.write(data)
+        try:
+            self._file.write(data)
+            self._file.flush()
+        except OSError as error:
+            raise ShardkitError(
+                f"Cannot set the source aside for shuffling: {error.strerror}. Point TMPDIR at a disk "
+                "with room for it, or give the images as paths."
+            ) from None
         self._size += len(data)
         return FileRange(self._path, self._size - len(data), len(data))
 
-    def append(self, row: Any) -> None:
-        stored = self.store(msgpack.packb(row, default=_pack_array, unicode_errors="surrogatepass"))
-        self._ranges.extend((stored.offset, stored.length))
+    def hold(self, value: Any) -> Any:
+        """What a record keeps of a value."""
+        if isinstance(value, np.ndarray):
+            return Spooled(self.store(value.tobytes()), value.dtype.str, value.shape)
+        return Spooled(self.store(value)) if isinstance(value, bytes) else value
 
     def close(self) -> None:
-        self._file.close()
-
-    def row(self, number: int) -> Any:
-        """Read a row back, once the spool is closed. Its tuples have become lists."""
-        with open(self._path, "rb", buffering=0) as file:
-            file.seek(self._ranges[2 * number])
-            data = file.read(self._ranges[2 * number + 1])
-        return msgpack.unpackb(data, ext_hook=_unpack_array, unicode_errors="surrogatepass")
+        with suppress(OSError):  # `store` has reported it.
+            self._file.close()
 
 
-def _pack_array(value: NDArray[Any]) -> msgpack.ExtType:
-    return msgpack.ExtType(_ARRAY, msgpack.packb((value.dtype.str, value.shape, value.tobytes())))
+class LoadedSamples(Sequence[Sample]):
+    """Samples whose spooled values are read on demand, so that memory does not grow with their size."""
 
+    def __init__(self, samples: Sequence[Sample]) -> None:
+        self._samples = samples
 
-def _unpack_array(code: int, data: bytes) -> NDArray[Any]:
-    dtype, shape, body = msgpack.unpackb(data)
-    return np.frombuffer(body, dtype).reshape(shape)
+    def __len__(self) -> int:
+        return len(self._samples)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return LoadedSamples(self._samples[index])
+        sample = self._samples[index]
+        loaded = {name: value.load() for name, value in sample.values.items() if isinstance(value, Spooled)}
+        return replace(sample, values=sample.values | loaded)

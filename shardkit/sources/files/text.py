@@ -1,7 +1,6 @@
 """Reads annotation files as text, JSON, XML and YAML, in any common encoding and within safe limits."""
 
 import ast
-import codecs
 import json
 import os
 import re
@@ -12,18 +11,14 @@ from contextlib import contextmanager, suppress
 from typing import Any
 from xml.etree import ElementTree
 
+import charset_normalizer
 import numpy as np
 
 from shardkit.errors import ShardkitError, printable, warn
 from shardkit.nested import MAX_DEPTH
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-_DECLARED = re.compile(rb"""\s*<\?xml[^>]*encoding\s*=\s*["']([\w.-]+)["']""")
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+_DECLARED = re.compile(rb"""\s*<\?xml[^>]*encoding\s*=\s*["'](?!(?i:utf))([\w.-]+)["']""")
 _FOUR_NUMBERS = re.compile(r"[-+0-9.eE]+(?:[\s,]+[-+0-9.eE]+){3}")
 _QUOTED = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")""")
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
@@ -69,36 +64,24 @@ def shown(value: Any) -> str:
     return _SHORT.repr(value)
 
 
-def read_text(path: str, limit: int = -1) -> str:
-    """The file, or its first `limit` bytes. Line ends stay as they are."""
+def read_text(path: str) -> str:
+    """The file's text. Line ends stay as they are."""
     try:
         with open(path, "rb") as file:
-            data = file.read(limit)
+            data = file.read()
     except OSError as error:
         raise Fault(f"it cannot be read ({error.strerror}). Check the path and its permissions.") from None
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), None)
-    if encoding is None and b"\0" in data[:2]:
-        encoding = "utf-16-le" if data[0] else "utf-16-be"
-    declared = _DECLARED.match(data)
-    guesses = [encoding] if encoding else ["utf-8", "cp1252", *["latin-1"] * (limit > 0)]
-    if declared and limit < 0 and not declared[1].lower().startswith((b"utf", b"ucs")):
-        guesses.insert(0, declared[1].decode())
-    for guess in guesses:
-        try:
-            text = (
-                codecs.getincrementaldecoder(guess)().decode(data)
-                if len(data) == limit
-                else data.decode(guess)
-            )
-        except (UnicodeError, LookupError):
-            continue
-        if guess == "cp1252" and limit < 0 and not declared:
-            folder = printable(os.path.dirname(path) or ".")  # one warning for a folder of many such files
-            warn(
-                f"Annotations in {folder} are not UTF-8 and were read as Windows-1252. Check accented names."
-            )
-        return text.lstrip("\ufeff").rstrip("\x1a")
-    raise Fault("it is not text in a known encoding. Save it as UTF-8.")
+    allowed = [declared[1].decode()] if (declared := _DECLARED.match(data)) else _ENCODINGS
+    # The first encoding that decodes is wanted. Judged as prose, short UTF-8 such as "€µ" loses to Windows-1252.
+    best = charset_normalizer.from_bytes(
+        data, steps=1, chunk_size=1, threshold=99, cp_isolation=allowed
+    ).best()
+    if best is None or "\0" in str(best)[:2]:
+        raise Fault("it is not text in a known encoding. Save it as UTF-8.")
+    if best.encoding == "cp1252" and not declared:
+        folder = printable(os.path.dirname(path) or ".")  # one warning for a folder of many such files
+        warn(f"Annotations in {folder} are not UTF-8 and were read as Windows-1252. Check accented names.")
+    return str(best).lstrip("\ufeff").rstrip("\x1a")
 
 
 def lines_of(text: str) -> list[str]:

@@ -4,37 +4,41 @@ import math
 import os
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
-from shardkit.errors import OptionError, some
-from shardkit.fields.kinds import Kind
+import numpy as np
+
+from shardkit.errors import OptionError, counted, some
+from shardkit.fields.kinds import Kind, free_name
 from shardkit.sources.collected import Annotation, Collected
 from shardkit.sources.files.naming import common_folder, folders_of
 from shardkit.sources.finish.labels import choose_classes
 from shardkit.sources.finish.notes import note_on_numbers
 from shardkit.sources.interpret.keys import keys_in
+from shardkit.sources.interpret.multi_label import MULTI_HOT, UNCERTAIN
 from shardkit.sources.sample import Sample, Source
-from shardkit.sources.values.columns import PER_OBJECT, clean, field_name, is_missing, read_column
-from shardkit.sources.values.shapes import ObjectMasks, note_empty_masks
+from shardkit.sources.values.columns import FIELD_TYPES, PER_OBJECT, clean, is_missing, read_column
+from shardkit.sources.values.shapes import ObjectMasks
 
 _Row = tuple[Annotation, dict[str, Any]]  # an annotation, and the values of the sample that it becomes
 
 
 class Assembly:
     def __init__(self, collected: Collected) -> None:
+        self.classes, self.numbers = choose_classes(collected)
         self.collected, self.annotations = collected, collected.good()
         self.rows: list[_Row] = [(annotation, {}) for annotation in self.annotations]
         self.splits: dict[str, list[_Row]] = defaultdict(list)
         for row in self.rows:
             self.splits[row[0].split or ""].append(row)
-        self.classes, self.numbers = choose_classes(collected)
         self.fields = {"image": Kind.IMAGE, "filename": Kind.TEXT}
         self.absent: dict[str, set[str]] = defaultdict(set)  # by split, the fields that it lacks
+        objects = keys_in(annotation.per_object or () for annotation in self.annotations)
+        collected.spell_options(keys_in(annotation.extra for annotation in self.annotations) + objects)
         self.unused_types = set(collected.options.stated_types)
 
     def source(self) -> Source:
-        collected, matcher = self.collected, self.collected.matcher
+        collected = self.collected
         keys = keys_in(annotation.extra for annotation in self.annotations)
         if any(annotation.label is not None for annotation in self.annotations):
             self._add_label()
@@ -44,23 +48,25 @@ class Assembly:
             self._add_pair(name)
         if any(map(_has_objects, self.annotations)):
             self._add_objects(keys)
+        vectors = self._add_vectors(keys) if collected.options.multi_label and self.annotations else []
         for key in keys:
-            self._add_column(key, keys)
+            if key not in vectors:
+                self._add_column(key, keys)
         if self.unused_types and self.annotations:
             raise OptionError(
-                f"--field {min(self.unused_types)}: the source has no such column or key to give a type to. "
+                f"--field {min(self.unused_types)} (field_types=): the source has no such column or key. "
                 f"Its fields are {some(self.fields, 20)}."
             )
         for split, absent in sorted(self.absent.items()):
             if absent and self._is_annotated(split):
                 collected.note(f"{split} has no values for {some(sorted(absent), 6)}, and is written without")
         splits = {split: samples for split in sorted(self.splits) if (samples := self._samples(split))}
-        folders = folders_of(annotation.image for annotation in self.annotations)
-        roots = sorted({Path(matcher.path(f)) for f in folders}) if matcher.anywhere else [matcher.root]
-        source = Source(collected.description, splits, self.fields, self.classes, roots, collected.notes)
+        source = Source(
+            collected.description, splits, self.fields, self.classes, collected.roots, collected.notes
+        )
         source.problems, source.absent = collected.problems, dict(self.absent)
         source.keypoint_names, source.flip = collected.keypoint_names, collected.flip
-        source.category_ids = collected.category_ids
+        source.category_ids, source.names_masks = collected.category_ids, collected.names_masks
         return source
 
     def _is_annotated(self, split: str) -> bool:
@@ -79,10 +85,28 @@ class Assembly:
     def _add_label(self) -> None:
         for annotation, values in self._declare("label", Kind.CLASS, lambda a: a.label is not None):
             if annotation.label is None:
-                cause = f"{annotation.image} has no label, and other images do. Give it one."
+                cause = f"{_subject(annotation)} has no label, and other images do. Give it one."
                 self.collected.reject(annotation, cause)
             else:
                 values["label"] = self.numbers[annotation.label]
+
+    def _add_vectors(self, keys: list[str]) -> list[str]:
+        if MULTI_HOT not in keys or self.fields.keys() & {"label", "labels"}:
+            raise OptionError(
+                f"--multi-label does not apply to {self.collected.description}. It needs a table, a list or "
+                "Python rows, with no boxes."
+            )
+        vectors: dict[tuple[str, ...], Any] = {}  # Samples share them, to save memory.
+        names = [
+            n for n in (MULTI_HOT, UNCERTAIN) if any(isinstance(a.extra.get(n), list) for a, _ in self.rows)
+        ]
+        for name in names:
+            for annotation, values in self._declare(name, Kind.TENSOR, lambda a: MULTI_HOT in a.extra):
+                if (labels := tuple(annotation.extra.get(name) or ())) not in vectors:
+                    vectors[labels] = np.zeros(len(self.classes), "<f4")
+                    vectors[labels][[self.numbers[label] for label in labels]] = 1
+                values[name] = vectors[labels]
+        return names
 
     def _add_mask(self) -> None:
         rows = self._declare("mask", Kind.MASK, lambda annotation: annotation.mask or annotation.file)
@@ -96,7 +120,7 @@ class Assembly:
             if annotation.pairs and name in annotation.pairs:
                 values[name] = annotation.pairs[name]
             else:
-                cause = f'{annotation.image} has no pair "{name}", and other images do. Give it one.'
+                cause = f'{_subject(annotation)} has no pair "{name}", and other images do. Give it one.'
                 self.collected.reject(annotation, cause)
 
     def _add_objects(self, image_keys: list[str]) -> None:
@@ -108,14 +132,15 @@ class Assembly:
             for annotation, values in self._declare("masks", Kind.OBJECT_MASKS, _has_objects):
                 shapes = annotation.shapes or [()] * len(values["boxes"])
                 values["masks"] = ObjectMasks(shapes, annotation.relative)
-            self.collected.notes += note_empty_masks(sum(v["masks"].shapes.count(()) for _, v in rows))
+            if bare := sum(values["masks"].shapes.count(()) for _, values in rows):
+                self.collected.note(f"{counted(bare, 'object')} with only a box, given an empty mask")
         keys = keys_in(annotation.per_object or () for annotation, _ in rows)
         for key in keys:
             name, stated = self._name(f"object_{key}" if key in image_keys else key, key, keys + image_keys)
             flat: list[Any] = []
             for annotation, values in self._declare(name, Kind.OBJECT_VALUE, _has_objects):
                 flat += (annotation.per_object or {}).get(key) or [None] * len(values["boxes"])
-            column, stop = read_column(key, flat, stated, self.collected.dialect), 0
+            column, stop = read_column(key, flat, stated, self.collected.notation), 0
             self.fields[name] = PER_OBJECT.get(column.kind, Kind.OBJECT_VALUE)
             for annotation, values in rows:
                 start, stop = stop, stop + len(values["boxes"])
@@ -126,7 +151,7 @@ class Assembly:
     def _add_column(self, key: str, keys: list[str]) -> None:
         name, stated = self._name(key, key, keys)
         rows = self._declare(name, Kind.VALUE, lambda annotation: not is_missing(annotation.extra.get(key)))
-        column = read_column(key, [a.extra.get(key) for a, _ in rows], stated, self.collected.dialect)
+        column = read_column(key, [a.extra.get(key) for a, _ in rows], stated, self.collected.notation)
         self.fields[name] = column.kind
         for (_, values), value in zip(rows, column.values):
             values[name] = value
@@ -140,18 +165,23 @@ class Assembly:
                     for _, values in self.splits[split]:
                         values[name] = math.nan if stated == "float?" else None
         self.collected.notes += note_on_numbers(
-            key, column, bool(stated or self.collected.dialect.text_cells)
+            key, column, bool(stated or self.collected.notation.text_cells)
         )
 
     def _name(self, wanted: str, key: str, keys: list[str]) -> tuple[str, str | None]:
         """The name of a key's field, and the type that the user gave to the key or to that name."""
-        name = field_name(clean(wanted), key, {*self.fields, *(set(keys) - {key})}, self.collected.notes)
+        if (name := free_name(clean(wanted), {*self.fields, *(set(keys) - {key})})) != key:
+            self.collected.note(f'"{key}" is stored as "{name}": its own name means something else here')
         self.unused_types -= {key, name}
         types = self.collected.options.stated_types
-        return name, types.get(name) or types.get(key)
+        if (stated := types.get(name) or types.get(key)) and stated not in FIELD_TYPES:
+            raise OptionError(f"--field {key}:{stated} applies to one column of a table. Leave it out.")
+        return name, stated
 
     def _samples(self, split: str) -> Sequence[Sample]:
-        top = len(common_folder(folders_of(annotation.image for annotation, _ in self.splits[split])))
+        top = len(
+            common_folder(folders_of(a.image for a, _ in self.splits[split] if not a.filename or not a.data))
+        )
         samples = []
         for annotation, values in self.splits[split]:
             if not annotation.rejected:
@@ -165,3 +195,7 @@ class Assembly:
 
 def _has_objects(annotation: Annotation) -> bool:
     return annotation.boxes is not None
+
+
+def _subject(annotation: Annotation) -> str:
+    return "it" if annotation.data else annotation.image

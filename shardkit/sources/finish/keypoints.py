@@ -1,6 +1,6 @@
 """Turns the field "keypoints", however a source lists it, into (K, J, 3) arrays that move with the image."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -10,16 +10,26 @@ from numpy.typing import NDArray
 from shardkit.errors import OptionError, counted, some
 from shardkit.fields.kinds import Kind
 from shardkit.fields.legend import flip_by_names
-from shardkit.sources.files.text import Fault
+from shardkit.nested import leaves
+from shardkit.sources.files.text import Fault, parse_cell
+from shardkit.sources.options import SourceOptions
 from shardkit.sources.sample import Problem, Sample, Source
 
 _VISIBLE = 2  # COCO's flag for a point that can be seen; 1 is one that is covered
 _LARGEST_FRACTION = 2  # A point may lie outside its image.
-_FORMS = "Give each object its points as (J, 3) of x, y and visibility, or as (J, 2)"
+_MAY_BE_POINTS = (Kind.VALUE, Kind.OBJECT_VALUE, Kind.TEXT)
+_OR_KEEP = "or pass --field keypoints:keep to store them as they are"
+_FORMS = f"Give each object its points as (J, 3) of x, y and visibility, or as (J, 2), {_OR_KEEP}"
 
 
-def with_keypoints(source: Source, wanted: bool | Sequence[str]) -> Source:
-    """`wanted` is True, or the points' names."""
+def with_keypoints(source: Source, options: SourceOptions) -> Source:
+    wanted, kind = options.keypoints, source.fields.get("keypoints")
+    if kind is Kind.KEYPOINTS and (isinstance(wanted, bool) or tuple(wanted) == source.keypoint_names):
+        return source
+    if not wanted and (
+        kind not in _MAY_BE_POINTS or "keypoints" in options.stated_types or _are_none(source)
+    ):
+        return replace(source, keypoint_names=(), flip=None)
     if "keypoints" not in source.fields:
         raise OptionError(
             f'--keypoints: {source.description} has no "keypoints". Its fields are {some(source.fields, 20)}.'
@@ -49,7 +59,9 @@ def with_keypoints(source: Source, wanted: bool | Sequence[str]) -> Source:
             kept.append(replace(sample, values=sample.values | objects))
             largest = max(largest, 0 if sample.relative_boxes else points[..., :2].max(initial=0))
     if 0 < largest <= 1:
-        raise OptionError("--keypoints: all of them lie between 0 and 1. Multiply them by the image's size.")
+        raise OptionError(
+            f"The keypoints all lie between 0 and 1. Multiply them by the image's size, {_OR_KEEP}."
+        )
     notes.append(f"{counted(len(names), 'keypoint')} an object: {some(names, 6)}")
     if not has_boxes:
         notes.append("The source has no boxes, so each object got one around its keypoints")
@@ -63,6 +75,17 @@ def with_keypoints(source: Source, wanted: bool | Sequence[str]) -> Source:
     return replace(changed, keypoint_names=names, flip=flip)
 
 
+def _are_none(source: Source) -> bool:
+    """Some tools give every object an empty list."""
+    values = (sample.values.get("keypoints") for samples in source.splits.values() for sample in samples)
+    return not any(isinstance(leaf, int | float) for value in values for leaf in leaves(_parsed(value)))
+
+
+def _parsed(value: Any) -> Any:
+    """A table's cell may spell the points of an image, or those of each box."""
+    return list(map(parse_cell, value)) if isinstance(value, list) else parse_cell(value)
+
+
 def _count(source: Source) -> int:
     """The points of an object, by the first that has some."""
     for entry in _all_entries(source):
@@ -71,9 +94,9 @@ def _count(source: Source) -> int:
         if entry.ndim == 1 and len(entry) % 3 == 0 and np.isin(entry[2::3], (0, 1, 2)).all():
             return len(entry) // 3
         raise OptionError(
-            f"--keypoints: an object has {entry.size} numbers, and nothing says how many make a point. {_FORMS}."
+            f"An object's keypoints are {entry.size} numbers, and nothing says how many make a point. {_FORMS}."
         )
-    raise OptionError(f"--keypoints: no object of {source.description} has any. {_FORMS}.")
+    raise OptionError(f"No object of {source.description} has keypoints that can be read. {_FORMS}.")
 
 
 def _all_entries(source: Source) -> Iterator[NDArray[np.float64]]:
@@ -87,7 +110,7 @@ def _all_entries(source: Source) -> Iterator[NDArray[np.float64]]:
 
 def _entries(sample: Sample, has_boxes: bool) -> list[NDArray[np.float64]]:
     """Each object's numbers. An image with one object may list that one's points alone."""
-    value = sample.values.get("keypoints")
+    value = _parsed(sample.values.get("keypoints"))
     objects = len(sample.values.get("boxes") or ())
     try:
         if value is None or not len(value):

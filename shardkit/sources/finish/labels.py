@@ -1,91 +1,189 @@
 """Chooses a source's class list, and renumbers its labels for the list that the user gives."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
-from itertools import chain
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
 
 from shardkit.errors import OptionError, some
+from shardkit.fields.kinds import NO_CLASS, Kind
 from shardkit.sources.collected import Collected
 from shardkit.sources.files.listing import IMAGE_ENDINGS, ending
-from shardkit.sources.files.text import shown
-from shardkit.sources.interpret.multi_label import MULTI_HOT
-from shardkit.sources.sample import Problem, Sample, Source
+from shardkit.sources.files.text import Fault, shown
+from shardkit.sources.interpret.multi_label import MULTI_HOT, UNCERTAIN, label_set
+from shardkit.sources.sample import MaskMaker, Problem, Sample, Source
 from shardkit.sources.values.classes import (
-    Label,
     are_numbers,
+    by_position,
     class_name,
-    class_numbers,
     infer_classes,
     read_class_file,
+    renames,
 )
 
+_BACKGROUND = re.compile(r"(?i)_*(?:background|bg|void|unlabell?ed|none|n/a)_*")
+_NUMBER_THEM = 'Put each class\'s number before its name, as in "1 cat".'
 
-def choose_classes(collected: Collected) -> tuple[list[str], dict[Label, int]]:
+
+def choose_classes(collected: Collected) -> tuple[list[str], dict[str, int]]:
     """The classes and each label's number: from the reader, from a class file, or from the labels."""
-    good, notes = collected.good(), collected.notes
-    labels: set[Label] = {annotation.label for annotation in good if annotation.label is not None}
-    labels.update(chain.from_iterable(annotation.labels for annotation in good if annotation.labels))
+    good, classes, numbers = collected.good(), collected.classes, collected.numbers
+    used = [[*filter(None, [a.label]), *(a.labels or ()), *label_set(collected, a)] for a in good]
+    labels = set[str]().union(*used)
     if any(a.labels and a.label and set(a.labels) != {a.label} for a in good):
-        notes.append("The images' labels and the objects' labels share one class list")
-    if collected.classes is not None:
-        counts = Counter(collected.classes)
-        if repeated := [name for name, count in counts.items() if count > 1]:
-            notes.append(f"Classes that share a name are now one: {some(repeated)}")
-        return list(counts), class_numbers(labels, list(counts))
-    if labels or any(annotation.mask for annotation in good):
-        for path in collected.class_files():
-            listed = read_class_file(path)
-            # A labels.txt may also list images, or give one label for each image.
-            if len(set(listed)) < len(listed) or any(ending(n.split()[0]) in IMAGE_ENDINGS for n in listed):
+        collected.note("The images' labels and the objects' labels share one class list")
+    if classes is None:
+        has_ids = any(annotation.mask for annotation in good) and not collected.numbered_colours
+        if listed := _from_class_file(collected, labels, has_ids):
+            (classes, numbers), collected.names_masks = listed, has_ids
+        else:
+            classes = infer_classes(labels, collected.notes)
+    elif numbers is None:
+        if repeated := [name for name, count in Counter(classes).items() if count > 1]:
+            collected.note(f"Classes that share a name are now one: {some(repeated)}")
+        classes = list(dict.fromkeys(classes))
+    numbers = numbers or {name: at for at, name in enumerate(classes)}
+    for annotation, own in zip(good, used) if not labels <= numbers.keys() else ():
+        if unknown := [label for label in own if label not in numbers]:
+            collected.reject(
+                annotation, f"{shown(unknown[0])} is not one of the {len(classes)} classes. Fix it."
+            )
+    return classes, numbers
+
+
+def _from_class_file(
+    collected: Collected, labels: set[str], has_ids: bool
+) -> tuple[list[str], dict[str, int]] | None:
+    given = collected.options.classes
+    for path in collected.class_files() if labels or has_ids else ():
+        listed = read_class_file(path)
+        names = list(listed.values())
+        # A labels.txt may also list images, or give one label for each image.
+        if (
+            not names
+            or len(set(names)) < len(names)
+            or any(ending(n.split()[0]) in IMAGE_ENDINGS for n in names)
+        ):
+            continue
+        if renames(given, names):
+            continue
+        if labels <= set(names):
+            classes = by_position(listed) if has_ids else names
+            numbers = {name: at for at, name in enumerate(classes)}
+        elif are_numbers(labels) and not are_numbers(names):
+            used, from_one = set(map(int, labels)), dict(enumerate(names, 1))
+            if 0 in listed and used == from_one.keys():
+                listed = from_one
+            elif (
+                0 in listed
+                and used <= from_one.keys()
+                and given is None
+                and not _BACKGROUND.fullmatch(names[0])
+            ):
+                raise OptionError(
+                    f"No label is 0, so they may count the classes of {path} from 0 or from 1. {_NUMBER_THEM} "
+                    "If they count from 0, you can also pass that file as --classes."
+                )
+            if not used <= listed.keys():
                 continue
-            numbers = class_numbers(labels, listed)
-            if listed and labels <= numbers.keys() and collected.options.classes in (None, listed):
-                notes.append(f"Classes from {collected.matcher.relative(path)}")
-                return listed, numbers
-    return infer_classes(labels, collected.dialect, notes)
+            classes, numbers = by_position(listed), {str(number): number for number in listed}
+        else:
+            continue
+        collected.note(f"Classes from {collected.matcher.relative(path)}")
+        return classes, numbers
+    return None
+
+
+@dataclass(frozen=True, slots=True)
+class _RenumberedMask:
+    mask: MaskMaker
+    ids: tuple[int | None, ...]  # the new one for each old one
+
+    def __call__(self, height: int, width: int) -> Any:
+        old = self.mask(height, width)
+        for number in np.unique(old).tolist():
+            if number != NO_CLASS and (number >= len(self.ids) or self.ids[number] is None):
+                raise Fault(f"its mask has the id {number}, whose class is not in --classes. Add it there")
+        table = np.full(max(len(self.ids), NO_CLASS + 1), NO_CLASS, np.uint16)
+        table[: len(self.ids)] = [NO_CLASS if number is None else number for number in self.ids]
+        return table.astype(np.uint8 if table.max() <= NO_CLASS else np.uint16)[old]
 
 
 def renumber(source: Source, names: list[str]) -> Source:
     """Number the labels by `names`. They are matched by name, or by position if they are all numbers."""
     if names == source.classes:
         return source
-    notes = list(source.notes)
-    position = {class_name(name): number for number, name in enumerate(names)}
-    position |= {name: number for number, name in enumerate(names)}
-    if are_numbers(source.classes) and not any(are_numbers([name]) for name in names):
-        position = {str(number): number for number in range(len(names))}
-        if source.classes:
-            notes.append("The labels are numbers: 0 is the first name of --classes")
-    new = [position.get(name, position.get(class_name(name))) for name in source.classes]
-    for name, count in Counter(names).items():
-        # A dataset's list may repeat a name, as ImageNet's does, if it still tells these labels apart.
-        if count > 1 and (name in source.classes or set(new) == {None}):
-            raise OptionError(f"--classes names {shown(name)} {count} times. Give each class once.")
-    if len(new) <= len(names) and new == list(range(len(new))):
+    notes, new = list(source.notes), _new_numbers(source.classes, names)
+    if source.classes and are_numbers(source.classes) and not are_numbers(names):
+        notes.append("The labels are numbers: 0 is the first name of --classes")
+    vectors = [name for name in (MULTI_HOT, UNCERTAIN) if source.fields.get(name) is Kind.TENSOR]
+    if new == list(range(len(new))) and (len(new) == len(names) or not vectors):
         return replace(source, classes=names, notes=notes)
-    if MULTI_HOT in source.fields:
-        raise OptionError(f'--classes cannot reorder "{MULTI_HOT}". Write the dataset from its source again.')
+    moves_masks = "mask" in source.fields and new != list(range(len(new))) and _names_masks(source)
     if "mask" in source.fields:
-        notes.append("--classes renumbered the labels; masks keep their ids")
+        notes.append(
+            f"--classes renumbered the labels; masks {'follow' if moves_masks else 'keep their ids'}"
+        )
+
+    def number(old: int) -> int:
+        if (found := new[old]) is None:
+            name = shown(source.classes[old])
+            raise Fault(f"its class {name} is not among the {len(names)} of --classes. Add it there.")
+        return found
+
     problems = list(source.problems)
     splits: dict[str, Sequence[Sample]] = {}
     for split, samples in source.splits.items():
         splits[split] = kept = list[Sample]()
         for sample in samples:
             values = dict(sample.values)
-            old = [*values.get("labels", ()), *([values["label"]] if "label" in values else [])]
-            if unknown := [source.classes[number] for number in old if new[number] is None]:
-                cause = (
-                    f"its class {shown(unknown[0])} is not among the {len(names)} of --classes. Add it there."
-                )
+            try:
+                if "label" in values:
+                    values["label"] = number(values["label"])
+                if "labels" in values:
+                    values["labels"] = list(map(number, values["labels"]))
+                for name in values.keys() & vectors:
+                    old, values[name] = values[name], np.zeros(len(names), "<f4")
+                    values[name][list(map(number, np.flatnonzero(old).tolist()))] = old[old != 0]
+            except Fault as fault:
                 problems.append(
-                    Problem(sample.image if isinstance(sample.image, str) else sample.filename, cause)
+                    Problem(sample.image if isinstance(sample.image, str) else sample.filename, fault.cause)
                 )
                 continue
-            if "label" in values:
-                values["label"] = new[values["label"]]
-            if "labels" in values:
-                values["labels"] = [new[number] for number in values["labels"]]
+            if moves_masks and values.get("mask"):
+                values["mask"] = _RenumberedMask(values["mask"], tuple(new))
             kept.append(replace(sample, values=values))
     return replace(source, splits=splits, classes=names, notes=notes, problems=problems)
+
+
+def _new_numbers(classes: list[str], names: list[str]) -> list[int | None]:
+    position = {class_name(name): number for number, name in enumerate(names)}
+    position |= {name: number for number, name in enumerate(names)}
+    if are_numbers(classes) and all(
+        name == str(at) or not are_numbers([name]) for at, name in enumerate(names)
+    ):
+        position = {str(number): number for number in range(len(names))}
+        if classes[-1:] == [str(len(names))] and not are_numbers(names):
+            raise OptionError(
+                f"The labels run to {len(names)}, and the {len(names)} names of --classes count from 0. "
+                f"{_NUMBER_THEM} Or add the class that is missing."
+            )
+    new = [position.get(name, position.get(class_name(name))) for name in classes]
+    for name, count in Counter(names).items():
+        # A dataset's list may repeat a name, as ImageNet's does, if it still tells these labels apart.
+        if count > 1 and (name in classes or set(new) == {None}):
+            raise OptionError(f"--classes names {shown(name)} {count} times. Give each class once.")
+    return new
+
+
+def _names_masks(source: Source) -> bool:
+    """Written shards do not record it, so it is known only where the classes can have no other use."""
+    if source.names_masks is None and "labels" in source.fields and not are_numbers(source.classes):
+        raise OptionError(
+            f"--classes would renumber {some(source.classes)}, and the shards do not say whether the masks' ids "
+            "stand for those. Write the dataset from its source with --classes."
+        )
+    return "label" not in source.fields if source.names_masks is None else source.names_masks

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +13,7 @@ from shardkit.errors import OptionError, ShardkitError, some
 from shardkit.fields.kinds import Kind
 from shardkit.sources.collected import Annotation, Collected
 from shardkit.sources.files import naming
-from shardkit.sources.files.naming import family, folder_of, split_of_folder
+from shardkit.sources.files.naming import family, folder_of, spelled
 from shardkit.sources.files.text import shown
 from shardkit.sources.options import SourceOptions
 from shardkit.sources.sample import Sample, Source
@@ -25,25 +25,28 @@ _MOST_FOLDS = 1000
 
 
 def find_splits(collected: Collected) -> None:
-    if collected.annotations and any(annotation.split is None for annotation in collected.annotations):
-        _infer_splits(collected)
+    images = [annotation.image for annotation in collected.annotations]
+    listed = collected.matcher.listed
+    split_of = naming.SplitNames(naming.folders_of(images).union(listed.folders if listed else ())).of
+    if any(annotation.split is None for annotation in collected.annotations):
+        _infer_splits(collected, split_of)
     _refuse_double_annotations(collected)
     if collected.matcher.listed:
-        _add_unannotated(collected)
+        _add_unannotated(collected, split_of)
     splits = {annotation.split for annotation in collected.annotations}
     if len(splits) == 1 and splits != {""} and not _keeps_its_name(collected):
         for annotation in collected.annotations:
             annotation.split = ""
 
 
-def _infer_splits(collected: Collected) -> None:
+def _infer_splits(collected: Collected, split_of: Callable[[str], str | None]) -> None:
     """Take splits from the names of files or folders, but only if that puts every image in one."""
     files = {file: collected.matcher.relative(file) for file in {a.file for a in collected.annotations}}
     by_file_name = {file: naming.split_of_file(path) for file, path in files.items()}
-    by_file_folder = {file: split_of_folder(folder_of(path)) for file, path in files.items()}
+    by_file_folder = {file: split_of(folder_of(path)) for file, path in files.items()}
     folders = naming.folders_of(annotation.image for annotation in collected.annotations)
     top = naming.common_folder(folders)
-    by_image_folder = {folder: split_of_folder(folder[len(top) :]) for folder in folders}
+    by_image_folder = {folder: split_of(folder[len(top) :]) for folder in folders}
     # `test_01.json` describes the image `test_01.jpg`; `test.csv` describes a split.
     lists_many = any(annotation.where for annotation in collected.annotations)
 
@@ -59,8 +62,15 @@ def _infer_splits(collected: Collected) -> None:
     elif divides(by_file_folder):
         by_file = by_file_folder
     else:
+        for splits in (by_image_folder, by_file_name if lists_many else {}, by_file_folder):
+            if len(set(map(family, splits.values())) - {None}) > 1 and not collected.only_annotated:
+                bare = sorted(path or "the top folder" for path, split in splits.items() if split is None)
+                raise ShardkitError(
+                    f"in {collected.matcher.top}, {some(sorted(filter(splits.get, splits)))} are splits, and "
+                    f"{some(bare)} is in none. Move it into one or away, or pass --annotations with one file."
+                )
         named = set(by_file_name.values()) if lists_many else set()
-        by_file = dict.fromkeys(files, split_of_folder(top) or (len(named) == 1 and named.pop()) or "")
+        by_file = dict.fromkeys(files, split_of(top) or (len(named) == 1 and named.pop()) or "")
     for annotation in collected.annotations:
         annotation.split = by_file[annotation.file]
 
@@ -86,16 +96,16 @@ def _refuse_double_annotations(collected: Collected) -> None:
         )
 
 
-def _add_unannotated(collected: Collected) -> None:
+def _add_unannotated(collected: Collected, split_of: Callable[[str], str | None]) -> None:
     """Add a test or validation folder that has no annotations, and leave other such images out."""
     known = collected.known_images()
     annotated = set(map(family, {annotation.split for annotation in collected.annotations}))
-    annotated |= {family(split_of_folder(folder)) for folder in naming.folders_of(known)} - {None}
+    annotated |= {family(split_of(folder)) for folder in naming.folders_of(known)} - {None}
     may_add = collected.annotations and "" not in annotated and not collected.only_annotated
     by_split = defaultdict(list)
     for image in collected.matcher.listing.images:
         if image not in known:
-            split = None if naming.in_mask_folder(folder_of(image)) else split_of_folder(folder_of(image))
+            split = None if naming.in_mask_folder(folder_of(image)) else split_of(folder_of(image))
             by_split[split if may_add and family(split) not in {*annotated, "train"} else None].append(image)
     stray = by_split.pop(None, [])
     masks = next(filter(naming.in_mask_folder, map(folder_of, stray)), None)
@@ -162,8 +172,7 @@ def _groups(source: Source, split: str, samples: list[Sample], column: str) -> l
     """Each sample's value in the column of --split-by, as text."""
     usable = (Kind.CLASS, Kind.TEXT, Kind.INT, Kind.FLOAT, Kind.BOOL, Kind.VALUE)
     fields = [name for name, kind in source.fields_of(split).items() if kind in usable and name != "filename"]
-    name = next((name for name in (column, column + "_") if name in fields), None)
-    if name is None:
+    if (name := spelled(column, fields)) not in fields:
         raise OptionError(f"--split-by {column}: no such column. There are: {some(fields, 20) or 'none'}.")
     values: list[Any] = [sample.values.get(name) for sample in samples]
     for sample, value in zip(samples, values):

@@ -1,7 +1,6 @@
 """The input formats: one module each, and the table of those that `--format` names.
 
-A module in the table has `read(collected, files)`. To be found without `--format` it also has
-`sniff(content)`, which is given the parsed document of a .json file, or the first text of any other.
+A module in the table has `read(collected, files)`, and `detect.py` tells which files are its own.
 Modules are imported on first use, so that the command line can list the formats at no cost.
 """
 
@@ -22,7 +21,6 @@ class Format(NamedTuple):
 
 _FREE_FORM = ("image_column", "label_column", "box_format")
 
-# A file that several formats would take goes to the first.
 FORMATS = {
     "folders": Format("images with no annotations", "folders"),
     "flat": Format("images with no annotations", "folders"),

@@ -13,7 +13,7 @@ from shardkit.sources.interpret.keys import columns_of
 from shardkit.sources.interpret.masks import match_size, wrong_size
 from shardkit.sources.interpret.points import merge_skeletons
 from shardkit.sources.values.classes import class_name
-from shardkit.sources.values.dialect import LABELLING_TOOL
+from shardkit.sources.values.columns import Notation
 from shardkit.sources.values.shapes import Rle, bounds, parse_shape
 
 # The official download has several files for each split. The most preferred is read, with the captions.
@@ -32,7 +32,7 @@ def _has_images(document: Any) -> bool:
 
 
 def read(collected: Collected, files: list[str]) -> None:
-    collected.dialect = LABELLING_TOOL
+    collected.notation = Notation(numbers_may_be_missing=True)
     chosen, captions = _choose(files, bool(collected.options.keypoints))
     used = [*chosen, *captions.values()]
     collected.description = f"COCO ({some(map(collected.matcher.relative, used), 4)})"
@@ -49,7 +49,7 @@ def read(collected: Collected, files: list[str]) -> None:
             reader.add_captions(captions[file])
         collected.annotations += filter(None, reader.images.values())
     settle_unit(collected)
-    if collected.options.keypoints:
+    if "keypoints" not in collected.options.stated_types:
         merge_skeletons(collected, skeletons)
     if categories:
         collected.category_ids = {name: key for key, name in reversed(categories)}

@@ -16,7 +16,7 @@ from shardkit.sources.files.naming import folder_of, name_of, stem_of
 from shardkit.sources.files.text import Fault, parse_json, read_text, shown
 from shardkit.sources.interpret.points import Point, attach_points
 from shardkit.sources.values.classes import class_name
-from shardkit.sources.values.dialect import LABELLING_TOOL
+from shardkit.sources.values.columns import Notation
 from shardkit.sources.values.shapes import Bitmap, Polygon, bounds, parse_polygon
 
 _NO_AREA = ("point", "points", "line", "linestrip")
@@ -34,7 +34,7 @@ def _has_shapes(document: Any) -> bool:
 
 
 def read(collected: Collected, files: list[str]) -> None:
-    collected.dialect = LABELLING_TOOL
+    collected.notation = Notation(numbers_may_be_missing=True)
     flags: list[dict[str, Any]] = []
     kinds: set[str] = set()
     drawn: list[tuple[Annotation, list[Point]]] = []
@@ -54,7 +54,7 @@ def read(collected: Collected, files: list[str]) -> None:
     _add_flags(collected, flags)
     annotations = collected.annotations
     if unmoved := sum(len(annotation.extra["other_shapes"]) for annotation in annotations):
-        collected.note(f'{counted(unmoved, "shape")} with no area (points and lines), kept in "other_shapes"')
+        collected.note(f'{counted(unmoved, "shape")} with no area, kept in "other_shapes"')
     empty = {key for key in ("group_id", "description", "object_flags") if not _is_used(annotations, key)}
     for annotation in annotations:
         annotation.per_object = {k: v for k, v in (annotation.per_object or {}).items() if k not in empty}
@@ -104,7 +104,7 @@ def _add_shapes(
 ) -> set[str]:
     """Shapes that share a label and a group are one object. Returns the kinds that have an area.
 
-    With --keypoints, the points go into `keypoints`.
+    The points go into `keypoints`.
     """
     kinds = set()
     others = annotation.extra["other_shapes"] = []
@@ -115,7 +115,7 @@ def _add_shapes(
                 raise Fault('it has no "label". Give it one.')
             label, points = class_name(shape["label"]), parse_polygon(shape.get("points"))
             kind = str(shape.get("shape_type") or "polygon").strip().lower()
-            if kind == "point" and len(points) == 2 and collected.options.keypoints:
+            if kind == "point" and len(points) == 2 and "other_shapes" not in collected.options.stated_types:
                 keypoints.append(Point(label, shape.get("group_id"), *points))
                 continue
             if kind in _NO_AREA:

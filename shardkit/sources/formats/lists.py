@@ -3,27 +3,25 @@
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import islice
 
 from shardkit.errors import ShardkitError, some
 from shardkit.sources.collected import Annotation, Collected
 from shardkit.sources.files.listing import IMAGE_ENDINGS, ending
-from shardkit.sources.files.matcher import ImageMatcher
 from shardkit.sources.files.naming import folder_of, is_image_folder, name_of, split_named
 from shardkit.sources.files.text import Fault, fatal_in, lines_of, read_text, shown
 from shardkit.sources.interpret.keys import is_image_key
-from shardkit.sources.interpret.multi_label import MULTI_HOT, split_labels
+from shardkit.sources.interpret.masks import separate_masks
+from shardkit.sources.interpret.multi_label import MULTI_HOT, split_labels, take_vectors
 from shardkit.sources.values.classes import class_name
 from shardkit.sources.values.columns import to_number
 
-_HEAD_BYTES = 1 << 14
 _GAP = r"(?:[\s,;|]+|$)"
 # A path may hold spaces if it has quotes or an image's ending.
 _PATH = re.compile(rf"""(?i)"([^"]+)"{_GAP}|(.+?\.(?:{"|".join(IMAGE_ENDINGS)})){_GAP}|([^\s,;|]+){_GAP}""")
 _BEFORE_BOX = re.compile(
     r"(\S*[^\d\s]\S*)(?:\s+\d+){4}(?:\s.*)?"
 )  # as in ImageNet's and Tiny ImageNet's lists
-_TEXT_COLUMN = re.compile(r"(?i)caption|comment|text|description")
-_ONLY_BOX = re.compile(r"\d+(?:\s+\d+){3}")
 
 
 def _entries(text: str) -> Iterator[tuple[int, str, str]]:
@@ -33,32 +31,20 @@ def _entries(text: str) -> Iterator[tuple[int, str, str]]:
             yield number, match[1] or match[2] or match[3], line[match.end() :].rstrip(",;| \t")
 
 
-def _head(file: str) -> list[tuple[int, str, str]]:
-    with suppress(Fault):
-        return list(_entries(read_text(file, _HEAD_BYTES)))[:50]
-    return []
-
-
-def is_list(matcher: ImageMatcher, file: str) -> bool:
-    """Whether most of a text file's first lines start with an image. A bare number may be anything."""
-    head = _head(file)
-    if head and is_image_key(head[0][1]) and _TEXT_COLUMN.search(head[0][2]):
-        return False  # a table of captions, as Flickr8k's captions.txt is
-    paths = [path for _, path, _ in head]
-    named = [path for path in paths if len(path) > 2 or not path.isdecimal()]
-    return 2 * sum(bool(matcher.matches(path, file)) for path in named) >= len(paths) > 0
-
-
-def has_labels(collected: Collected, file: str) -> bool:
-    """Whether each line is an image and a label. A header, or numbers that are no class, make it a table."""
-    head = _head(file)
-    if not head or not (ending(head[0][1]) in IMAGE_ENDINGS or is_list(collected.matcher, file)):
-        return False
-    if is_image_key(head[0][1]) or any(not rest for _, _, rest in head[:1]):
-        return False
-    with suppress(Fault):
-        return collected.options.multi_label or {_label(rest) for _, _, rest in head} != {None}
-    return False
+def format_of(collected: Collected, file: str, head: str) -> str | None:
+    """Where most lines start with an image: "table" under a header, and "list" if a label or nothing follows."""
+    entries, options = list(islice(_entries(head), 50)), collected.options
+    # A bare number may be anything.
+    named = [len(path) > 2 and bool(collected.matcher.matches(path, file)) for _, path, _ in entries]
+    if not entries or (2 * sum(named) < len(entries) and ending(entries[-1][1]) not in IMAGE_ENDINGS):
+        return None
+    if not named[0] and ending(entries[0][1]) not in IMAGE_ENDINGS and any(named):
+        return "list" if options.format == "list" else "table"
+    labelled = 0
+    for _, _, rest in entries:
+        with suppress(Fault):
+            labelled += options.multi_label or bool(_label(rest) or not rest)
+    return "list" if 2 * labelled > len(entries) else None
 
 
 def _label(text: str) -> str | None:
@@ -78,10 +64,8 @@ def _label(text: str) -> str | None:
 
 def read(collected: Collected, files: list[str]) -> None:
     matcher, collected.joins_folders = collected.matcher, True
-    boxes = {file for file in files if all(_ONLY_BOX.fullmatch(rest) for _, _, rest in _head(file))}
-    if 0 < len(boxes) < len(files) and not collected.options.multi_label:  # Tiny ImageNet has one a class.
-        collected.note(f"Not read: {some(map(matcher.relative, sorted(boxes)))}, with boxes and no labels")
-        files = [file for file in files if file not in boxes]
+    if not collected.mask_files and not collected.only_annotated:
+        collected.mask_files = separate_masks(matcher.listing, None)
     collected.description = f"lists of paths ({some(map(matcher.relative, files))})"
     for file in files:
         with fatal_in(file):
@@ -106,6 +90,7 @@ def read(collected: Collected, files: list[str]) -> None:
                     annotation.label = _label(rest)
         if any(_BEFORE_BOX.fullmatch(rest) for _, _, rest in entries[:50]):
             collected.note(f"Not read: the numbers after each label in {matcher.relative(file)}")
+    take_vectors(collected)
     if not any(annotation.label or annotation.extra for annotation in collected.annotations):
         _label_by_folder(collected)
     elif len({(a.file, a.image) for a in collected.annotations}) < len(collected.annotations):

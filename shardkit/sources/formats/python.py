@@ -1,12 +1,8 @@
 """Reads a torch or Hugging Face dataset, a webdataset pipeline, or any iterable of dicts or pairs."""
 
 import contextlib
-import os
 import sys
-import tempfile
-from array import array
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,60 +10,67 @@ from PIL import Image
 from tqdm import tqdm
 
 from shardkit.errors import DamageError, OptionError, ShardkitError, some
+from shardkit.sources.collected import Collected
 from shardkit.sources.files.spool import Spool
 from shardkit.sources.files.text import Fault
 from shardkit.sources.interpret import hugging_face, pipelines
 from shardkit.sources.interpret.image_folders import files_of
-from shardkit.sources.interpret.rows import Row, RowReader
-from shardkit.sources.options import SourceOptions
-from shardkit.sources.sample import FileRange, Problem, Sample, Source
+from shardkit.sources.interpret.multi_label import label_set
+from shardkit.sources.interpret.records import interpret
+from shardkit.sources.interpret.rows import RowReader
 from shardkit.sources.values.arrays import is_image, is_tensor
-from shardkit.sources.values.shapes import note_empty_masks
+from shardkit.sources.values.classes import MOST_CLASSES, are_numbers, class_name
 
 
-def read_python(source: Any, options: SourceOptions, scratch: Path) -> Source:
-    """Read the source once, into a file in `scratch`."""
-    if options.box_format is None and _is_coco(source):
-        options = options._replace(box_format="xywh")
+def read_python(collected: Collected, source: Any) -> None:
+    """Read the source once. Its pixels, arrays and bytes go into a temporary file."""
     pipelines.refuse_endless(source)
-    reader, folders = RowReader(options), files_of(source)
-    datasets = hugging_face.splits_of(source) or {"": source}
-    splits = {name: _Samples(reader, Spool(Path(tempfile.mkdtemp(dir=scratch)))) for name in datasets}
-    for name, dataset in datasets.items():
-        splits[name].fill(folders.rows() if folders else _rows(dataset, reader), _length(dataset))
-    if any(samples.keys for samples in splits.values()):
-        names = folders.classes if folders else _common_classes(datasets, reader)
-        if not any(reader.label_key in samples.keys for samples in splits.values()) and names:
-            reader.options = options._replace(label_column=None)  # Its labels all say "none".
-        reader.settle(names or options.classes)
-        for samples in splits.values():
-            samples.check(reader.lacking(samples.keys) if len(splits) > 1 else set())
-        if not reader.classes and hugging_face.is_dataset(source) and reader.label_key not in reader.kinds:
-            reader.classes = names or []
-    elif not any(samples.faults for samples in splits.values()):
+    folders, datasets = files_of(source), hugging_face.splits_of(source) or {"": source}
+    with contextlib.closing(Spool(collected.scratch)) as spool:
+        reader = RowReader(collected, spool)
+        for split, dataset in datasets.items():
+            _read_split(
+                reader, split, folders.rows() if folders else _rows(dataset, reader), _length(dataset)
+            )
+    if not collected.annotations and not collected.problems:
         raise ShardkitError(
             f"The {type(source).__name__} gave no samples. A generator can be read only once."
         )
-    found = Source(f"Python ({type(source).__name__})", dict(splits), reader.kinds, reader.classes)
-    found.roots, found.notes = folders.roots if folders else [], reader.notes
+    collected.description = f"Python ({type(source).__name__})"
+    collected.notes += [f"{count:,} {change}" for change, count in reader.changes.items()]
+    if folders:
+        collected.roots += folders.roots
     if folders and not folders.agree:
-        found.notes.append("The ImageFolders have different classes, which are joined by name")
-    for name, samples in splits.items():
-        found.absent[name] = samples.absent
-        found.problems += [
-            Problem(f"{name} item {at}".lstrip(), cause) for at, cause in sorted(samples.faults)
-        ]
-        if samples.absent and samples:
-            found.notes.append(
-                f"{name} has no values for {some(sorted(samples.absent), 6)}, and is written without"
-            )
-    return found
+        collected.note("The ImageFolders have different classes, which are joined by name")
+    collected.classes = own = folders.classes if folders else _common_classes(datasets, reader)
+    options = collected.options
+    if own and not any(reader.label_key in a.extra for a in collected.annotations):
+        options = options._replace(label_column=None)  # Its labels all say "none".
+    usual = "xywh" if _is_coco(source) else "xyxy" if reader.has_corners else None
+    collected.options = options._replace(box_format=options.box_format or usual)
+    interpret(collected)
+    _number_labels(collected, own, reader.names_labels)
 
 
 def _rows(dataset: Any, reader: RowReader) -> Iterator[Any]:
     if hugging_face.is_dataset(dataset):
-        return hugging_face.rows(dataset, reader.options)
+        return hugging_face.rows(dataset, reader.collected.options)
     return pipelines.as_rows(_items(dataset), reader, is_pipeline=pipelines.from_webdataset(dataset))
+
+
+def _read_split(reader: RowReader, split: str, rows: Iterator[Any], length: int | None) -> None:
+    with tqdm(rows, desc="reading", total=length, leave=False, disable=None) as items:
+        for position, item in enumerate(items):
+            where = f"{split} item {position}".lstrip()
+            try:
+                if isinstance(item, OSError | Fault):
+                    raise item
+                annotation = reader.read(_as_dict(item, reader), where, position)
+            except (Fault, ValueError, OSError, DamageError) as error:
+                reader.collected.problem(where, "", str(error))
+            else:
+                annotation.split = split
+                reader.collected.annotations.append(annotation)
 
 
 def _common_classes(datasets: Mapping[str, Any], reader: RowReader) -> list[str] | None:
@@ -77,89 +80,33 @@ def _common_classes(datasets: Mapping[str, Any], reader: RowReader) -> list[str]
     if len(set(map(tuple, lists.values()))) > 1:
         raise ShardkitError(f"The splits {some(lists)} list different classes. Give them one ClassLabel.")
     if hugging_face.is_dataset(first := next(iter(datasets.values()))):
-        reader.notes += hugging_face.unused_classes(first, reader.label_key)
+        reader.collected.notes += hugging_face.unused_classes(first, reader.label_key)
     return next(iter(lists.values()), None)
 
 
-class _Samples(Sequence[Sample]):
-    """Samples that are read from the spool on demand, so that memory does not grow with their size."""
-
-    def __init__(self, reader: RowReader, spool: Spool) -> None:
-        self._reader, self._spool = reader, spool
-        self._good = array("q")  # the rows of the spool that have no fault
-        self._root = ""  # the folder that holds every image that has a path
-        self.faults: list[tuple[int, str]] = []  # each with its item's position
-        self.keys: set[str] = set()  # those under which any row has a value
-        self.absent: set[str] = set()  # the source's fields that these samples go without
-
-    def fill(self, rows: Iterator[Any], length: int | None) -> None:
-        items = tqdm(rows, desc="reading", total=length, leave=False, disable=None)
-        with contextlib.closing(self._spool), items:
-            for position, item in enumerate(items):
-                try:
-                    if isinstance(item, OSError | Fault):
-                        raise item
-                    row = self._reader.read(position, _as_dict(item, self._reader))
-                except (Fault, ValueError, OSError, DamageError) as error:
-                    self.faults.append((position, str(error)))
-                else:
-                    self._store(row)
-
-    def _store(self, row: Row) -> None:
-        self.keys.update(
-            ["image"], row.geometry, row.pairs, (k for k, value in row.values.items() if value is not None)
-        )
-        if isinstance(row.image, str):
-            folder = os.path.dirname(row.image)
-            with contextlib.suppress(ValueError):  # Paths on two drives have no common folder.
-                self._root = os.path.commonpath([self._root or folder, folder])
-        try:
-            image, *pairs = (
-                x if isinstance(x, str) else self._spool.store(x) for x in (row.image, *row.pairs.values())
-            )
-            self._spool.append(row._replace(image=image, pairs=dict(zip(row.pairs, pairs))))
-        except OSError as error:
-            raise ShardkitError(
-                f"Cannot set the source aside for shuffling: {error.strerror}. Point TMPDIR at a disk "
-                "with room for it, or give the images as paths."
-            ) from None
-
-    def check(self, absent: set[str]) -> None:
-        """Keep the rows that fit the fields, now that those are known."""
-        self.absent, empty_masks = absent, 0
-        for number in range(len(self._spool)):
-            row = Row(*self._spool.row(number))
-            try:
-                masks = self._reader.values(row, absent).get("masks")
-            except Fault as fault:
-                self.faults.append((row.position, fault.cause))
-            else:
-                self._good.append(number)
-                empty_masks += masks.shapes.count(()) if masks else 0
-        self._reader.notes += note_empty_masks(empty_masks)
-
-    def __len__(self) -> int:
-        return len(self._good)
-
-    def __getitem__(self, index: Any) -> Any:
-        if isinstance(index, slice):
-            return [self[at] for at in range(*index.indices(len(self)))]
-        row = Row(*self._spool.row(self._good[index]))
-        values, size = self._reader.values(row, self.absent), row.geometry.get("size")
-        image, *pairs = (x if isinstance(x, str) else FileRange(*x) for x in (row.image, *row.pairs.values()))
-        values |= zip(row.pairs, pairs)
-        filename = values.pop("filename", None)
-        if filename is None and isinstance(image, str):
-            filename = image.removeprefix(self._root).replace(os.sep, "/").lstrip("/")
-        name = filename or str(row.position)
-        return Sample(name, image, values, size and tuple(size), self._reader.relative_boxes)
+def _number_labels(collected: Collected, own: list[str] | None, are_text: bool) -> None:
+    """A dataset's whole numbers are places in its class list, so they keep their values whatever the gaps."""
+    names = (
+        name for a in collected.good() for name in (a.label, *(a.labels or ()), *label_set(collected, a))
+    )
+    labels, listed = set(filter(None, names)), own or collected.options.classes
+    if labels and not are_text and are_numbers(labels) and (own or not collected.classes):
+        if not listed and min(numbers := list(map(int, labels))) >= 0 and max(numbers) < MOST_CLASSES:
+            listed = list(map(str, range(max(numbers) + 1)))
+        if listed:
+            collected.classes, collected.numbers = listed, {str(at): at for at in range(len(listed))}
+    elif own and labels != {"object"}:
+        collected.numbers = {class_name(name): at for at, name in enumerate(own)}
+    elif own:
+        collected.classes = None
+    collected.names_masks = bool(own) and not any(annotation.label for annotation in collected.good())
 
 
 def _as_dict(item: Any, reader: RowReader) -> dict[Any, Any]:
     """Torch datasets give (image, target), where the target is a class, a mask or a dict."""
     if isinstance(item, Mapping):
         return dict(item)
-    image_key = reader.options.image_column or "image"
+    image_key = reader.collected.options.image_column or "image"
     if is_image(item):
         return {image_key: item}
     if not isinstance(item, tuple | list) or not item:
@@ -171,7 +118,7 @@ def _as_dict(item: Any, reader: RowReader) -> dict[Any, Any]:
         return row
     if isinstance(target := item[1], Mapping):
         return {("image_" if key == image_key else key): value for key, value in target.items()} | row
-    if "target" in reader.options.paired.values():
+    if "target" in reader.collected.options.paired.values():
         return row | {"target": target}
     return row | {"mask" if _is_mask(target, item[0]) else reader.label_key: target}
 

@@ -5,10 +5,10 @@ from typing import Any
 from shardkit.errors import counted, some
 from shardkit.sources.collected import Annotation, Collected
 from shardkit.sources.files.listing import IMAGE_ENDINGS, ending
-from shardkit.sources.files.naming import name_of, stem_of
+from shardkit.sources.files.naming import name_of, spelled, stem_of
 from shardkit.sources.files.text import Fault, parse_json, read_text, shown
 from shardkit.sources.interpret.keys import IMAGE_NAME_KEYS, MASK_KEYS, pick
-from shardkit.sources.interpret.records import interpret, take_mask, take_size
+from shardkit.sources.interpret.records import interpret, take_size
 
 
 def sniff(document: Any) -> bool:
@@ -36,8 +36,6 @@ def read(collected: Collected, files: list[str]) -> None:
             collected.annotations.append(annotation)
             if "bboxes" in record or "boxes" in record:
                 take_size(annotation)
-            if key := pick(record, MASK_KEYS):
-                take_mask(collected, annotation, key)
     if misnamed:
         collected.note(
             f"{counted(len(misnamed), 'file')} naming an image that is not there, and paired by the file's "
@@ -49,7 +47,7 @@ def read(collected: Collected, files: list[str]) -> None:
 def _image_of(collected: Collected, file: str, record: dict[str, Any], misnamed: list[str]) -> str:
     """The image that the record names, or else the one that its file is named after. Removes the name."""
     matcher = collected.matcher
-    key = collected.options.image_column or pick(
+    key = spelled(collected.options.image_column or "", record) or pick(
         [k for k, v in record.items() if isinstance(v, str)], IMAGE_NAME_KEYS
     )
     name = record.get(key or "")

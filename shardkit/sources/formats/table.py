@@ -6,7 +6,7 @@ from shardkit.errors import ShardkitError, some
 from shardkit.sources.collected import Annotation, Collected
 from shardkit.sources.files.delimited import Sheet, parse_delimited
 from shardkit.sources.files.listing import IMAGE_ENDINGS, ending
-from shardkit.sources.files.naming import in_mask_folder, name_of, stem_of
+from shardkit.sources.files.naming import in_mask_folder, name_of, plain_key, stem_of
 from shardkit.sources.files.text import (
     Fault,
     SeveralDocuments,
@@ -17,12 +17,11 @@ from shardkit.sources.files.text import (
     shown,
 )
 from shardkit.sources.interpret.embedded import bytes_in, embedded_annotation, embedded_column, load_parquet
-from shardkit.sources.interpret.keys import MASK_KEYS, is_image_key, keys_in, pick
+from shardkit.sources.interpret.keys import MASK_KEYS, is_image_key, keys_in
 from shardkit.sources.interpret.multi_label import label_set
-from shardkit.sources.interpret.records import interpret, take_mask
+from shardkit.sources.interpret.records import interpret
 from shardkit.sources.values.classes import class_name
-from shardkit.sources.values.columns import decimal_mark, is_missing, storable
-from shardkit.sources.values.dialect import CSV, DATA_FRAME, JSON, Dialect
+from shardkit.sources.values.columns import Notation, decimal_mark, is_missing, storable
 
 _FRAME_NAME = "the DataFrame"
 
@@ -32,7 +31,7 @@ _ROWS_TO_TRY = 200
 class Table(NamedTuple):
     file: str
     rows: list[tuple[int | str, dict[str, Any] | Fault]]  # each with its line or number
-    dialect: Dialect
+    notation: Notation
     note: str = ""
     classes: list[str] | None = None  # where the file lists them
 
@@ -51,9 +50,9 @@ def read(collected: Collected, files: list[str]) -> None:
         with fatal_in(file):
             if ending(file) == "parquet":
                 rows, classes = load_parquet(file, collected.scratch, collected.options)
-                tables.append(Table(file, rows, JSON, classes=classes))
+                tables.append(Table(file, rows, Notation(), classes=classes))
             else:
-                tables.append(load_table(collected, file))
+                tables.append(parse_table(collected, file, read_text(file)))
     collected.description = f"a table ({some(map(collected.matcher.relative, files)) or 'a DataFrame'})"
     _read_rows(collected, tables)
 
@@ -73,23 +72,22 @@ def _load_data_frame(frame: Any) -> Table:
             [None if gone else storable(v) for v, gone in zip(series.tolist(), series.isna().tolist())]
         )
     rows: list[Any] = [(f"row {at}", dict(zip(names, cells))) for at, cells in enumerate(zip(*columns))]
-    return Table(_FRAME_NAME, rows, DATA_FRAME)
+    return Table(_FRAME_NAME, rows, Notation(whole_numbers_are_floats=True))
 
 
-def load_table(collected: Collected, file: str, limit: int = -1) -> Table:
-    """The rows of a file. With `limit`, a file of lines is read only up to that many bytes."""
-    text = read_text(file, -1 if ending(file) == "json" else limit)
-    if len(text) * 4 >= limit > 0 and ending(file) != "json":
-        text = text[: max(text.rfind("\n"), text.rfind("\r"))]
+def parse_table(collected: Collected, file: str, text: str) -> Table:
     if ending(file) in ("json", "jsonl", "ndjson"):
-        return Table(file, _json_rows(text, ending(file) != "json"), JSON)
+        return Table(file, _json_rows(text, ending(file) != "json"), Notation())
     stated = collected.options.image_column
     sheet = parse_delimited(
         text,
-        lambda cell: cell == stated or is_image_key(cell),
+        lambda cell: is_image_key(cell) or (stated is not None and plain_key(cell) == plain_key(stated)),
         lambda cell: bool(collected.matcher.matches(cell, file)),
     )
-    names, width, dialect = sheet.names, len(sheet.names), CSV._replace(decimal=_decimal_mark(sheet))
+    notation = Notation(text_cells=True, whole_numbers_are_floats=True, decimal=_decimal_mark(sheet))
+    names, width = sheet.names, len(sheet.names)
+    joined = next((name for name in names if plain_key(name) in ("imageidclassid", "imagelabel")), "")
+    joined = joined if "EncodedPixels" in names else ""  # Kaggle's cells such as 1.jpg_3
     rows: list[Any] = sheet.rows  # changed in place, so that a million rows are not held twice
     for at, (line, cells) in enumerate(rows):
         if len(cells) > width and any(cells[width:]):
@@ -98,9 +96,11 @@ def load_table(collected: Collected, file: str, limit: int = -1) -> Table:
         else:
             row = dict(zip(names, cells))
             row.pop("", None)
+            if joined in row:
+                row["image"], _, row["class"] = row.pop(joined).rpartition("_")
             rows[at] = line, row
     note = f"{name_of(file)} has no header row to name its columns, so they are {some(filter(None, names))}"
-    return Table(file, rows, dialect, "" if sheet.has_header else note)
+    return Table(file, rows, notation, "" if sheet.has_header else note)
 
 
 def _decimal_mark(sheet: Sheet) -> str:
@@ -214,17 +214,16 @@ def _image_column(collected: Collected, table: Table, keys: list[str]) -> str:
 
 
 def _read_rows(collected: Collected, tables: list[Table]) -> None:
-    marks = {table.dialect.decimal for table in tables} - {""}
-    dialect = next((table.dialect for table in tables if table.dialect.text_cells), tables[0].dialect)
-    collected.dialect = dialect._replace(decimal=marks.pop() if len(marks) == 1 else "")
+    marks = {table.notation.decimal for table in tables} - {""}
+    notation = next((table.notation for table in tables if table.notation.text_cells), tables[0].notation)
+    collected.notation = notation._replace(decimal=marks.pop() if len(marks) == 1 else "")
     for table in tables:
         if not table.rows:
             raise ShardkitError(f"{table.file} has no rows. Export it again.")
-        keys = table.keys()
+        collected.spell_options(keys := table.keys())
         column = embedded = _embedded_column(collected, table)
         if keys and not embedded:
             column = _image_column(collected, table, keys)
-        mask = pick([key for key in keys if key != column], MASK_KEYS)
         for where, row in table.rows:
             try:
                 if isinstance(row, Fault):
@@ -240,8 +239,6 @@ def _read_rows(collected: Collected, tables: list[Table]) -> None:
                 collected.problem(table.file, where, fault)
                 continue
             collected.annotations.append(annotation)
-            if mask in row:
-                take_mask(collected, annotation, mask or "")
         collected.notes += filter(None, [table.note])
     if all(name_of(table.file) == "_classes.csv" for table in tables) and not collected.options.multi_label:
         _label_one_hot(collected)

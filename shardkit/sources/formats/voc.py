@@ -3,12 +3,14 @@
 import os
 import re
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import replace
 from xml.etree.ElementTree import Element
 
 import numpy as np
 
 from shardkit.errors import ShardkitError, counted, some
+from shardkit.fields.kinds import NO_CLASS
 from shardkit.fields.rle import to_runs
 from shardkit.sources.collected import Annotation, Collected, stated_size
 from shardkit.sources.files.naming import folder_of, name_of, stem_of
@@ -16,7 +18,7 @@ from shardkit.sources.files.text import Fault, parse_xml, read_lines, read_text
 from shardkit.sources.interpret.boxes import four_numbers, settle_unit, to_corners
 from shardkit.sources.interpret.masks import MaskFile, attach_mask_files, pair_masks
 from shardkit.sources.values.classes import class_name
-from shardkit.sources.values.dialect import LABELLING_TOOL
+from shardkit.sources.values.columns import Notation
 from shardkit.sources.values.shapes import Shape, bounds, parse_polygon, parse_rle
 
 # The ids in the challenge's own masks.
@@ -25,6 +27,7 @@ _CLASSES = (
     *("diningtable", "dog", "horse", "motorbike", "person", "pottedplant", "sheep", "sofa", "train"),
     "tvmonitor",
 )
+_MASKS_TO_TRY = 20
 _FLAGS = ("difficult", "truncated", "occluded")
 
 
@@ -33,7 +36,7 @@ def sniff(head: str) -> bool:
 
 
 def read(collected: Collected, files: list[str]) -> None:
-    matcher, collected.dialect = collected.matcher, LABELLING_TOOL
+    matcher, collected.notation = collected.matcher, Notation(numbers_may_be_missing=True)
     if not files:
         collected.description = "Pascal VOC (masks)"
     # Those of --masks replace SegmentationClass. They are paired here, since the image sets depend on them.
@@ -85,8 +88,8 @@ def _read_file(collected: Collected, file: str) -> Annotation:
             points = [(point.text or "").strip() for point in element.findall("polygon/*") if not len(point)]
             shape = (parse_polygon(points),) if points else ()
             corners = [_text(element, f"bndbox/{side}") for side in ("xmin", "ymin", "xmax", "ymax")]
-            dialect = LABELLING_TOOL._replace(decimal="," if "," in "".join(corners) else "")
-            box = bounds(shape) if shape and not any(corners) else four_numbers(corners, dialect)
+            decimal = "," if "," in "".join(corners) else ""
+            box = bounds(shape) if shape and not any(corners) else four_numbers(corners, decimal)
             annotation.boxes.append(to_corners(box, "xyxy"))
             annotation.labels.append(name)
             annotation.shapes.append(shape)
@@ -99,14 +102,23 @@ def _read_file(collected: Collected, file: str) -> Annotation:
 
 
 def _name_mask_ids(collected: Collected) -> None:
-    """Number the classes as the masks do, where their names show that they are the challenge's."""
+    """Number the classes as the masks do, where some masks show how: as the challenge does, or from 1."""
     used = {name for annotation in collected.annotations for name in annotation.labels or ()}
-    if not used or collected.class_files() or collected.options.classes is not None:
+    if not used or collected.class_files():
         return
-    if used <= set(_CLASSES):
-        collected.classes = list(_CLASSES)
-        collected.note("The classes are the 21 of Pascal VOC, so that labels and mask ids agree")
-    else:
+    both, seen = [annotation for annotation in collected.good() if annotation.labels and annotation.mask], []
+    for annotation in both[:: len(both) // _MASKS_TO_TRY + 1]:
+        with suppress(ShardkitError):  # It is reported when the masks are checked.
+            ids = np.unique(annotation.mask(*collected.sizes(annotation)[0])) if annotation.mask else ()
+            seen.append((set(ids) - {0, NO_CLASS}, annotation.labels or ()))
+    for names in (list(_CLASSES), ["background", *sorted(used - {"background"})]):
+        if used <= set(names):
+            agree = sum(ids == set(map(names.index, labels)) for ids, labels in seen)
+            if 4 * agree > 3 * len(seen):
+                collected.classes, collected.names_masks = names, True
+                collected.note("The classes are numbered as the masks' ids are")
+                return
+    if collected.options.classes is None:
         collected.note(
             "Nothing says which mask id is which class: pass --classes with the names in that order"
         )
@@ -128,9 +140,7 @@ def _apply_image_sets(collected: Collected, segmentation: bool) -> None:
         origins.append(f"Splits from {top}ImageSets/{task}")
         for split, path in tasks[task].items():
             if split != "trainval" or "train" not in tasks[task]:
-                for name in {name_of(line.replace("\\", "/")) for line in read_lines(matcher.path(path))} - {
-                    ""
-                }:
+                for name in {name_of(line.replace("\\", "/")) for line in read_lines(matcher.path(path))}:
                     members[top, name].append(split)
     if not lists:
         return

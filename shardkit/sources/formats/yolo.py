@@ -11,15 +11,22 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardkit.errors import ShardkitError, counted, some
-from shardkit.fields.legend import is_flip
+from shardkit.fields.legend import flip_by_names, is_flip
 from shardkit.sources.collected import Annotation, Collected
 from shardkit.sources.files import naming
 from shardkit.sources.files.listing import ending, is_yaml
 from shardkit.sources.files.naming import folder_of, name_of, split_of_folder, stem_of
 from shardkit.sources.files.text import Fault, fatal_in, lines_of, parse_yaml, read_lines, read_text, shown
 from shardkit.sources.interpret.boxes import LARGEST_FRACTION, to_corners
-from shardkit.sources.values.classes import are_numbers, is_class_file, numbered_names, read_class_file
-from shardkit.sources.values.dialect import LABELLING_TOOL
+from shardkit.sources.interpret.points import name_keypoints
+from shardkit.sources.values.classes import (
+    are_numbers,
+    is_class_file,
+    numbered_names,
+    read_class_file,
+    renames,
+)
+from shardkit.sources.values.columns import Notation
 from shardkit.sources.values.shapes import bounds, parse_polygon
 
 _SPLITS = ("train", "val", "valid", "test")
@@ -38,6 +45,7 @@ class Config(NamedTuple):
     keypoints: int  # numbers for each object
     points: int = 0  # that those numbers make
     flip: Any = None  # `flip_idx`, as it is written
+    point_names: Any = None  # `kpt_names`, as it is written
 
 
 def read_config(file: str) -> Config | None:
@@ -61,22 +69,35 @@ def read_config(file: str) -> Config | None:
         base = document.get("path")
         classes = numbered_names(listed) if listed else {}
         base, (points, each) = base if isinstance(base, str) else "", map(int, shape)
-        return Config(file, classes, splits, base, points * each, points, document.get("flip_idx"))
+        return Config(
+            file,
+            classes,
+            splits,
+            base,
+            points * each,
+            points,
+            document.get("flip_idx"),
+            document.get("kpt_names"),
+        )
 
 
-def is_label_file(path: str) -> bool:
-    """Whether its name allows a text file to be the labels of one image."""
-    stem = stem_of(path).lower()
-    about_all = is_class_file(path) or stem.startswith(("readme", "licen")) or naming.split_named(stem)
-    return ending(path) == "txt" and not about_all and "ImageSets/" not in path
+def is_about_all(path: str) -> bool:
+    """Whether its name shows that a text file is not the labels of one image."""
+    stem = stem_of(path := path.replace(os.sep, "/")).lower()
+    is_known = is_class_file(path) or stem.startswith(("readme", "licen")) or naming.split_named(stem)
+    return bool(is_known) or "ImageSets/" in path
 
 
-def looks_like_labels(text: str) -> bool:
+def sniff(text: str) -> bool:
     return bool(re.match(r"\s*[\w.-]+(?:[ \t,;]+[-+]?[\d.,]+(?:[eE][-+]?\d+)?){4}", text))
 
 
 def read(collected: Collected, files: list[str]) -> None:
-    matcher, given, collected.dialect = collected.matcher, collected.options.annotations, LABELLING_TOOL
+    matcher, given, collected.notation = (
+        collected.matcher,
+        collected.options.annotations,
+        Notation(numbers_may_be_missing=True),
+    )
     given_config = str(given) if is_yaml(given) else None
     files, tag, other_tags = _one_label_set(collected, files, given_config)
     config = read_config(given_config) if given_config else _find_config(collected, tag, other_tags)
@@ -89,8 +110,8 @@ def read(collected: Collected, files: list[str]) -> None:
     wanted = collected.options.classes
     if not classes and (class_files := collected.class_files()):
         listed = read_class_file(class_files[0])
-        if wanted in (None, list(dict.fromkeys(listed))):
-            classes, origin = dict(enumerate(listed)), class_files[0]
+        if not renames(wanted, listed.values()):
+            classes, origin = listed, class_files[0]
     if classes:
         collected.classes = list(classes.values())
         collected.note(f"Classes from {matcher.relative(origin)}")
@@ -99,7 +120,7 @@ def read(collected: Collected, files: list[str]) -> None:
     elif not are_numbers(wanted):
         collected.classes, classes, origin = wanted, dict(enumerate(wanted)), "--classes"
     keypoints = (config and config.keypoints) or _undeclared_keypoints(collected, files, bool(config or tag))
-    if config and config.points and collected.options.keypoints:
+    if config and config.points:
         _describe_keypoints(collected, config)
     for file in files:
         with collected.reading(file):
@@ -166,14 +187,27 @@ def _find_config(collected: Collected, tag: str, other_tags: set[str]) -> Config
 
 
 def _describe_keypoints(collected: Collected, config: Config) -> None:
-    collected.keypoint_names = tuple(map(str, range(config.points)))
+    """`kpt_names` lists the points of each class. They share one list here, so classes that differ get numbers."""
+    listed = (
+        list(config.point_names.values()) if isinstance(config.point_names, dict) else [config.point_names]
+    )
+    names = {tuple(map(str, own)) for own in listed if isinstance(own, list)}
+    if any(len(own) != config.points for own in names):
+        raise ShardkitError(
+            f"{config.file}: kpt_names must name the {config.points} points of kpt_shape. Fix it."
+        )
+    name_keypoints(collected, min(names) if len(names) == 1 else map(str, range(config.points)))
+    if len(flips := set(map(flip_by_names, names))) == 1:
+        collected.flip = flips.pop()
     if config.flip:
-        listed = config.flip if isinstance(config.flip, list) else ()
-        collected.flip = tuple(int(number) if str(number).isdecimal() else -1 for number in listed)
-        if not is_flip(collected.flip, config.points):
+        numbers = config.flip if isinstance(config.flip, list) else ()
+        flip = tuple(int(number) if str(number).isdecimal() else -1 for number in numbers)
+        if not is_flip(flip, config.points):
             raise ShardkitError(
                 f"{config.file}: flip_idx must list each number from 0 to {config.points - 1} once. Fix it."
             )
+        if collected.flip is None or flip != tuple(range(config.points)):  # Exporters write 0, 1, 2 unasked.
+            collected.flip = flip
 
 
 def _undeclared_keypoints(collected: Collected, files: list[str], declared: bool) -> int:

@@ -2,13 +2,12 @@
 
 import contextlib
 import json
-import tempfile
 from pathlib import Path
 from typing import Any
 
 from shardkit.errors import DamageError, ShardkitError, some
 from shardkit.sources.collected import Annotation, Collected
-from shardkit.sources.files.naming import name_of
+from shardkit.sources.files.naming import name_of, spelled
 from shardkit.sources.files.spool import Spool
 from shardkit.sources.files.text import Fault
 from shardkit.sources.interpret.keys import IMAGE_DATA_KEYS, MASK_IMAGE_KEYS, OBJECT_LABEL_KEYS, pick
@@ -41,7 +40,7 @@ def load_parquet(file: str, scratch: Path, options: SourceOptions) -> tuple[list
                 for row in batch.to_pylist():
                     row = _named(storable(row), features, "", lists)
                     if column is None and (column := embedded_column(row, options.image_column)):
-                        spool = Spool(Path(tempfile.mkdtemp(dir=scratch)))
+                        spool = Spool(scratch)
                         stack.callback(spool.close)
                     if column and isinstance(data := bytes_in(cell := row[column]), bytes):
                         path = cell.get("path") if isinstance(cell, dict) else None
@@ -49,7 +48,7 @@ def load_parquet(file: str, scratch: Path, options: SourceOptions) -> tuple[list
                     rows.append((f"row {len(rows)}", row))
         except (pyarrow.ArrowException, OSError, ValueError) as error:
             raise Fault(f"it cannot be read as Parquet ({error}). Download or export it again.") from None
-    return rows, lists.get(options.label_column or pick(lists, OBJECT_LABEL_KEYS) or "")
+    return rows, lists.get(spelled(options.label_column or "", lists) or pick(lists, OBJECT_LABEL_KEYS) or "")
 
 
 def _named(value: Any, feature: Any, key: str, lists: dict[str, list[str]]) -> Any:
@@ -82,7 +81,7 @@ def bytes_in(cell: Any) -> bytes | FileRange | None:
 def embedded_column(row: dict[str, Any], stated: str | None) -> str:
     """The column that holds the image itself, or "" if none does."""
     held = {key: data for key, cell in row.items() if (data := bytes_in(cell))}
-    if named := stated or pick(held, IMAGE_DATA_KEYS):
+    if named := (stated and spelled(stated, row)) or pick(held, IMAGE_DATA_KEYS):
         return named if named in held else ""
     images = [
         key for key, data in held.items() if not isinstance(data, bytes) or data.startswith(_IMAGE_STARTS)

@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from itertools import chain
 from typing import Any
 
+from shardkit.sources.files.naming import plain_key
+
 IMAGE_NAME_KEYS = ("filename", "file_name", "image", "image_path", "image_name", "imagepath", "file", "path")
 IMAGE_DATA_KEYS = ("image", "img", "jpg", "jpeg", "png", "webp")
 MASK_KEYS = ("mask", "mask_path", "mask_file", "mask_filename", "mask_file_name")
@@ -17,8 +19,7 @@ OBJECT_LABEL_KEYS = (
 )
 CLASS_KEY = re.compile(r"(?i)label(?!l?e[dr])|class|categor|species|breed|diagnosis|^(?:cls|tags?)$")
 # Lists under these keys describe the image, even where they happen to be as long as its list of boxes.
-WHOLE_IMAGE_KEYS_IN_FILES = re.compile(r"(?i)(?:.*_)?(?:size|shape|resolution|dims|dimensions)")
-WHOLE_IMAGE_KEYS_IN_PYTHON = ("size", "orig_size", "image_size", "shape", "image_id", "label")
+WHOLE_IMAGE_KEYS = re.compile(r"(?i)(?:.*_)?(?:size|shape|resolution|dims|dimensions)|image_id")
 
 _IMAGE_COLUMN = re.compile(r"(?:image|img|photo|file|frame|picture)s?(?:file)?(?:name|path|id)?|path|fname")
 
@@ -31,7 +32,7 @@ def pick(keys: Iterable[str], wanted: tuple[str, ...]) -> str | None:
 
 def is_image_key(name: str) -> bool:
     """Whether a table's column is named as if it held the images' names."""
-    return bool(_IMAGE_COLUMN.fullmatch(re.sub(r"[\W_]", "", name.lower())))
+    return bool(_IMAGE_COLUMN.fullmatch(plain_key(name)))
 
 
 def keys_in(records: Iterable[Iterable[str]]) -> list[str]:

@@ -4,6 +4,7 @@ import os
 import re
 import zlib
 from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +20,13 @@ from shardkit.sources.files.listing import Listing, ending, find_images, opened
 from shardkit.sources.files.matcher import ImageMatcher
 from shardkit.sources.files.naming import folder_of, name_of, stem_of
 from shardkit.sources.files.text import Fault, read_text
+from shardkit.sources.values.shapes import ShapeMask
 
 Colour = tuple[int, int, int]
 _MASK_SUFFIX = re.compile(r"(?i)[_. -](?:masks?|seg|segmentation|labels?|labelids|gt|l)$")
+_CITYSCAPES = re.compile(r"_gt(?:Fine|Coarse)_(labelIds|labelTrainIds|instanceIds|instanceTrainIds|color)$")
+_CITYSCAPES_ORDER = ("labelIds", "labelTrainIds", "instanceIds", "instanceTrainIds", "color")
+_NO_DEFECT = re.compile(r"(?i)good|ok|normal|negatives?|no[_ -]?defects?|defect[_ -]?free")
 _JPEG_ENDINGS = ("jpg", "jpeg")
 _MOST_PIXELS_TO_SCAN = 1 << 28
 
@@ -96,7 +101,7 @@ def wrong_size(what: str, size: tuple[int, ...], image: tuple[int, int]) -> str:
 def match_size(collected: Collected, annotation: Annotation, size: tuple[int, int], what: str) -> None:
     """Check a mask's size against its image's header, and keep it: it tells which way up the mask is."""
     try:
-        sizes = collected.matcher.sizes(annotation.image)
+        sizes = collected.sizes(annotation)
     except Fault:
         return  # The writer reports files that cannot be read.
     if annotation.size in sizes:
@@ -119,30 +124,34 @@ def separate_masks(listing: Listing, given: Path | None) -> list[str]:
         if not plain or 2 * paired <= len(masks):
             return []
         return listing.take_images(masks)
+    pattern = "*"
+    if "*" in given.name:
+        given, pattern = given.parent, given.name
     if not given.is_dir():
         raise ShardkitError(f"--masks {given} is not a folder. Give the folder that holds the mask images.")
     found, root, folder = find_images(given), listing.root.resolve(), given.resolve()
     inside = next((f for f in listing.folders if (listing.root / f).resolve() == folder), None)
     holds_all = inside is not None and all(path.startswith(inside) for path in listing.images)
-    if holds_all or root.is_relative_to(folder):  # the masks lie among the images
+    are_mixed = holds_all or root.is_relative_to(folder)  # the masks lie among the images
+    if are_mixed and pattern == "*":
         photos = {stem_of(path) for path in found if ending(path) in _JPEG_ENDINGS}
         found = [
             p
             for p in found
             if _MASK_SUFFIX.search(stem_of(p)) or (ending(p) == "png" and stem_of(p) in photos)
         ]
-    if not found:
+    if not (chosen := [path for path in found if fnmatchcase(name_of(path), pattern)]):
         raise ShardkitError(f"--masks {given} holds no masks. Each is named as its image, or NAME_mask.png.")
-    if inside is None:
-        return [os.path.join(given, path) for path in found]
-    return listing.take_images({inside + path for path in found})
+    if inside is not None:
+        listing.take_images({inside + path for path in (chosen if are_mixed else found)})
+    return [os.path.join(given if inside is None else listing.root / inside, path) for path in chosen]
 
 
 def _image_stems(mask: str) -> list[str]:
     """What the image of this mask may be called, without its extension."""
     stem = stem_of(mask)
     others = [re.sub("(?i)mask", word, stem) for word in ("image", "img", "sat")]
-    cityscapes = stem.replace("_gtFine_labelIds", "_leftImg8bit")
+    cityscapes = _CITYSCAPES.sub("_leftImg8bit", stem)
     return list(dict.fromkeys((stem, _MASK_SUFFIX.sub("", stem), *others, cityscapes)))
 
 
@@ -162,13 +171,18 @@ def pair_masks(matcher: ImageMatcher, masks: list[str]) -> tuple[dict[str, list[
 
 
 def attach_mask_files(collected: Collected, masks: list[str]) -> None:
+    kinds = {mask: match[1] for mask in masks if (match := _CITYSCAPES.search(stem_of(mask)))}
+    if len(set(kinds.values())) > 1:
+        best = min(kinds.values(), key=_CITYSCAPES_ORDER.index)
+        masks = [mask for mask in masks if kinds.get(mask, best) == best]
+        collected.note(f"The masks are the *_{best} files. For others, pass --masks 'FOLDER/*_ENDING.png'")
     paired, alone = pair_masks(collected.matcher, masks)
     if not paired:
         raise ShardkitError(
             f"no mask, such as {masks[0]}, is named after an image under {collected.matcher.top}. "
             "Name each as its image, or NAME_mask.png."
         )
-    owner: dict[str, str] = {}
+    owner, sound = dict[str, str](), 0
     for annotation in collected.annotations:
         found = paired.get(annotation.image, [])
         if len(found) > 1:
@@ -183,6 +197,12 @@ def attach_mask_files(collected: Collected, masks: list[str]) -> None:
             )
         elif found:
             annotation.mask = MaskFile(found[0])
+        elif not annotation.mask and any(map(_NO_DEFECT.fullmatch, annotation.image.split("/")[:-1])):
+            annotation.mask, sound = ShapeMask(()), sound + 1
+    if sound:
+        collected.note(
+            f"{counted(sound, 'image')} with no mask, in folders such as good/, given one of all 0"
+        )
     if alone:
         collected.note(f"Left out {counted(len(alone), 'mask')} with no image: {some(map(name_of, alone))}")
 
@@ -242,5 +262,6 @@ def _palette(collected: Collected, colours: dict[str, set[Colour]], paths: list[
             "not classes. Save them as grey or palette PNGs."
         )
     ids = (f"{number} = #{r:02x}{g:02x}{b:02x}" for number, (r, g, b) in enumerate(palette))
+    collected.numbered_colours = True
     collected.note(f"The masks are RGB, so their colours were numbered: {', '.join(ids)}")
     return palette

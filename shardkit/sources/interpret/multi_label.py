@@ -1,28 +1,22 @@
-"""Reads several labels an image, and stores them as a vector with a 1 for each class that the image has."""
+"""Reads several labels an image: as names, or as a flag for each class."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
 from shardkit.errors import OptionError, some
-from shardkit.fields.kinds import Kind
 from shardkit.sources.collected import Annotation, Collected
 from shardkit.sources.files.text import Fault, parse_cell, shown
 from shardkit.sources.interpret.keys import pick
-from shardkit.sources.sample import Problem, Sample, Source
-from shardkit.sources.values import arrays
-from shardkit.sources.values.classes import class_name, class_numbers, infer_classes
+from shardkit.sources.values.classes import class_name
 from shardkit.sources.values.columns import is_missing
-from shardkit.sources.values.dialect import JSON
 
-MULTI_HOT = "multi_hot"  # Until `with_vectors` has run, this field holds a list of names.
+# Each holds a list of names in `extra`, and becomes a vector with a 1 for each of those classes.
+MULTI_HOT, UNCERTAIN = "multi_hot", "uncertain"
+LABEL_SET_KEYS = ("labels", "label", "tags", "classes", "categories")
 
-_KEYS = ("labels", "label", "tags", "classes", "categories")
 _SEPARATORS = ("|", ";", ",", "\t")
-_FLAGS = {"0": False, "1": True, "false": False, "true": True}
+_FLAGS = {"0": "0", "1": "1", "-1": "-1", "+1": "1", "false": "0", "true": "1", "": ""}
 
 
 def split_labels(value: Any, separator: str | None = None) -> list[str]:
@@ -40,25 +34,19 @@ def split_labels(value: Any, separator: str | None = None) -> list[str]:
     return list(filter(None, names))
 
 
-def pop_labels(item: dict[Any, Any], stated: str | None) -> list[str]:
-    """Take the labels out of a Python row, where text is always one name."""
-    if (key := stated or next((key for key in _KEYS if key in item), None)) not in item:
-        raise Fault(f"it has no {stated or 'labels'!r}. Name the key that holds them with label_column")
-    value = arrays.plain(item.pop(key), key, 1)
-    return split_labels(value if isinstance(value, list) else [value])
-
-
 def label_set(collected: Collected, annotation: Annotation) -> list[str]:
-    return annotation.extra.get(MULTI_HOT, []) if collected.options.multi_label else []
+    keys = (MULTI_HOT, UNCERTAIN) if collected.options.multi_label else ()
+    return [name for key in keys if isinstance(names := annotation.extra.get(key), list) for name in names]
 
 
 def take_label_sets(collected: Collected, keys: list[str]) -> None:
-    """Take each image's labels from one column, from its several rows, or from a column of 0 and 1 a class."""
+    """Take each image's labels from one column, from its several rows, or from a column of flags a class."""
     stated, good = collected.options.label_column, collected.good()
     free = [key for key in keys if key not in collected.options.stated_types]
-    if (key := stated or pick(free, _KEYS)) not in keys:
-        if stated or not _take_flags(collected, free):
+    if (key := stated or pick(free, LABEL_SET_KEYS)) not in keys:
+        if stated or len(flags := _flag_columns(good, free)) < 2:
             raise OptionError(f"--multi-label: pass --label-column. There are: {some(keys, 20) or 'none'}.")
+        _take_flags(collected, flags, keep_columns=False)
         return
     cells = [cell for a in good if isinstance(cell := a.extra.get(key), str) and not cell.startswith("[")]
     separator = next((mark for mark in _SEPARATORS if any(mark in cell for cell in cells)), None)
@@ -77,53 +65,71 @@ def take_label_sets(collected: Collected, keys: list[str]) -> None:
     collected.annotations = [
         a for a in collected.annotations if a.rejected or first.get((a.file, a.image), a) is a
     ]
+    take_vectors(collected)
 
 
-def _take_flags(collected: Collected, keys: list[str]) -> bool:
-    rows = [annotation.extra for annotation in collected.good()]
-    cells = {key: {class_name(row[key]).lower() for row in rows if key in row} for key in keys}
-    if len(flags := [key for key in keys if cells[key] and cells[key] <= _FLAGS.keys()]) < 2:
-        return False
+def take_vectors(collected: Collected) -> None:
+    """No list of classes repeats a number or has -1, so lists such as [0, 1, 0] are a flag for each class."""
+    rows = [annotation.extra for annotation in collected.good() if MULTI_HOT in annotation.extra]
+    values, widths = {name for row in rows for name in row[MULTI_HOT]}, {len(row[MULTI_HOT]) for row in rows}
+    if not values or not values <= _FLAGS.keys() or (max(widths) < 3 and "-1" not in values):
+        return
+    for annotation in collected.good():
+        if len(flags := annotation.extra.get(MULTI_HOT, ())) not in (0, max(widths)):
+            collected.reject(annotation, f"it has {len(flags)} flags, and others have {max(widths)}. Fix it.")
+    collected.numbers = {str(at): at for at in range(max(widths))}
+    collected.classes, has_doubt = collected.classes or list(collected.numbers), {"0", "-1"} <= values
     for row in rows:
-        if own := [key for key in flags if key in row]:
-            row[MULTI_HOT] = [class_name(key) for key in own if _FLAGS[class_name(row.pop(key)).lower()]]
-    collected.classes = list(map(class_name, flags))
-    collected.note(f"The classes are the columns that hold only 0 and 1: {some(flags, 10)}")
-    return True
+        _set_flags(row, {str(at): _FLAGS[flag] for at, flag in enumerate(row[MULTI_HOT])}, has_doubt)
 
 
-def with_vectors(source: Source, given: list[str] | None) -> Source:
-    if MULTI_HOT not in source.fields or source.fields.keys() & {"label", "labels"}:
+def take_attributes(collected: Collected, keys: list[str]) -> None:
+    """Without --multi-label, columns of 1 and -1 are attributes, as in CelebA. They are kept as columns too."""
+    good, free = collected.good(), [key for key in keys if key not in collected.options.stated_types]
+    if len(free) < 3 or MULTI_HOT in keys or any(a.label or a.boxes is not None for a in good):
+        return
+    flags = _flag_columns(good, free)
+    if len(flags) < 2 or not any("-1" in values for values in flags.values()):
+        return
+    if len(flags) > 2 and set().union(*flags.values()) == {"1", "-1"}:
+        collected.options = collected.options._replace(multi_label=True)
+        _take_flags(collected, flags, keep_columns=True)
+    elif any("" in values for values in flags.values()):
         raise OptionError(
-            f"--multi-label does not apply to {source.description}. It needs a table, a list or Python rows, "
-            "with no boxes."
+            f"{good[0].file}: {some(flags)} hold 1, -1 and blanks. To read such columns as classes, pass "
+            f"--multi-label. To keep one as numbers, pass --field '{min(flags)}:float?'."
         )
-    splits = {name: list(samples) for name, samples in source.splits.items()}
-    sets = {tuple(sample.values.get(MULTI_HOT) or ()) for samples in splits.values() for sample in samples}
-    names: set[Any] = set().union(*sets)
-    # No list of classes repeats a number, so lists such as [0, 1, 0] are vectors already.
-    width = len(min(sets)) if len(set(map(len, sets))) == 1 and names <= {"0", "1"} else 0
-    names = set(map(str, range(width))) if width > 2 else names
-    classes = given or source.classes or infer_classes(names, JSON, source.notes)[0]
-    numbers, vectors = class_numbers(names, classes), {}
-    for labels in sets:
-        present = [str(at) for at, flag in enumerate(labels) if flag == "1"] if width > 2 else labels
-        if all(name in numbers for name in present):
-            vectors[labels] = np.zeros(len(classes), "<f4")
-            vectors[labels][[numbers[name] for name in present]] = 1
-    kept: dict[str, Sequence[Sample]] = dict(splits)
-    for name in (name for name in splits if MULTI_HOT in source.fields_of(name)):
-        if not any(sample.values[MULTI_HOT] is not None for sample in splits[name]):
-            source.absent.setdefault(name, set()).add(MULTI_HOT)
-            continue
-        kept[name] = own = list[Sample]()
-        for sample in splits[name]:
-            if (labels := tuple(sample.values[MULTI_HOT] or ())) in vectors:
-                own.append(replace(sample, values=sample.values | {MULTI_HOT: vectors[labels]}))
-            else:
-                unknown = next(label for label in labels if label not in numbers or width > 2)
-                cause = (
-                    f"its class {shown(unknown)} is not among the {len(classes)} of --classes. Add it there."
-                )
-                source.problems.append(Problem(sample.filename, cause))
-    return replace(source, splits=kept, classes=classes, fields=source.fields | {MULTI_HOT: Kind.TENSOR})
+
+
+def _flag(cell: Any) -> str | None:
+    return _FLAGS.get(
+        "" if is_missing(cell) else cell if cell in ("0", "1", "-1") else class_name(cell).lower()
+    )
+
+
+def _flag_columns(annotations: list[Annotation], keys: list[str]) -> dict[str, set[str | None]]:
+    """The columns that hold only flags, each with those that it has."""
+    rows, found = [annotation.extra for annotation in annotations], {}
+    for key in keys:
+        if all(_flag(row.get(key)) is not None for row in rows):
+            found[key] = {_flag(row[key]) for row in rows if key in row}
+    return {key: values for key, values in found.items() if values - {""}}
+
+
+def _take_flags(collected: Collected, flags: dict[str, set[str | None]], keep_columns: bool) -> None:
+    # Beside 1 alone, -1 is no. Beside 0 or a blank, as in CheXpert, it is neither yes nor no.
+    has_doubt = any("-1" in values and values & {"0", ""} for values in flags.values())
+    names = {key: class_name(key) for key in flags}
+    for row in (annotation.extra for annotation in collected.good()):
+        if cells := {names[k]: _flag(row[k] if keep_columns else row.pop(k)) for k in flags if k in row}:
+            _set_flags(row, cells, has_doubt)
+    collected.classes = list(names.values())
+    collected.note(f"The classes are the columns that hold only flags: {some(flags, 10)}")
+    if has_doubt:
+        collected.note(f'A blank is 0 in "{MULTI_HOT}". So is -1, which is 1 in "{UNCERTAIN}"')
+
+
+def _set_flags(row: dict[str, Any], flags: Mapping[str, str | None], has_doubt: bool) -> None:
+    row[MULTI_HOT] = [name for name, flag in flags.items() if flag == "1"]
+    if has_doubt:
+        row[UNCERTAIN] = [name for name, flag in flags.items() if flag == "-1"]

@@ -2,22 +2,25 @@
 
 from collections import defaultdict
 from collections.abc import Callable
+from itertools import chain
 from typing import Any
 
-import numpy as np
+from numpy.typing import NDArray
 
 from shardkit.errors import some
 from shardkit.fields.rle import to_runs
 from shardkit.sources.collected import Annotation, Collected
+from shardkit.sources.files.spool import Spooled
 from shardkit.sources.files.text import Fault, parse_cell, shown
 from shardkit.sources.interpret import keys as known
 from shardkit.sources.interpret.boxes import box_keys, box_list, read_boxes
 from shardkit.sources.interpret.keys import columns_of, keys_in, pick
 from shardkit.sources.interpret.masks import match_size
 from shardkit.sources.options import BOX_FORMATS
+from shardkit.sources.values.arrays import mask_of
 from shardkit.sources.values.classes import class_name
 from shardkit.sources.values.columns import is_missing
-from shardkit.sources.values.shapes import Shape, parse_rle, parse_shape, size_of
+from shardkit.sources.values.shapes import Shape, is_point, parse_rle, parse_shape, size_of
 
 # Class names under one key and class ids under another are never joined.
 _NAMED_LABELS = tuple(name for name in known.OBJECT_LABEL_KEYS if "_id" not in name)
@@ -92,7 +95,7 @@ class _ObjectReader:
         return not boxes or boxes is not value
 
     def _read_objects(self, annotation: Annotation, value: Any) -> bool:
-        boxes, columns = split_objects([] if is_missing(value) or not value else value)
+        boxes, columns = _split_objects([] if is_missing(value) or not value else value)
         annotation.per_object = {name: items or [] for name, items in columns.items()}
         for name, items in annotation.per_object.items():
             if cause := _wrong_length(name, items, len(boxes)):
@@ -101,7 +104,7 @@ class _ObjectReader:
         return False
 
     def _set_boxes(self, annotation: Annotation, values: list[Any]) -> None:
-        annotation.boxes, formats = read_boxes(values, self.collected.dialect)
+        annotation.boxes, formats = read_boxes(values, self.collected.notation.decimal)
         self.formats = tuple(name for name in self.formats if name in formats)
 
     def _merge_rows(self) -> None:
@@ -136,24 +139,20 @@ class _ObjectReader:
         label = collected.options.label_column or pick(self.keys, known.OBJECT_LABEL_KEYS[:2])
         found = []
         for key in self.keys:
-            is_text = collected.dialect.text_cells and all(
-                str(a.extra.get(key))[:1] != "[" for a in good[:100]
-            )
-            if is_text or known.WHOLE_IMAGE_KEYS_IN_FILES.fullmatch(key):
+            if known.WHOLE_IMAGE_KEYS.fullmatch(key) or not _holds_lists(good, key):
                 continue
             held = [(a, parse_cell(a.extra[key])) for a in good if not is_missing(a.extra.get(key))]
-            if not held or not all(isinstance(value, list) for _, value in held):
-                continue
             fits = all(len(value) == len(a.boxes or ()) for a, value in held)
-            if key == label or (fits and any(value for _, value in held)):
+            is_theirs = key == label or (key == "masks" and any(map(is_shape, chain(*(v for _, v in held)))))
+            if is_theirs or (fits and any(value for _, value in held)):
                 found.append(key)
                 for annotation, value in held:
-                    annotation.per_object = {**(annotation.per_object or {}), key: value}
-                    if cause := _wrong_length(key, value, len(annotation.boxes or ())):
+                    annotation.per_object = {**(annotation.per_object or {}), key: list(value)}
+                    if cause := _wrong_length(key, list(value), len(annotation.boxes or ())):
                         collected.reject(annotation, f"{cause}, or pass --field {key}:value.")
                 for annotation in good:
                     annotation.extra.pop(key, None)
-        if others := [key for key in found if key != label]:
+        if others := [key for key in found if key not in (label, "masks", "keypoints")]:
             collected.note(f"One value a box, which goes when its box does: {some(others, 10)}")
 
     def take_labels_and_masks(self) -> None:
@@ -183,6 +182,13 @@ class _ObjectReader:
                         match_size(self.collected, annotation, size, "an object's mask")
 
 
+def _holds_lists(annotations: list[Annotation], key: str) -> bool:
+    """Whether the key has values, and each is a list or an array."""
+    values = (parse_cell(a.extra[key]) for a in annotations if not is_missing(a.extra.get(key)))
+    first = next(values, None)
+    return all(isinstance(v, list) or (isinstance(v, Spooled) and v.dtype) for v in chain([first], values))
+
+
 def _any_objects(records: list[dict[str, Any]], key: str) -> bool:
     values: list[Any] = [record.get(key) for record in records]
     types = set(map(type, values))
@@ -205,7 +211,7 @@ def holds_objects(value: Any) -> bool:
     return isinstance(value, list) and isinstance(inner, dict) and bool(box_keys(tuple(inner)))
 
 
-def split_objects(value: Any) -> tuple[list[Any], dict[str, Any]]:
+def _split_objects(value: Any) -> tuple[list[Any], dict[str, Any]]:
     """The unchecked boxes and the other columns of: a list of objects, one object, or a dict of lists."""
     if isinstance(value, dict):
         key = pick(value, known.BOX_KEYS)
@@ -250,13 +256,27 @@ def is_shape(value: Any) -> bool:
     return len(value) >= 6 and len(value) % 2 == 0 and any(item not in (0, 1, 2) for item in value)
 
 
+def is_grid(rows: Any) -> bool:
+    """Whether a value is rows of pixels. Polygons seldom share a length, unless they have few corners."""
+    if not isinstance(rows, list) or len(rows) < 2 or not all(isinstance(row, list) and row for row in rows):
+        return False
+    alike = sum(len(row) == len(rows[0]) for row in rows)
+    if len(rows) >= 8 and len(rows[0]) >= 16:
+        return 2 * alike > len(rows) and not is_point(rows[0][0])
+    return alike == len(rows) and all(value in (0, 1, 255) for row in rows for value in row)
+
+
+def pixels_of(rows: list[Any]) -> NDArray[Any]:
+    if (pixels := mask_of(rows)) is None:
+        raise Fault(
+            "the mask's rows differ in length, or hold other things than numbers. Save it as class ids."
+        )
+    return pixels
+
+
 def object_shape(value: Any) -> Shape:
     """One object's mask, from rows of pixels or from what `parse_shape` takes."""
-    rows: list[Any] = value if isinstance(value, list) and len(value) > 2 else [None]
-    if all(
-        isinstance(row, list) and len(row) == len(rows[0]) > 2 and all(v in (0, 1, 255) for v in row)
-        for row in rows
-    ):
-        pixels = np.array(rows) != 0
+    if is_grid(value):
+        pixels = pixels_of(value)
         return (parse_rle({"size": pixels.shape, "counts": to_runs(pixels)}),)
     return parse_shape(value)

@@ -1,20 +1,78 @@
 """Finds each image's pairs: in a folder, by name, or where a column says."""
 
 import os
+import re
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from shardkit.errors import OptionError, counted, some
+from shardkit.errors import OptionError, ShardkitError, counted, some
 from shardkit.fields.kinds import Kind
+from shardkit.fields.pairs import multiple_of
 from shardkit.sources.collected import Annotation, Collected
-from shardkit.sources.files.listing import list_folder
-from shardkit.sources.files.naming import stem_of
+from shardkit.sources.files.listing import list_folder, opened
+from shardkit.sources.files.naming import folder_of, spelled, split_of_folder, stem_of
 from shardkit.sources.files.text import Fault
 from shardkit.sources.interpret.keys import keys_in
-from shardkit.sources.interpret.twins import core_name
 from shardkit.sources.sample import Source
+
+# Words that say which image of a sample a file is. KITTI's cameras are image_2 and image_3.
+_ROLE = re.compile(
+    r"(?<![a-z])(?:masks?|ann|annotations?|labels?|gt(?:fine|coarse)?|(?:label|instance)(?:train)?ids|seg"
+    r"|segmentations?|manual\d|training|image_0?[0-3](?=/)|images?|imgs?|photos?|rgb|sat|color|[lh][rq]|lrbi"
+    r"|(?:low|high)(?:res)?|bicubic|inputs?|targets?|noisy|clean|blur|sharp|(?:left|right)(?:img8bit)?|sync"
+    r"|depths?|disp(?:arity)?|before|after)(?![a-z])"
+)
+_SCALE = re.compile(r"_?x(?:[2348]|16)$")
+_IMAGES_TO_TRY = 7
+_MOST_OF_A_NAME = 6  # More images of one name are classes that number their files alike.
+
+
+def refuse_halves(collected: Collected) -> None:
+    """Refuse a folder in which most images have a mask or a second half, which would become samples too."""
+    images, alike = collected.matcher.listing.images, defaultdict(list)
+    tried = images[:: len(images) // _IMAGES_TO_TRY + 1]
+    wanted = {_SCALE.sub("", _core(image)) for image in tried}
+    ends = re.compile("|".join(re.escape(core.rpartition("_")[2]) for core in wanted))  # a quick first test
+    for image in (image for image in images if ends.search(stem_of(image).lower())):
+        alike[split_of_folder(folder_of(image)), _SCALE.sub("", _core(image))].append(image)
+    found = []
+    for image in tried:
+        named = alike[split_of_folder(folder_of(image)), _SCALE.sub("", _core(image))]
+        others = [other for other in named if other != image] if len(named) <= _MOST_OF_A_NAME else []
+        found += [(image, other) for other in others if _are_halves(collected, image, other)][:1]
+    if 2 * len(found) > len(tried):
+        raise ShardkitError(
+            f"in {collected.matcher.root}, {' and '.join(found[0])} look like an image and its mask, or the halves "
+            "of a pair. For masks, pass --masks with their folder, and for a pair, --pair NAME=FOLDER. To write "
+            "one half, give its folder as the source. "
+            "If every image is a sample, pass --format folders or --format flat."
+        )
+
+
+def _core(path: str) -> str:
+    """A name without the words that say which half it is."""
+    return "_".join(re.findall(r"[^\W_]+", _ROLE.sub(" ", stem_of(path).lower())))
+
+
+def _are_halves(collected: Collected, one: str, other: str) -> bool:
+    """Class folders repeat names too, so it takes words such as `lr` and `hr`, a map, or a multiple in size."""
+    ours, theirs = (set(_ROLE.findall(path.lower().rpartition(".")[0])) for path in (one, other))
+    if (ours - theirs and theirs - ours) or (ours != theirs and folder_of(one) == folder_of(other)):
+        return True
+    if (
+        set(one.split("/")) ^ set(other.split("/")) == {"A", "B"}
+        and "C/" not in collected.matcher.listing.folders
+    ):
+        return True
+    path = collected.matcher.path
+    with suppress(Fault), opened(path(one)) as a, opened(path(other)) as b:  # The writer reports bad files.
+        if a.size == b.size:
+            return (a.format != "JPEG" and a.mode != "RGB") != (b.format != "JPEG" and b.mode != "RGB")
+        return bool(multiple_of(a.size, b.size) or multiple_of(b.size, a.size))
+    return False
 
 
 def separate_pairs(collected: Collected) -> dict[str, list[str]]:
@@ -29,7 +87,7 @@ def separate_pairs(collected: Collected) -> dict[str, list[str]]:
                 raise OptionError(f"--pair {name}: {where} is the source itself. Give the pairs' own folder.")
             if not folder.is_relative_to(root):
                 found[name] = [os.path.join(folder, path) for path in list_folder(folder).images]
-                collected.pair_folders.append(folder)
+                collected.roots.append(folder)
                 continue
             start = f"{folder.relative_to(root).as_posix()}/"
             inside = {path for path in listing.images if path.startswith(start)}
@@ -41,10 +99,10 @@ def separate_pairs(collected: Collected) -> dict[str, list[str]]:
 def attach_pairs(collected: Collected, folders: dict[str, list[str]]) -> None:
     keys = keys_in(annotation.extra for annotation in collected.annotations)
     for name, where in collected.options.paired.items():
-        if where in keys:
-            _from_column(collected, name, where)
-        elif folders.get(name):
+        if where not in keys and folders.get(name):
             _from_folder(collected, name, folders[name])
+        elif spelled(where, keys) in keys:
+            _from_column(collected, name, spelled(where, keys))
         else:
             raise OptionError(
                 f"--pair {name}={where}: that is no folder of images, and no column"
@@ -95,14 +153,17 @@ def _from_column(collected: Collected, name: str, key: str) -> None:
 
 
 def _from_folder(collected: Collected, name: str, files: list[str]) -> None:
-    by_stem, by_core, unused = defaultdict(list), defaultdict(list), set(files)
+    by_stem, by_core, unscaled, unused = defaultdict(list), defaultdict(list), defaultdict(list), set(files)
     for file in files:
         by_stem[stem_of(Path(file).name)].append(file)
-        by_core[core_name(Path(file).name)].append(file)
+        by_core[core := _core(Path(file).name)].append(file)
+        unscaled[_SCALE.sub("", core)].append(file)
     for annotation in collected.annotations:
-        image = collected.matcher.path(annotation.image)
+        image, core = collected.matcher.path(annotation.image), _core(annotation.image)
+        # A scale such as x4 is taken off one of the two names only, so that box2 never pairs with box3.
+        rough = by_core.get(core) or by_core.get(_SCALE.sub("", core)) or unscaled.get(core)
         with collected.checking(annotation):
-            if named := by_stem.get(stem_of(annotation.image)) or by_core.get(core_name(annotation.image)):
+            if named := by_stem.get(stem_of(annotation.image)) or rough:
                 _add(annotation, name, file := _nearest(image, named))
                 unused.discard(file)
     if unused:

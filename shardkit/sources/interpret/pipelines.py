@@ -79,7 +79,8 @@ def _samples(item: Mapping[Any, Any]) -> Mapping[str, dict[str, Any]]:
 
 
 def _row(key: str, members: dict[str, Any], reader: RowReader) -> dict[str, Any]:
-    options = reader.options
+    collected = reader.collected
+    options = collected.options
     if wanted := options.image_column:
         image = next((name for name in members if is_named(name, (wanted,))), None)
     else:
@@ -88,27 +89,28 @@ def _row(key: str, members: dict[str, Any], reader: RowReader) -> dict[str, Any]
     if image is None:
         raise Fault(f"there is no image, only {some(members, 8)}. Name its member with image_column")
     row = {wanted or "image": _image(image, members.pop(image)), "filename": f"{key}.{image}"}
-    if role(image) and not reader.rows:  # The first sample's further images are the pairs.
+    if role(image) and not collected.annotations:  # The first sample's further images are the pairs.
         own = [role(x) for x in members if role(x) and _is_pair(x, members[x], image)]
         unnamed = [
             name
             for name in own
             if not any(is_named(x, options.paired.values()) for x in members if role(x) == name)
         ]
-        reader.options = options._replace(
+        options = options._replace(
             pairs={free_name(name, ("text",)): name for name in unnamed} | options.paired
         )
-    for where in reader.options.paired.values():
+    for where in options.paired.values():
         for extension in [x for x in members if is_named(x, (where,)) and ending(x) in (*IMAGES, "npy")][:1]:
             row[where] = _image(extension, members.pop(extension))
     members.pop("seek", None)
-    if not isinstance(members.get(MASK, b""), bytes) and _DECODED_MASKS not in reader.notes:
-        reader.notes.append(_DECODED_MASKS)
+    if not isinstance(members.get(MASK, b""), bytes) and _DECODED_MASKS not in collected.notes:
+        collected.note(_DECODED_MASKS)
     for extension, value in members.items():
         name, kind, value = _field(extension, value, members)
         row[name] = value
         if kind is not None and name not in options.stated_types and name != reader.label_key:
-            reader.declared[name] = kind
+            options = options._replace(field_types={**options.stated_types, name: kind.value})
+    collected.options = options
     if reader.label_key not in row and (label := label_in(row.get("json"), reader.label_key)) is not None:
         row[reader.label_key] = label
     if type(label := row.get(reader.label_key)) is int and label == -1:

@@ -1,28 +1,24 @@
-"""Applies the rules for records to those from files: the rows of a table, or a JSON file for each image.
-
-`rows.py` applies them to a stream of Python dicts.
-"""
+"""The rules for records: the rows of a table, a JSON file for each image, or the items of a Python source."""
 
 import functools
 import re
 from collections import Counter
 from typing import Any
 
-import numpy as np
-
 from shardkit.errors import OptionError, ShardkitError, counted, some
-from shardkit.fields.rle import to_runs
+from shardkit.nested import leaves
 from shardkit.sources.collected import Annotation, Collected, stated_size
 from shardkit.sources.files.listing import IMAGE_ENDINGS, ending
-from shardkit.sources.files.naming import folders_of, name_of, split_of_folder
+from shardkit.sources.files.naming import folders_of, name_of, plain_key, split_of_folder
 from shardkit.sources.files.text import Fault, locate, parse_cell, shown
 from shardkit.sources.interpret.boxes import settle_boxes
 from shardkit.sources.interpret.keys import CLASS_KEY, MASK_KEYS, keys_in, pick
 from shardkit.sources.interpret.masks import MaskFile, PackedMask, match_size
-from shardkit.sources.interpret.multi_label import take_label_sets
-from shardkit.sources.interpret.objects import take_objects
-from shardkit.sources.values.arrays import one_channel
-from shardkit.sources.values.classes import class_name, holds_classes
+from shardkit.sources.interpret.multi_label import take_attributes, take_label_sets
+from shardkit.sources.interpret.objects import is_grid, is_shape, pixels_of, take_objects
+from shardkit.sources.interpret.points import take_landmarks
+from shardkit.sources.interpret.run_lengths import take_run_lengths
+from shardkit.sources.values.classes import class_name
 from shardkit.sources.values.columns import is_id_name, is_missing, to_number
 from shardkit.sources.values.shapes import ShapeMask, parse_shape, size_of
 
@@ -32,15 +28,24 @@ _NO_LABEL = ("", "nan", "NaN", "#N/A", "<NA>", "NULL")
 
 
 def interpret(collected: Collected, usual_box_format: str | None = None) -> None:
-    """Take masks, objects and labels out of each `extra`. Call `take_mask` on each annotation first."""
+    """Take masks, objects and labels out of each `extra`."""
     keys = keys_in(annotation.extra for annotation in collected.annotations)
-    _settle_masks(collected, keys)
+    collected.spell_options(keys)
+    if take_run_lengths(collected, keys):
+        return
+    if collected.options.keypoints:
+        keys = take_landmarks(collected, keys)
+    keys = _take_masks(collected, keys)
     if (formats := take_objects(collected, keys)) is not None:
         _take_sizes(collected)
         settle_boxes(collected, formats, usual_box_format)
-    (take_label_sets if collected.options.multi_label else _take_label)(collected, keys)
+    if collected.options.multi_label:
+        take_label_sets(collected, keys)
+    else:
+        _take_label(collected, keys)
+        take_attributes(collected, keys)
     good, options = collected.good(), collected.options
-    if not any(annotation.label or annotation.labels or annotation.mask for annotation in good):
+    if not options.multi_label and not any(a.label or a.labels or a.mask for a in good):
         _ask_for_labels(collected, good)
     elif not (collected.only_annotated or options.label_column or options.format):
         _compare_with_folders(collected, good)
@@ -77,107 +82,55 @@ def take_size(annotation: Annotation) -> None:
 @functools.lru_cache(maxsize=64)
 def _size_keys(keys: tuple[str, ...]) -> tuple[list[tuple[str, str]], list[str]]:
     """The pairs of keys that give a height and a width, and the keys that may hold such a pair."""
-    plain = {re.sub(r"[\W_]", "", str(key).lower()): key for key in keys}
+    plain = {plain_key(str(key)): key for key in keys}
     names = [(prefix + "height", prefix + "width") for prefix in _SIZE_PREFIXES]
     names[1:1] = [(prefix + "h", prefix + "w") for prefix in _SIZE_PREFIXES[1:]]
     pairs = [(plain[height], plain[width]) for height, width in names if height in plain and width in plain]
     return pairs, [plain[name] for name in _SIZE_HOLDERS if name in plain]
 
 
-def take_mask(collected: Collected, annotation: Annotation, key: str) -> None:
-    """Turn `key` into the annotation's mask if it is one. Anything else stays an ordinary field."""
-    value = parse_cell(annotation.extra.get(key))
-    if key in collected.options.stated_types:
-        return
-    with collected.checking(annotation):
-        if isinstance(value, str) and ending(value) in IMAGE_ENDINGS:
-            path = collected.matcher.find(value, annotation.file, mask=True)
-            if path == annotation.image:
-                raise Fault(f"the mask {shown(value)} is the image itself. Name the mask's folder.")
-            collected.accounted.add(path)
-            annotation.mask = MaskFile(collected.matcher.path(path))
-        elif _is_mask_per_box(annotation, value):
-            annotation.has_mask_per_box = True
-            if len(value) == 1 and len(value[0]) > 2 and len(set(map(len, value[0]))) == 1:
-                _take_grid(collected, annotation, value)
-            if not annotation.mask:
-                annotation.extra.pop(key, None)
-                annotation.extra["masks"] = value
-        elif isinstance(value, dict | list) and value:
-            _take_drawn_mask(collected, annotation, value)
-    if annotation.mask or annotation.rejected:
+def _take_masks(collected: Collected, keys: list[str]) -> list[str]:
+    """Read "mask" as the image's mask, or rename it if it has one for each box. Returns the keys that are left.
+
+    All records are read one way. If none has a mask there, it is an ordinary field, such as a flag a box.
+    """
+    good = collected.good()
+    if not (key := pick([key for key in keys if key not in collected.options.stated_types], MASK_KEYS)):
+        return keys
+    held = [(annotation, parse_cell(annotation.extra.get(key))) for annotation in good]
+    if "masks" not in keys and any(_is_mask_per_box(*pair) for pair in held):
+        for annotation in good:
+            annotation.extra["masks"] = annotation.extra.pop(key, None)
+        return ["masks" if other == key else other for other in keys]
+    if not any(annotation.mask or _is_mask(annotation, value) for annotation, value in held):
+        return keys
+    for annotation, value in held:
         annotation.extra.pop(key, None)
+        if not is_missing(value) and value not in ([], [[]], {}):
+            with collected.checking(annotation):
+                annotation.mask = _read_mask(collected, annotation, value)
+    if {type(annotation.mask) for annotation in good if annotation.mask} == {ShapeMask}:
+        for annotation in (annotation for annotation, value in held if value in ([], [[]])):
+            annotation.mask = ShapeMask(())
+    return [other for other in keys if other != key]
 
 
 def _is_mask_per_box(annotation: Annotation, value: Any) -> bool:
     """Whether each box has rows of pixels or a list of polygons. Lists of points are one mask's polygons."""
-    if not isinstance(value, list) or len(value) != _box_count(annotation) or "masks" in annotation.extra:
+    if not isinstance(value, list) or len(value) != _box_count(annotation):
         return False
     if not all(isinstance(item, list) and all(isinstance(row, list) for row in item) for item in value):
         return False
     return any(len(item[0]) > 2 for item in value if item)
 
 
-def _take_drawn_mask(collected: Collected, annotation: Annotation, value: Any) -> None:
-    """Take RLE, polygons or rows of pixels as the image's mask. Any other list or dict stays a field."""
-    first = value[0] if isinstance(value, list) else value
-    if isinstance(first, dict):
-        if "counts" not in first and not {"x", "y"} <= first.keys():
-            return
-    elif not any(isinstance(item, list) and item for item in value):
-        if not all(type(item) in (int, float) for item in value) or len(value) == _box_count(annotation):
-            return
-        if len(value) < 6 or len(value) % 2 or max(value) <= 2:  # Flags, or too few numbers for a polygon.
-            return
-    elif _take_grid(collected, annotation, value):
-        return
-    shape = parse_shape(value)
-    for size in size_of([shape]):
-        match_size(collected, annotation, size, "the RLE mask")
-    polygons: list[Any] = [part for part in shape if not isinstance(part, tuple) and len(part)]
-    annotation.mask = ShapeMask(shape, relative=bool(polygons) and all(max(part) <= 1 for part in polygons))
-
-
-def _take_grid(collected: Collected, annotation: Annotation, rows: list[Any]) -> bool:
-    """Take a list of lists as rows of pixels, or leave it as a field. Returns False if it is polygons."""
-    try:
-        grid = np.array(rows)
-    except ValueError:
-        if len(rows) >= 8 and sum(isinstance(row, list) and len(set(map(str, row))) <= 2 for row in rows) > 4:
-            raise Fault("the rows of the mask differ in length. Save it at the image's size.") from None
-        return False
-    if not grid.size:
-        return True
-    if grid.dtype.kind not in "biuf":
-        if len(rows) != _box_count(annotation) and grid.size > 64:
-            raise Fault("the mask holds values that are not numbers. Save it as class ids.")
-        return not isinstance(grid.flat[0], dict)
-    if grid.shape[-1] != 2 and (len(rows) != _box_count(annotation) or 1 in grid.shape[::2]):
-        grid = one_channel(grid)
-    if grid.ndim != 2:
-        if grid.shape[-1] == 2:
-            return False
-        if len(rows) != _box_count(annotation):
-            raise Fault(f"the mask has the shape {grid.shape}, not (height, width). Save it as class ids.")
-        annotation.has_mask_per_box = True
-        annotation.extra["masks"] = annotation.extra.pop("mask", rows)  # one for each box
-        return True
-    try:
-        match_size(collected, annotation, (grid.shape[0], grid.shape[1]), "the mask")
-    except Fault:  # It is a mask of the wrong size, a row of flags for each box, or polygons.
-        height, width = grid.shape
-        whole = grid.dtype.kind != "f" or (np.floor(grid) == grid).all()
-        flags = whole and grid.max() <= 2
-        if height == _box_count(annotation) and (flags or width < 6):
-            return True
-        few_values = height >= 4 and grid.size >= 64 and len(np.unique(grid)) <= grid.size // 8
-        # Polygons seldom share a length unless they have few corners, and never lie within a few pixels.
-        like_ids = whole and (few_values or grid.max() < 8 or (height > 2 and width > 12))
-        if flags or (like_ids and width > 2) or width % 2 or width == 4:
-            raise
-        return False
-    annotation.mask = PackedMask.of(grid)
-    return True
+def _is_mask(annotation: Annotation, value: Any) -> bool:
+    if isinstance(value, str):
+        return ending(value) in IMAGE_ENDINGS
+    if not isinstance(value, list) or len(value) != _box_count(annotation):
+        return is_shape(value)
+    are_flags = all(leaf in (0, 1, 2, None) for leaf in leaves(value))
+    return not are_flags and isinstance(value[0], list | dict)
 
 
 def _box_count(annotation: Annotation) -> int | None:
@@ -185,25 +138,25 @@ def _box_count(annotation: Annotation) -> int | None:
     return len(boxes) if isinstance(boxes, list) else None
 
 
-def _settle_masks(collected: Collected, keys: list[str]) -> None:
-    """Once any record has a mask, read the doubtful ones of the other records the same way."""
-    if any(annotation.has_mask_per_box and not annotation.mask for annotation in collected.annotations):
-        # In a record with one box, a list of one mask was taken for the mask of the whole image.
-        for annotation in collected.annotations:
-            if annotation.has_mask_per_box and isinstance(mask := annotation.mask, PackedMask):
-                annotation.extra["masks"] = [{"size": mask.size, "counts": to_runs(mask(*mask.size) != 0)}]
-                annotation.mask = None
-    elif not any(annotation.mask for annotation in collected.annotations):
-        return
-    key = pick(keys, MASK_KEYS) or ""
-    outlines = {type(a.mask) for a in collected.annotations if a.mask} == {ShapeMask}
-    for annotation in collected.good():
-        value = annotation.extra.pop(key, None) if key else None
-        if value in ([], [[]], "[]"):
-            annotation.mask = annotation.mask or (ShapeMask(()) if outlines else None)
-        elif not is_missing(value) and value != {}:
-            cause = f"the mask {shown(value)} is not a nested list, a path, RLE or polygons. Fix it."
-            collected.reject(annotation, cause)
+def _read_mask(collected: Collected, annotation: Annotation, value: Any) -> MaskFile | PackedMask | ShapeMask:
+    if isinstance(value, str):
+        path = collected.matcher.find(value, annotation.file, mask=True)
+        if path == annotation.image:
+            raise Fault(f"the mask {shown(value)} is the image itself. Name the mask's folder.")
+        collected.accounted.add(path)
+        return MaskFile(collected.matcher.path(path))
+    if not is_shape(value):
+        raise Fault(f"the mask {shown(value)} is not a nested list, a path, RLE or polygons. Fix it.")
+    row = value[0] if isinstance(value, list) and isinstance(value[0], list) else None
+    if row and (is_grid(value) or is_grid(row) or (len(value), len(row)) in collected.sizes(annotation)):
+        mask = PackedMask.of(pixels_of(value))
+        match_size(collected, annotation, mask.size, "the mask")
+        return mask
+    shape = parse_shape(value)
+    for size in size_of([shape]):
+        match_size(collected, annotation, size, "the RLE mask")
+    polygons: list[Any] = [part for part in shape if not isinstance(part, tuple) and len(part)]
+    return ShapeMask(shape, relative=bool(polygons) and all(max(part) <= 1 for part in polygons))
 
 
 def _take_label(collected: Collected, keys: list[str]) -> None:
@@ -217,10 +170,13 @@ def _take_label(collected: Collected, keys: list[str]) -> None:
                 f"--label-column {stated}: no such column. There are: {some(keys, 20) or 'none'}."
             )
         return
-    if not holds_classes({type(annotation.extra[key]) for annotation in annotations}, collected.dialect):
+    values = [annotation.extra[key] for annotation in annotations]
+    if not set(map(type, values)) <= {str, int, float, bool, type(None)}:
         if stated:
             raise OptionError(f"--label-column {stated} holds lists. For several labels, add --multi-label.")
         return
+    if not stated and any(type(value) is float and value % 1 > 0 for value in values):
+        return  # It is a regression target. Text that spells such numbers could also be names, as 1.1 is.
     known: dict[Any, str | None] = {}
     for annotation in annotations:
         value = annotation.extra.pop(key)
@@ -232,7 +188,7 @@ def _take_label(collected: Collected, keys: list[str]) -> None:
         collected.note(f'Each list in "{key}" is one class. For several labels an image, pass --multi-label')
     if not any(known.values()):
         collected.note(f'"{key}" is empty throughout, so there are no labels')
-    numbers = [to_number(name, collected.dialect.decimal or ",") for name in known.values() if name]
+    numbers = [to_number(name, collected.notation.decimal or ",") for name in known.values() if name]
     if not stated and None not in numbers and (odd := next((n for n in numbers if n and n % 1), None)):
         raise OptionError(
             f'{annotations[0].file}: "{key}" holds numbers such as {odd}. Pass --field {key}:float to make it a '
@@ -259,7 +215,7 @@ def _ask_for_labels(collected: Collected, annotations: list[Annotation]) -> None
     typed, boxed = collected.options.stated_types, [a for a in annotations if a.boxes]
     keys = [k for k in keys_in({**a.extra, **(a.per_object or {})} for a in annotations) if k not in typed]
     named = [key for key in keys if CLASS_KEY.search(key)]
-    words = [k for a in boxed for k, v in (a.per_object or {}).items() if k in keys and _is_word(v[0])]
+    words = [k for a in boxed for k, v in (a.per_object or {}).items() if k in keys and v and _is_word(v[0])]
     if key := next(iter(named + [key for key in words if not is_id_name(key)]), None):
         hint = f'to make classes of "{key}", pass --label-column {key}'
         if boxed:
@@ -271,7 +227,7 @@ def _ask_for_labels(collected: Collected, annotations: list[Annotation]) -> None
         collected.note(
             f'Every box has the class "object": if {some(keys)} holds classes, pass --label-column'
         )
-    elif not boxed and not collected.options.multi_label:
+    elif not boxed and not collected.only_annotated:
         folders = folders_of(annotation.image for annotation in annotations if not annotation.data)
         if len(folders) > len(set(map(split_of_folder, folders))):
             collected.note("No labels: if the images' folders are classes, pass --format folders")

@@ -6,7 +6,6 @@ import os
 import sys
 from collections import Counter
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -36,10 +35,6 @@ def as_array(value: Any) -> NDArray[Any]:
     if isinstance(value, list | tuple) and value and is_tensor(value[0]):
         return np.array([as_array(item) for item in value])
     return np.asarray(value)
-
-
-def as_list(value: Any) -> Any:
-    return value.tolist() if isinstance(value, np.ndarray) else value
 
 
 def image_of(value: Any, changes: Counter[str]) -> str | bytes:
@@ -107,14 +102,6 @@ def planes_of(masks: Any) -> NDArray[Any] | None:
     if planes.dtype.kind == "f" and (planes % 1).any():
         raise Fault("its masks hold fractions. Threshold them, as in masks > 0.5")
     return planes
-
-
-def boxes_of(value: Any, key: str) -> Any:
-    """Boxes in any container as plain lists, for `read_boxes` to check."""
-    with suppress(ValueError, TypeError, OverflowError):
-        if (numbers := as_array(value).astype(np.float64)).ndim:
-            return numbers.tolist() if numbers.size else []
-    return plain(value, key, 1)
 
 
 def plain(value: Any, key: Any, depth: int = 0) -> Any:

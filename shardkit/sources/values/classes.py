@@ -15,15 +15,17 @@ from shardkit.sources.files.listing import ending
 from shardkit.sources.files.naming import name_of
 from shardkit.sources.files.text import Fault, fatal_in, lines_of, parse_json, parse_yaml, read_text
 from shardkit.sources.values.columns import clean
-from shardkit.sources.values.dialect import Dialect
 from shardkit.storage.urls import is_url, redact
 
-Label = int | str
+MOST_CLASSES = 1 << 20
 
-_LARGEST_LABEL = (1 << 20) - 1
 _NUMBER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 _WHOLE_FLOAT = re.compile(r"(0|-?[1-9][0-9]*)[.,]0+")
 _LIST_FILES = ("class_names.txt", "classes.txt", "labels.txt", "labelmap.txt", "_darknet.labels")
+_NUMBERED_LINES = (
+    re.compile(r"(?P<id>[0-9]{1,5})[\s,:;=]+(?P<name>.*\D.*)"),
+    re.compile(r"(?P<name>.*?[^\d\s].*?)[\s,:;=]+(?P<id>[0-9]{1,5})"),
+)
 _CVAT_LINE = re.compile(r"([^:]+):\d+,\d+,\d+:.*")
 
 
@@ -31,20 +33,6 @@ def class_name(value: Any) -> str:
     """A label as text. Spreadsheets and pandas save the label 3 as 3.0."""
     text = unicodedata.normalize("NFC", " ".join(clean(str(value)).replace("\0", "").split()))
     return whole[1] if (whole := _WHOLE_FLOAT.fullmatch(text)) else text
-
-
-def as_label(value: Any) -> Label | None:
-    """A Python value as a name or a whole number, or None if it is neither."""
-    if type(value) is float and value.is_integer():
-        return int(value)
-    return value if type(value) in (int, str) else None
-
-
-def holds_classes(types: set[type], dialect: Dialect) -> bool:
-    """Whether a label column with values of these types gives classes, and not an ordinary field."""
-    if dialect.float_labels_are_numbers:
-        return types <= {int, str, bool} and not types <= {bool}
-    return not types & {list, dict}
 
 
 def _look_alikes(names: list[str]) -> list[str]:
@@ -58,57 +46,59 @@ def are_numbers(names: Iterable[str]) -> bool:
     return all(map(_NUMBER.fullmatch, names))
 
 
-def infer_classes(
-    labels: Collection[Label], dialect: Dialect, notes: list[str]
-) -> tuple[list[str], dict[Label, int]]:
-    """The class list for a source that has none, and each label's number in it.
+def infer_classes(labels: Collection[str], notes: list[str]) -> list[str]:
+    """The class list for a source that has none.
 
     Names are sorted, as ImageFolder sorts them. Small numbers keep their values, so their gaps are filled.
     """
-    classes = sorted(set(map(str, labels)))
-    if dialect.label_numbers_keep_values:
-        numeric = all(isinstance(label, int) and label <= _LARGEST_LABEL for label in labels)
-    else:
-        numeric = are_numbers(classes)
-    if classes and numeric:
-        numbers = sorted(map(int, classes))
-        is_small = dialect.label_numbers_keep_values or numbers[-1] < max(1000, 2 * len(numbers))
-        classes = list(map(str, range(numbers[-1] + 1) if is_small and numbers[0] >= 0 else numbers))
-    positions = {name: at for at, name in enumerate(classes)}
-    if are_numbers(classes) and any(name != str(at) for name, at in positions.items()):
-        notes.append(f"The labels are renumbered from 0: {some(classes)} are now class names")
+    if labels and are_numbers(labels):
+        numbers = sorted(map(int, labels))
+        if numbers[0] >= 0 and numbers[-1] < max(1000, 2 * len(numbers)):
+            return list(map(str, range(numbers[-1] + 1)))
+        notes.append(f"The labels are renumbered from 0: {some(map(str, numbers))} are now class names")
+        return list(map(str, numbers))
+    classes = sorted(labels)
     if 0 < 2 * len(words := [name for name in classes if not are_numbers([name])]) < len(classes):
         notes.append(f"Most labels are numbers, but not {some(map(repr, words))}, so all are sorted as names")
-    if not numeric and (alike := _look_alikes(classes)):
+    if alike := _look_alikes(classes):
         notes.append(f"These classes look alike, and are kept apart: {some(map(repr, alike), 6)}")
-    return classes, {label: positions[str(label)] for label in labels}
-
-
-def class_numbers(labels: set[Label], classes: list[str]) -> dict[Label, int]:
-    """The number of every label that a given class list allows: its names, and the positions in it."""
-    numbers: dict[Label, int] = {at: at for at in range(len(classes))}
-    as_text: dict[Label, int] = {str(at): at for at in range(len(classes))}
-    if labels <= as_text.keys() and not are_numbers(classes):
-        numbers |= as_text
-    return numbers | {name: at for at, name in enumerate(classes)}
+    return classes
 
 
 def is_class_file(path: str) -> bool:
     return name_of(path).lower() in _LIST_FILES or ending(path) == "names"
 
 
-def read_class_file(path: str) -> list[str]:
-    """One name a line; or the `names` of a YAML file, or a JSON list."""
+def read_class_file(path: str) -> dict[int, str]:
+    """The names by their ids: a name a line, perhaps with its id; or the `names` of YAML, or a JSON list."""
     with fatal_in(path):
         text = read_text(path)
         if ending(path) in ("yaml", "yml", "json"):
             document = parse_json(text) if ending(path) == "json" else parse_yaml(text)
             if isinstance(document, dict):
                 document = document.get("names", document.get("classes"))
-            return list(numbered_names(document).values())
+            return numbered_names(document)
     lines = [line.strip() for line in lines_of(text) if line.strip() and not line.startswith("# ")]
     # LabelMe lists `__ignore__` first and gives it the id -1, so it is no class.
-    return [class_name(m[1] if (m := _CVAT_LINE.fullmatch(n)) else n) for n in lines if n != "__ignore__"]
+    names = [class_name(m[1] if (m := _CVAT_LINE.fullmatch(n)) else n) for n in lines if n != "__ignore__"]
+    for pattern in _NUMBERED_LINES:
+        found = {int(m["id"]): m["name"] for m in map(pattern.fullmatch, names) if m}
+        # In "1 dollar" and "5 dollar" the numbers are part of the names, which would repeat without them.
+        if len(found) == len(names) > 1 and min(found) < 2 and len(set(found.values())) > 0.9 * len(names):
+            return dict(sorted(found.items()))
+    return dict(enumerate(names))
+
+
+def renames(given: list[str] | None, own: Iterable[str]) -> bool:
+    """Whether --classes takes the place of a source's own list. One that shares a name only reorders it."""
+    return given is not None and set(map(class_name, given)).isdisjoint(own)
+
+
+def by_position(names: dict[int, str]) -> list[str]:
+    """A list with each name at its id. An id that has none is its own name."""
+    if min(names, default=0) < 0 or max(names, default=0) >= MOST_CLASSES:
+        return list(names.values())
+    return [names.get(number, str(number)) for number in range(max(names, default=-1) + 1)]
 
 
 def numbered_names(names: Any) -> dict[int, str]:
@@ -129,7 +119,7 @@ def given_classes(classes: Any, storage_options: Mapping[str, Any] | None) -> li
         location = os.fspath(classes)
         if is_url(location) or not os.path.isfile(location):
             return _of_dataset(location, storage_options)
-        classes = read_class_file(location)
+        classes = by_position(read_class_file(location))
     listed = getattr(classes, "classes", classes)
     if isinstance(listed, Mapping | set | frozenset | bytes) or not isinstance(listed, Iterable):
         raise OptionError(

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from shardkit.errors import ShardkitError, counted
+from shardkit.errors import ShardkitError
 from shardkit.fields.rle import from_runs, to_runs
 from shardkit.sources.files.text import Fault, shown
 
@@ -60,8 +60,18 @@ class ShapeMask:
         return np.ascontiguousarray(from_runs(draw(self.shape, height, width, self.relative), height, width))
 
 
-def note_empty_masks(objects: int) -> list[str]:
-    return [f"{counted(objects, 'object')} with only a box, given an empty mask"] if objects else []
+@dataclass(frozen=True, slots=True)
+class ClassMask:
+    """Draws the "mask" of a sample from its objects. Where they overlap, the later one shows."""
+
+    shapes: Sequence[Shape]
+    ids: Sequence[int]
+
+    def __call__(self, height: int, width: int) -> NDArray[Any]:
+        mask = np.zeros((height, width), np.uint8 if max(self.ids, default=0) < 256 else np.uint16)
+        for shape, number in zip(self.shapes, self.ids):
+            mask[ShapeMask(shape)(height, width) != 0] = number
+        return mask
 
 
 def parse_shape(value: Any) -> Shape:
@@ -74,12 +84,12 @@ def parse_shape(value: Any) -> Shape:
         raise Fault(f"the mask {shown(value)} is neither polygons nor RLE. Fix it.")
     if len(value) == 1 and type(value[0]) is list and len(value[0]) > 2:
         return (parse_polygon(value[0]),)
-    if not isinstance(value[0], list | dict) or _is_point(value[0]):
+    if not isinstance(value[0], list | dict) or is_point(value[0]):
         return (parse_polygon(value),)
     return tuple(parse_rle(p) if isinstance(p, dict) and "counts" in p else parse_polygon(p) for p in value)
 
 
-def _is_point(value: Any) -> bool:
+def is_point(value: Any) -> bool:
     if isinstance(value, dict):
         return "x" in value and "y" in value
     return isinstance(value, list) and len(value) == 2 and not isinstance(value[0], list | dict)

@@ -57,8 +57,7 @@ def test_the_official_download(tmp_path):
     assert "person_keypoints_train2017.json" in notes(source)
 
     source = open_source(tmp_path / "annotations/person_keypoints_train2017.json")
-    assert column(source, "keypoints") == {"1.jpg": [[1, 2, 2]]}
-    assert '"keypoints" is stored as it is' in notes(source)
+    assert column(source, "keypoints")["1.jpg"].tolist() == [[[1, 2, 2]]]
 
 
 def test_splits_are_joined_by_class_name(tmp_path):

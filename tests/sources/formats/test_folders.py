@@ -58,6 +58,9 @@ def test_a_flat_folder_has_no_labels(tmp_path, folder):
         ("data/train", "data/val", "val"),
         ("seg_train/seg_train", "seg_test/seg_test", "test"),
         ("images/train2017", "images/val2017", "val"),
+        ("cars_train/cars_train", "cars_test/cars_test", "test"),
+        ("ILSVRC2012_img_train", "ILSVRC2012_img_val", "val"),
+        ("data/FinalTraining", "data/FinalTest", "test"),
     ],
 )
 def test_splits_share_one_class_list(tmp_path, train, val, name):
@@ -65,8 +68,46 @@ def test_splits_share_one_class_list(tmp_path, train, val, name):
         make(tmp_path, f"{train}/ant/1.jpg {train}/bee/1.jpg {val}/bee/2.jpg {val}/cow/1.jpg")
     )
     assert source.classes == ["ant", "bee", "cow"]
-    assert column(source, "label", "train") == {"ant/1.jpg": "ant", "bee/1.jpg": "bee"}
+    assert column(source, "label", "training" if "Training" in train else "train") == {
+        "ant/1.jpg": "ant",
+        "bee/1.jpg": "bee",
+    }
     assert column(source, "label", name) == {"bee/2.jpg": "bee", "cow/1.jpg": "cow"}
+
+
+def test_splits_with_a_prefix_under_a_table(tmp_path):
+    files = {"cars_train.csv": "file,label\n1.jpg,van\n", "cars_test.csv": "file,label\n1.jpg,bus\n"}
+    source = open_source(make(tmp_path, "cars_train/1.jpg cars_test/1.jpg", files))
+    assert source.splits["test"][0].image == str(tmp_path / "cars_test/1.jpg")
+    assert column(source, "label", "train") == {"1.jpg": "van"}
+
+
+@pytest.mark.parametrize("layout", ["{name}/{split}/1.jpg", "{split}{name}/1.jpg", "{name}_{split}/1.jpg"])
+def test_splits_inside_or_joined_to_the_classes(tmp_path, layout):
+    images = [layout.format(name=name, split=split) for name in ("Cat", "Dog") for split in ("train", "test")]
+    source = open_source(make(tmp_path, images))
+    assert list(column(source, "label", "test").values()) == source.classes == ["Cat", "Dog"]
+    assert names(source)["train"] == images[::2]
+
+
+@pytest.mark.parametrize(
+    ("images", "files"),
+    [
+        ("cat/train/1.jpg cat/test/2.jpg dog/3.jpg", {}),
+        ("cars_train/a/1.jpg test_v2/a/2.jpg", {}),
+        ("train/1.jpg test/2.jpg more/3.jpg", {"t.csv": "file\n1.jpg\n2.jpg\n3.jpg\n"}),
+    ],
+)
+def test_splits_are_never_joined_unasked(tmp_path, images, files):
+    with pytest.raises(ShardkitError, match=r"splits.*--(format folders|annotations)"):
+        open_source(make(tmp_path, images, files))
+    options = {"annotations": "t.csv"} if files else {"format": "folders"}
+    assert list(open_source(tmp_path, **options).splits) == [""]
+
+
+def test_a_split_word_in_a_class_name_is_no_split(tmp_path):
+    classes = ["ant", "bullet_train", "test_tube"]
+    assert open_source(make(tmp_path, [f"{name}/1.jpg" for name in classes])).classes == classes
 
 
 def test_flat_splits_are_not_classes(tmp_path):

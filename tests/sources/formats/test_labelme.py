@@ -29,8 +29,9 @@ def test_real_primitives(shared):
         "rectangle",
         "polygon",
         "octagon",
+        "point",
     ]
-    square, circle, _, _, octagon = (from_runs(runs, 450, 560) for runs in values["masks"](450, 560))
+    square, circle, _, _, octagon, _ = (from_runs(runs, 450, 560) for runs in values["masks"](450, 560))
     assert (
         values["boxes"][0] == [32, 35, 132, 135] and square[35:135, 32:132].sum() == square.sum() == 100 * 100
     )
@@ -39,8 +40,9 @@ def test_real_primitives(shared):
     assert np.array_equal(
         octagon[305:405, 417:517], np.array(Image.open(io.BytesIO(base64.b64decode(drawn)))) > 0
     )
-    assert [shape["shape_type"] for shape in values["other_shapes"]] == ["line", "point", "linestrip"]
-    assert "3 shapes with no area" in notes(source)
+    assert [shape["shape_type"] for shape in values["other_shapes"]] == ["line", "linestrip"]
+    assert values["keypoints"][:, 0, 2].tolist() == [0, 0, 0, 0, 0, 2]
+    assert "2 shapes with no area" in notes(source)
 
 
 def test_real_flags_are_labels(shared):

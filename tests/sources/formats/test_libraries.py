@@ -125,7 +125,7 @@ def test_a_dataset_dict_keeps_its_splits_and_an_unlabelled_one_has_no_label(tmp_
     sk.write(splits["test"], tmp_path / "alone")
     for test in map(sk.Dataset, (dest / "test", tmp_path / "alone")):
         assert (list(test.fields), test.classes) == (["image", "filename"], ["dog", "cat", "ant"])
-    with pytest.raises(sk.ShardkitError, match="train item 1: it has no 'label'"):
+    with pytest.raises(sk.ShardkitError, match="train item 1: it has no label"):
         sk.write(hf.DatasetDict(train=hub_style([0, -1])), tmp_path / "mixed")
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from shardkit.errors import ShardkitError
-from tests.sources.exports import column, make, names, notes, problems
+from tests.sources.exports import coco, column, ids, make, names, notes, problems
 from tests.sources.internals import open_source
 
 IMAGES = ["images/a.jpg", "images/b c.jpg"]
@@ -31,20 +31,33 @@ def test_every_spelling_of_a_list(tmp_path, text):
     assert column(source, "label") == {"a.jpg": "Grüne Erle", "b c.jpg": "oak"}
 
 
-def test_lists_are_named_and_read_on_request(tmp_path):
+def test_lists_name_their_splits(tmp_path):
     files = {"train.txt": "images/a.jpg 0\n", "val.txt": "images/b c.jpg 1\n", "classes.txt": "elm\noak"}
-    plain = open_source(make(tmp_path, IMAGES, files))
-    assert (
-        "label" not in plain.fields
-        and "train.txt, val.txt" in notes(plain)
-        and "--format list" in notes(plain)
-    )
-    source = open_source(tmp_path, format="list")
+    source = open_source(make(tmp_path, IMAGES, files))
     assert (column(source, "label", "train"), column(source, "label", "val")) == (
         {"a.jpg": "elm"},
         {"b c.jpg": "oak"},
     )
-    assert column(open_source(tmp_path, annotations="val.txt"), "label") == {"b c.jpg": "oak"}
+    assert column(open_source(tmp_path, annotations="train.txt"), "label") == {"a.jpg": "elm"}
+
+
+def test_a_list_of_a_few_images_is_not_the_dataset(tmp_path):
+    images = [f"{name}/{n}.jpg" for name in ("ash", "elm") for n in range(5)]
+    source = open_source(make(tmp_path, images, {"damaged.txt": "ash/1.jpg truncated\n"}))
+    assert (len(source.splits[""]), source.classes) == (10, ["ash", "elm"])
+    assert "Not read: damaged.txt" in notes(source)
+
+
+def test_lists_and_captions_give_way_to_other_annotations(tmp_path):
+    files = {"train.txt": "a.jpg 1\n", "a.txt": "A dog.", "c.json": coco(["a.jpg"])}
+    source = open_source(make(tmp_path, "a.jpg", files))
+    assert source.classes == ["cat", "dog"] and "Not read: a.txt, train.txt" in notes(source)
+
+
+def test_lists_of_splits_keep_the_masks(tmp_path):
+    files = {"train.txt": "one\n", "val.txt": "two\n", "masks/one.png": ids(1), "masks/two.png": ids(2)}
+    source = open_source(make(tmp_path, "images/one.jpg images/two.jpg", files))
+    assert column(source, "mask", "val")["two.jpg"](48, 64).max() == 2
 
 
 def test_a_list_with_other_numbers_is_a_table(tmp_path):
@@ -113,7 +126,7 @@ def test_tiny_imagenet(tmp_path):
     images = (
         "train/n01/images/n01_0.JPEG train/n02/images/n02_0.JPEG val/images/val_0.JPEG test/images/t.JPEG"
     )
-    source = open_source(make(tmp_path, images, files), format="list")
+    source = open_source(make(tmp_path, images, files))
     assert column(source, "label", "val") == {"val_0.JPEG": "n02"} and names(source)["test"] == ["t.JPEG"]
     assert list(column(source, "label", "train").values()) == ["n01", "n02"]
 
@@ -141,9 +154,7 @@ def test_captions(tmp_path, file, encoding):
         ["images/St. Louis.jpg", "images/b.jpg"],
         {file: '"Ein Café",\r\n2 Tische\r\n'.encode(encoding)},
     )
-    plain = open_source(tmp_path)
-    assert list(plain.fields) == ["image", "filename"] and "--format captions" in notes(plain)
-    for options in ({"format": "captions"}, {"annotations": (tmp_path / file).parent}):
+    for options in ({}, {"format": "captions"}, {"annotations": (tmp_path / file).parent}):
         found = column(open_source(tmp_path, **options), "caption")
         assert found == {"St. Louis.jpg": '"Ein Café",\n2 Tische', "b.jpg": None}
 

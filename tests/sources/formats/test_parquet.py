@@ -8,19 +8,18 @@ import pytest
 from PIL import Image
 
 import shardkit as sk
-from tests.sources.exports import column, ids, make, notes
+from tests.sources.exports import column, ids, make
 from tests.sources.internals import open_source
 from tests.writer.samples import by_name, encoded, picture
 
 JPEGS = [encoded(picture(n), "JPEG") for n in range(2)]
 
 
-def test_paths_are_named_and_read_on_request(tmp_path):
+def test_paths_in_a_file_beside_the_images(tmp_path):
     frame = pd.DataFrame({"file": ["a.jpg", "b.jpg"], "label": ["oak", "elm"], "n": [1, 2]})
     frame.to_parquet(make(tmp_path, "a.jpg b.jpg") / "metadata.parquet")
-    plain = open_source(tmp_path)
-    assert "label" not in plain.fields and "--format parquet" in notes(plain)
     for source in (
+        open_source(tmp_path),
         open_source(tmp_path, format="parquet"),
         open_source(tmp_path, annotations="metadata.parquet"),
         open_source(tmp_path / "metadata.parquet"),

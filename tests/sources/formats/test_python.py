@@ -165,7 +165,8 @@ def test_a_palette_mask_keeps_its_ids(dest, tmp_path):
         ([True, np.False_], "bool", None),
         ([True, None], "value", None),
         (["007", None], "text", None),
-        (["a", 1], "value", None),
+        (["\ud800"], "text", ["\\ud800"]),
+        (["a", 1], "text", ["a", "1"]),
         ([{"a": [b"x", None]}, []], "value", None),
         ([{1: np.arange(2)}, datetime.date(2020, 1, 2)], "value", [{"1": [0, 1]}, "2020-01-02"]),
     ],
@@ -224,18 +225,17 @@ def nested(depth):
         ({"image": "nowhere.jpg"}, "no image file"),
         ({"image": CHW / 128 - 1}, "Normalize"),
         ({"image": torch.zeros(2, 3, 8, 8)}, "shape"),
-        ({"image": IMAGE}, "has no 'label'"),
-        ({"image": IMAGE, "label": 0, "boxes": [[0, 0, 5, 5]], "labels": [0.5]}, "not one of the classes"),
+        ({"image": IMAGE}, "has no label"),
+        ({"image": IMAGE, "label": 0, "boxes": [[0, 0, 5, 5]], "labels": [None]}, "not a class"),
         ({"image": IMAGE, "label": 0, "x": object()}, "pickle"),
         ({"image": IMAGE, "label": 0, "x": 2**70}, "64 bits"),
         ({"image": IMAGE, "label": 0, "x": nested(5000)}, "nested"),
-        ({"image": IMAGE, "label": 0, "x": "\ud800"}, "cannot be stored"),
-        ({"image": IMAGE, "label": 0, "boxes": [[30, 30, 5, 5]]}, "box_format"),
+        ({"image": IMAGE, "label": 0, "boxes": [[30, 30, 5, 5]]}, "--box-format"),
         ({"image": IMAGE, "label": 0, "boxes": [[0, 0, 5, math.nan]]}, "four numbers"),
-        ({"image": IMAGE, "label": 0, "boxes": [[0, 0, 5, 5]], "labels": [1, 2]}, "1 boxes and 2 labels"),
+        ({"image": IMAGE, "label": 0, "boxes": [[0, 0, 5, 5]], "labels": [1, 2]}, "there are 1 boxes"),
         ({"image": IMAGE, "label": 0, "mask": RGB}, "one class id a pixel"),
         ({"image": IMAGE, "label": 0, "mask": np.full((48, 64), 0.5)}, "not class ids"),
-        ({"image": IMAGE, "label": 0, "masks": np.ones((1, 64, 48))}, "48 wide and 64 high"),
+        ({"image": IMAGE, "label": 0, "masks": np.ones((1, 64, 48))}, "is 64x48 and its image is 48x64"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -252,15 +252,15 @@ def test_what_is_no_source_is_refused(dest, source):
 
 
 def test_one_mask_that_is_no_map_is_not_taken_for_a_missing_one(dest):
-    with pytest.raises(sk.ShardkitError, match="item 1: its 'mask' is 3"):
+    with pytest.raises(sk.ShardkitError, match="item 1: the mask 3 is not"):
         sk.write(rows_of(mask=[np.ones((48, 64), int), 3]), dest)
 
 
 @pytest.mark.parametrize(
-    "options", [{"label_column": "x"}, {"field_types": {"y": "int"}}, {"format": "coco"}]
+    "options", [{"label_column": "y"}, {"field_types": {"y": "int"}}, {"format": "coco"}]
 )
 def test_an_option_that_cannot_apply_is_refused(dest, options):
-    with pytest.raises(sk.ShardkitError, match=next(iter(options))):
+    with pytest.raises(sk.ShardkitError, match=next(iter(options)).replace("_", ".")):
         sk.write(rows_of(x=[0.5]), dest, **options)
 
 

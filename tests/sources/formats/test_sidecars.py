@@ -196,5 +196,5 @@ def test_brackets_in_text_are_not_nesting(tmp_path):
 
 def test_what_is_not_moved_or_not_written_is_said(tmp_path):
     make(tmp_path, "frames/extra.jpg")
-    said = notes(read(tmp_path, {"bboxes": BOXES, "keypoints": [[1, 2], [3, 4]]}))
-    assert '"keypoints" is stored as it is' in said and "Left out 1 image with no annotation" in said
+    said = notes(read(tmp_path, {"bboxes": BOXES, "contour": [[1, 2], [3, 4]]}))
+    assert '"contour" is stored as it is' in said and "Left out 1 image with no annotation" in said

@@ -51,8 +51,8 @@ def table(root, *cells, **options):
         "# a comment\n" + CLEAN + "# another\n",
         CLEAN.encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
-        CLEAN.encode("utf-16-be"),
-        CLEAN.replace(",", "\t").encode("utf-16-le"),
+        ("\ufeff" + CLEAN).encode("utf-16-be"),
+        CLEAN.replace(",", "\t").encode("utf-32"),
     ],
     ids=range(27),
 )
@@ -68,6 +68,30 @@ def test_every_spelling_gives_the_clean_result(tmp_path, text):
     assert column(source, "extent") == {"a.jpg": 0.5, "b.jpg": 12.0, "c.jpg": -1234.25}
     assert column(source, "label") == {"a.jpg": "Grüne Erle", "b.jpg": "oak", "c.jpg": "oak"}
     assert column(source, "plot") == {"a.jpg": "007", "b.jpg": "12", "c.jpg": "113"}
+
+
+@pytest.mark.parametrize("name", ["€µ", "oak猫", "Ñandú", "°"])
+def test_short_utf_8_is_never_taken_for_another_encoding(tmp_path, name):
+    assert read(tmp_path, f"file,label\na.jpg,{name}\n").classes == [name]
+
+
+def test_utf_16_with_no_mark_is_refused(tmp_path):
+    with pytest.raises(ShardkitError, match="Save it as UTF-8"):
+        read(tmp_path, CLEAN.encode("utf-16-le"))
+
+
+@pytest.mark.parametrize("header", ["FILENAME,KIND,PLOT NO,LATER", "File Name,Kind,plot-no,Later"])
+def test_options_match_headers_in_any_spelling(tmp_path, header):
+    options = {"image_column": "filename", "label_column": "kind", "field_types": {"plot_no": "int"}}
+    text = f"{header}\na.jpg,oak,1,c.jpg\nb.jpg,elm,2,c.jpg\n"
+    source = read(tmp_path, text, split_by="plot_no", pairs={"after": "later"}, **options)
+    assert column(source, "label", "2") == {"b.jpg": "elm"}
+    assert list(source.fields.values()) == ["image", "text", "class", "pair", "int"]
+
+
+def test_a_table_whose_images_are_all_missing_names_the_nearest(tmp_path):
+    with pytest.raises(ShardkitError, match=r"line 2: no image 'A\.JPG'.*nearest is 'a\.jpg'"):
+        read(tmp_path, "file,label\nA.JPG,oak\n")
 
 
 def test_windows_1252_is_read_with_a_warning(tmp_path):

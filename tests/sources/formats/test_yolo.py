@@ -78,8 +78,16 @@ def test_pose(tmp_path):
     files = {"1.txt": BOX.strip() + " 0.1 0.2 2 0.3 0.4 1", "data.yaml": "kpt_shape: [2, 3]\nnames: [a, b]"}
     source = open_source(make(tmp_path, "1.jpg", files))
     assert column(source, "boxes") == {"1.jpg": CORNERS}
-    assert column(source, "keypoints") == {"1.jpg": [[0.1, 0.2, 2, 0.3, 0.4, 1]]}
-    assert '"keypoints" is stored as it is' in notes(source)
+    assert column(source, "keypoints")["1.jpg"].tolist() == [[[0.1, 0.2, 2], [0.3, 0.4, 1]]]
+
+
+@pytest.mark.parametrize("flip_idx", ["", "flip_idx: [0, 1, 2]"])
+def test_kpt_names_name_the_points_and_their_sides(tmp_path, flip_idx):
+    config = f"kpt_shape: [3, 2]\nnames: [a, b]\nkpt_names:\n  1: [left_eye, nose, right_eye]\n{flip_idx}"
+    source = open_source(make(tmp_path, "1.jpg", {"1.txt": BOX.strip() + " .5" * 6, "data.yaml": config}))
+    assert (source.keypoint_names, source.flip) == (("left_eye", "nose", "right_eye"), (2, 1, 0))
+    with pytest.raises(ShardkitError, match="kpt_names must name the 3 points"):
+        open_source(make(tmp_path, "", {"data.yaml": config.replace("nose, ", "")}))
 
 
 @pytest.mark.parametrize(

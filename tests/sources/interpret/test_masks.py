@@ -63,6 +63,38 @@ def test_layouts(tmp_path, image, mask, folder):
     assert source.classes == []
 
 
+@pytest.mark.parametrize(
+    ("endings", "masks", "expected"),
+    [
+        ("color instanceIds labelIds labelTrainIds", None, 3),
+        ("color instanceIds labelIds labelTrainIds", "gtFine/*_labelTrainIds.png", 4),
+        ("color labelTrainIds", "gtFine", 2),
+    ],
+)
+def test_cityscapes(tmp_path, endings, masks, expected):
+    stems = ["train/bonn/bonn_1", "train/jena/jena_1", "val/ulm/ulm_1"]
+    files = {f"gtFine/{s}_gtFine_{e}.png": ids(n) for s in stems for n, e in enumerate(endings.split(), 1)}
+    make(tmp_path, [f"leftImg8bit/{stem}_leftImg8bit.png" for stem in stems], files)
+    source = open_source(tmp_path, masks=masks and tmp_path / masks)
+    assert [mask.max() for mask in drawn(source, "train").values()] == [expected] * 2
+    assert source.classes == [] and "Left out" not in notes(source)
+
+
+@pytest.mark.parametrize("top", ["bottle", ""])
+def test_mvtec_good_images_have_an_empty_mask(tmp_path, top):
+    for name in ("bottle", "cable"):
+        masks = {f"ground_truth/{kind}/000_mask.png": ids(0, 255) for kind in ("bent", "cut")}
+        make(
+            tmp_path / name,
+            [f"{f}/000.png" for f in ("train/good", "test/good", "test/bent", "test/cut")],
+            masks,
+        )
+    source = open_source(tmp_path / top)
+    for split, count in (("train", 1), ("test", 3)):
+        assert len(found := drawn(source, split)) == count * (1 if top else 2)
+        assert all(mask.max() == (0 if "good" in name else 255) for name, mask in found.items())
+
+
 def test_classes_called_mask_stay_classes(tmp_path):
     assert open_source(make(tmp_path, "mask/1.png no_mask/1.png")).classes == ["mask", "no_mask"]
 

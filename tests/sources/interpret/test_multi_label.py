@@ -62,11 +62,50 @@ def test_the_loader_stacks_them_and_a_test_split_goes_without(tmp_path):
         [(filenames, batch)] = loader
     assert batch.dtype == torch.float32 and dict(zip(filenames, batch.tolist())) == VECTORS
     assert "multi_hot" not in sk.Dataset(tmp_path / "out/test").fields
-    with pytest.raises(sk.ShardkitError, match="cannot reorder"):
-        sk.write(tmp_path / "out/train", tmp_path / "again", classes=["oak", "elm", "ash"])
+    sk.write(tmp_path / "out/train", tmp_path / "again", classes=["elm", "fir", "oak", "ash"])
+    found = {sample["filename"]: sample["multi_hot"].tolist() for sample in sk.Dataset(tmp_path / "again")}
+    assert found == {"a.jpg": [0, 0, 1, 1], "b.jpg": [1, 0, 0, 0], "c.jpg": [0, 0, 0, 0]}
 
 
 @pytest.mark.parametrize("files", [{}, {"c.json": coco(["a.jpg"])}, {"t.csv": "file,x\na.jpg,3"}])
 def test_sources_with_no_such_labels(tmp_path, files):
     with pytest.raises(sk.ShardkitError, match="--multi-label"):
         open_source(make(tmp_path, "a.jpg", files), multi_label=True)
+
+
+SIGNED = ["a.jpg  1 -1  1", "b.jpg -1  1 -1", "c.jpg -1 -1 -1"]
+
+
+@pytest.mark.parametrize("options", [{}, {"multi_label": True}])
+@pytest.mark.parametrize(
+    ("file", "lines", "classes"),
+    [
+        ("list_attr_celeba.txt", ["3", "Bald Male Young ", *SIGNED], ["Bald", "Male", "Young"]),
+        (
+            "t.csv",
+            ["image_id,Bald,Male,Young", *(",".join(x.split()) for x in SIGNED)],
+            ["Bald", "Male", "Young"],
+        ),
+        ("bare.txt", SIGNED, None),
+    ],
+)
+def test_attributes_of_one_and_minus_one(tmp_path, file, lines, classes, options):
+    make(tmp_path, [f"img_align_celeba/{name}" for name in VECTORS], {file: "\r\n".join(lines)})
+    source = open_source(tmp_path, annotations=file, **options)
+    assert vectors(source) == VECTORS and "uncertain" not in source.fields
+    assert source.classes == classes or (classes is None and len(source.classes) == 3)
+
+
+def test_chexpert(tmp_path):
+    header = "Path,Sex,Age,AP/PA,No Finding,Edema,Fracture"
+    paths = [f"{split}/patient{n}/study1/view1.jpg" for n, split in enumerate(("train", "train", "valid"))]
+    cells = ["Female,68,AP,1.0,,", "Male,41,,,-1.0,1.0", "Male,7,PA,0.0,1.0,0.0"]
+    rows = [f"CheXpert-v1.0-small/{path},{rest}" for path, rest in zip(paths, cells)]
+    make(tmp_path, paths, {"train.csv": "\n".join([header, *rows[:2]]), "valid.csv": f"{header}\n{rows[2]}"})
+    with pytest.raises(sk.ShardkitError, match=r"blanks.*--multi-label"):
+        open_source(tmp_path)
+    source = open_source(tmp_path, multi_label=True)
+    assert source.classes == ["No Finding", "Edema", "Fracture"] and source.fields["Age"] == "float"
+    samples = [sample.values for own in source.splits.values() for sample in own]
+    assert [values["multi_hot"].tolist() for values in samples] == [[1, 0, 0], [0, 0, 1], [0, 1, 0]]
+    assert [values["uncertain"].tolist() for values in samples] == [[0, 0, 0], [0, 1, 0], [0, 0, 0]]

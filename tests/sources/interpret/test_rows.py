@@ -1,4 +1,4 @@
-"""The same records as Python rows and as JSON Lines: where they agree, and each switch that parts them."""
+"""The same records mean the same as Python rows and as JSON Lines."""
 
 import json
 import tracemalloc
@@ -85,42 +85,30 @@ def test_python_label_numbers_keep_their_values_whatever_the_gaps(both):
     assert (len(python.classes), files.classes) == (2001, ["5", "2000"])
 
 
-def test_python_labels_that_are_text_are_names(both):
-    python, files = both({"label": "2"}, {"label": "10"})
-    assert (python.classes, len(files.classes)) == (["10", "2"], 11)
+@pytest.mark.parametrize("labels", [["2", "10"], [2.0, 10.0], [2, "10"]])
+def test_a_whole_number_keeps_its_value_however_it_is_spelled(both, labels):
+    for source in both(*({"label": label} for label in labels)):
+        assert [sample.values["label"] for sample in source.splits[""]] == [2, 10]
 
 
-def test_python_float_labels_are_a_number_field(both):
-    python, files = both({"label": 1.0}, {"label": 0.0})
-    assert (values(python, "label_"), values(files, "label")) == ([1.0, 0.0], ["1", "0"])
+def test_labels_with_fractions_are_a_number_field(both):
+    for source in both({"label": 1.0}, {"label": 0.5}):
+        assert values(source, "label_") == [1.0, 0.5]
 
 
-def test_python_boxes_are_pixels_and_fractions_get_a_note(both):
-    python, files = both({"boxes": [[0.1, 0.2, 0.5, 0.6]]}, box_format="xyxy")
-    assert [source.splits[""][0].relative_boxes for source in (python, files)] == [False, True]
-    assert "look like fractions" in notes(python)
+def test_boxes_of_fractions_are_shares_of_the_image(both):
+    for source in both({"boxes": [[0.1, 0.2, 0.5, 0.6]]}, box_format="xyxy"):
+        assert source.splits[""][0].relative_boxes and values(source, "labels") == [["object"]]
 
 
-def test_one_box_in_pixels_is_enough_for_no_note(both):
-    for source in both({"boxes": [[0.1, 0.2, 0.5, 0.6]]}, {"boxes": [BOX]}, box_format="xyxy"):
-        assert "fractions" not in notes(source)
+def test_a_bbox_and_a_mask_as_rle(both):
+    for source in both({"bbox": BOX, "mask": {"size": [HEIGHT, WIDTH], "counts": [0, HEIGHT * WIDTH]}}):
+        assert values(source, "boxes") == [[BOX]] and values(source, "mask")[0](HEIGHT, WIDTH).all()
 
 
-def test_python_leaves_an_impossible_box_to_the_writer(both):
-    python, files = both({"boxes": [[9, 9, -2, 4]]}, box_format="xywh")
-    assert values(python, "boxes") == [[[9, 9, 7, 13]]]
-    assert "negative width" in files.problems[0].cause
-
-
-def test_each_keeps_its_rounding_of_centred_boxes(both):
-    python, files = both({"boxes": [[4.1, 30, 1.1, 10]]}, box_format="cxcywh")
-    assert values(python, "boxes")[0][0][2] == (4.1 - 1.1 / 2) + 1.1
-    assert values(files, "boxes")[0][0][2] == 4.1 + 1.1 / 2
-
-
-def test_python_makes_text_with_str(both):
-    python, files = both({"x": ["a", True]}, field_types={"x": "text"})
-    assert (values(python, "x"), values(files, "x")) == (["['a', True]"], ['["a", true]'])
+def test_an_impossible_box_is_refused(both):
+    for source in both({"boxes": [[9, 9, -2, 4]]}, box_format="xywh"):
+        assert "negative width" in source.problems[0].cause
 
 
 def test_rows_do_not_stay_in_memory(tmp_path):
