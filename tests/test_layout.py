@@ -26,7 +26,7 @@ ORDER = {
     "shardkit.loader": "trial webloader sampler weights epoch prefetch route makers coordinator tasks "
     "reader advice config report workers order",
     "shardkit.sources": "open finish formats interpret collected options values files sample",
-    "shardkit.shards": "subsets dataset depth columns verify catalog join cache locate foreign format",
+    "shardkit.shards": "subsets dataset depth columns verify catalog join cache locate foreign scans splits format",
     "shardkit.storage": "remote reopening scratch parallel lock local folder options urls cancel",
 }
 HEAVY = {"torch", "torchvision", "triton"}

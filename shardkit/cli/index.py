@@ -13,7 +13,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from shardkit.shards.foreign.index import SUFFIX, save_index
     from shardkit.shards.foreign.tar import Tar, concurrency_of
-    from shardkit.shards.locate import find
+    from shardkit.shards.locate import open_splits
     from shardkit.storage.parallel import in_parallel
 
     def attempt(tar: Tar) -> int | str:
@@ -22,7 +22,8 @@ def run(args: argparse.Namespace) -> None:
         except DamageError as error:
             return str(error)
 
-    folders, tars = find(args.data, storage_options(args))
+    found = [split for place in args.data for split in open_splits(place, storage_options(args)).values()]
+    folders, tars = [x for own, _ in found for x in own], [x for _, own in found for x in own]
     results = list(in_parallel(attempt, tars, concurrency_of(tars) or 1, "Indexing tars"))
     saved = [tar.describe() + SUFFIX for tar, result in zip(tars, results) if isinstance(result, int)]
     samples = sum(result for result in results if isinstance(result, int))

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import io
-import re
 import sys
 from typing import Any
 
@@ -19,7 +18,7 @@ Pixels = NDArray[Any]  # (H, W, C), uint8 or uint16
 MOST_CHANNELS = 4  # An axis that is longer is taken for a side of the image.
 NPY_MAGIC = b"\x93NUMPY"
 MODES = {"RGB": (3, np.uint8), "L": (1, np.uint8), "I;16": (1, np.uint16)}
-_PNG_METADATA = re.compile(rb"eXIf|exif\0|XML:com.adobe.xmp")
+_PNG_METADATA = (b"eXIf", b"exif\0", b"XML:com.adobe.xmp")
 
 
 def decode(
@@ -55,16 +54,14 @@ def image_size(data: Buffer, *, upright: bool) -> tuple[int, int] | None:
     """
     with contextlib.suppress(DamageError):
         if data[:6] == NPY_MAGIC:
-            with contextlib.suppress(Exception):  # NumPy's header parser raises nearly every type.
-                height, width = _pixels_header(bytes(data[: 10 + int.from_bytes(data[8:10], "little")]))[0][
-                    :2
-                ]
-                return height, width
+            shape, dtype = npy_layout(data) or ((), np.dtype(float))
+            is_last = len(shape) < 3 or (shape[2], dtype.type) in MODES.values()
+            return (shape[1 - is_last], shape[2 - is_last]) if len(shape) in (2, 3) else None
         if header := plain_header(data, upright):
             return header[:2]
         image = pillow.open_image(data, max_pixels=sys.maxsize)
         # Pillow decodes a whole PNG to look for EXIF after its pixels.
-        plain = upright or (image.format == "PNG" and not _PNG_METADATA.search(data))
+        plain = upright or (image.format == "PNG" and not any(map(bytes(data).__contains__, _PNG_METADATA)))
         return image.size if not plain and pillow.orientation(image) > 4 else image.size[::-1]
     return None
 
@@ -78,12 +75,17 @@ def decode_npy(data: bytes) -> NDArray[Any]:
     return array.astype(dtype.newbyteorder("="), order="C")
 
 
+def npy_layout(npy: Buffer) -> tuple[tuple[int, ...], np.dtype[Any]] | None:
+    """The shape and type that the start of a .npy file declares."""
+    try:
+        return _npy_header(io.BytesIO(npy[:4096]))[::2]
+    except Exception:  # NumPy's header parser raises whatever Python's own parsers do.
+        return None
+
+
 def holds_pixels(npy: bytes) -> bool:
     """Whether the start of a .npy file declares an image: uint8 with 1 or 3 channels, or uint16 grey."""
-    try:
-        shape, _, dtype = _npy_header(io.BytesIO(npy))
-    except Exception:  # NumPy's header parser raises whatever Python's own parsers do.
-        return False
+    shape, dtype = npy_layout(npy) or ((), np.dtype(float))
     shape = (*shape, 1) if len(shape) == 2 else shape
     fits = len(shape) == 3 and min(shape) > 0
     return fits and any((channels, dtype.type) in MODES.values() for channels in shape[::2])

@@ -92,6 +92,9 @@ class Setup:
             reads["image"] = Kind.IMAGE
         transformed = "image" in reads and (plan.tail is None or per_sample)
         _check_augment(config.augment, plan, reads)
+        _check_unmoved(
+            sorted(catalog.unmoved & (reads.keys() if gives is None else gives)), plan, config.augment
+        )
         flip, channels = catalog.legend.flip, MODES[config.mode][0]
         tail = [] if transformed else plan.tail or []
         if tail:  # These two say what is wrong with a conversion in better words than its steps do.
@@ -278,6 +281,20 @@ def _check_augment(augment: Any, plan: Plan, fields: Mapping[str, Kind]) -> None
                 "nothing, pass augment=sk.keeps_geometry(...). If it does, use a bare sk.Augment, move them all in "
                 f"sample_transform, {OR_WITHOUT_THEM}."
             )
+
+
+def _check_unmoved(names: list[str], plan: Plan, augment: Any) -> None:
+    steps = [
+        step for step in (*plan.rest, augment) if step is not None and not isinstance(step, keeps_geometry)
+    ]
+    moves = (
+        bool(x._crop or x._flip) if isinstance(x, Augment) else not known.moves_nothing(x) for x in steps
+    )
+    if names and (plan.decoder or any(moves)):
+        raise OptionError(
+            f'"{printable(names[0])}" lies on the image and cannot follow the transform, since some samples lack it '
+            "or it holds no pixels or class ids. Leave it out of fields=, or move both in sample_transform."
+        )
 
 
 def _target(objects: dict[str, Any]) -> dict[str, Any]:

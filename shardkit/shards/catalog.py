@@ -1,12 +1,12 @@
 """Opens whatever a user passes as `data` as a `Catalog`: its parts, with blocks and samples numbered."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import xxhash
 
-from shardkit.errors import DamageError, OptionError, ShardkitError, printable, warn
+from shardkit.errors import DamageError, OptionError, warn
 from shardkit.shards.cache import Cache, CachedPart
 from shardkit.shards.foreign.part import open_tars
 from shardkit.shards.format.index import checksum
@@ -32,21 +32,14 @@ class Catalog:
         self.classes, self.legend = join.classes, join.legend
         self.fields = join.fields  # those that every part has alike
         self.layouts = join.layouts  # each part's, with the catalog's class numbers
-        self._disputes = join.disputes
+        self.unmoved = join.unmoved  # the fields that lie on the image, and cannot follow it
+        self.require = join.require
         self.counts = np.concatenate([part.counts for part in parts])
         self.firsts = np.cumsum(self.counts) - self.counts  # each block's first sample
         self.samples = int(self.counts.sum())
         joined = "".join(part.fingerprint for part in parts)
         self.fingerprint = joined if len(parts) == 1 else xxhash.xxh3_128_hexdigest(joined.encode())
         self._part_firsts = np.cumsum([0] + [len(part.counts) for part in parts])
-
-    def require(self, names: Iterable[str] | None = None, otherwise: str = "") -> None:
-        """Raise unless the parts agree in these fields, or in all. `otherwise` is a further fix to offer."""
-        for name in self._disputes if names is None else names:
-            if cause := self._disputes.get(name):
-                raise ShardkitError(
-                    f'These datasets cannot give the field "{printable(name)}" together: {cause}. {otherwise}'.strip()
-                )
 
     def layout_of(self, part: Part) -> Layout:
         return self.layouts[self.parts.index(part)]

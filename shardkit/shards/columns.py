@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 
 from shardkit.errors import (
     DamageError,
-    MissingFileError,
     OptionError,
     ShardkitError,
     counted,
@@ -22,7 +21,8 @@ from shardkit.fields.kinds import Kind
 from shardkit.images.codecs import image_size
 from shardkit.shards.cache import CachedPart
 from shardkit.shards.catalog import Catalog, check_sample, read_block
-from shardkit.shards.foreign.index import user_cache
+from shardkit.shards.foreign.index import TarIndex
+from shardkit.shards.foreign.part import ForeignPart
 from shardkit.shards.format.columns import (
     NUMBERS,
     SIZES,
@@ -35,9 +35,8 @@ from shardkit.shards.format.columns import (
 from shardkit.shards.format.names import COLUMNS_NAME
 from shardkit.shards.format.part import NativePart, Part
 from shardkit.shards.join import Renumbered
-from shardkit.storage.folder import RequestError, write_file
+from shardkit.shards.scans import keep, one_at_a_time, optional_file, user_cache
 from shardkit.storage.local import LocalFolder
-from shardkit.storage.lock import locked
 from shardkit.storage.parallel import in_parallel
 
 _PIXELS = (Kind.IMAGE, Kind.MASK, Kind.OBJECT_MASKS, Kind.PAIR)
@@ -98,13 +97,9 @@ def _values(part: Part, name: str, dtype: Any) -> Any:
 def stored_column(part: Part, name: str) -> bytearray | None:
     part = part.part if isinstance(part, CachedPart) else part
     try:
-        if isinstance(part, NativePart):
-            return read_column(part.folder, COLUMNS_NAME, part.fingerprint, name)
-    except MissingFileError:
-        pass
-    except RequestError as error:  # Without the right to list a bucket, a missing file is a refusal.
-        if not 400 <= error.status < 500:
-            raise
+        with optional_file():
+            if isinstance(part, NativePart):
+                return read_column(part.folder, COLUMNS_NAME, part.fingerprint, name)
     except DamageError as error:
         warn(f"{str(error).rstrip('.')}, so the column is read from the shards. Copy it again, or delete it.")
     return None
@@ -115,24 +110,13 @@ def _scanned(part: Part, name: str) -> bytearray:
     folder = user_cache("columns")
     if cached := _cached(folder, part, name):
         return cached
-    with contextlib.ExitStack() as stack:
-        with contextlib.suppress(OSError):
-            folder.path.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(
-                locked(folder.path / f"{_key(part, '')}.lock")
-            )  # One rank scans; the rest wait.
+    with one_at_a_time(folder, _key(part, "")):
         if cached := _cached(folder, part, name):
             return cached
         names = [n for n, kind in part.fields.items() if kind in STORED_KINDS or n == name]
         columns = {SIZES: _scan_sizes(part)} if name == SIZES else _scan(part, names)
-        try:
-            for each, cells in columns.items():
-                write_file(folder, _key(part, each), to_file(part.fingerprint, {each: cells}))
-        except ShardkitError:
-            warn(
-                f"Cannot keep columns in {folder.describe()}, so {part.name} is scanned each time. Set "
-                "XDG_CACHE_HOME to a folder that can be written."
-            )
+        for each, cells in columns.items():
+            keep(folder, _key(part, each), to_file(part.fingerprint, {each: cells}))
         return columns[name]
 
 
@@ -157,25 +141,23 @@ def _scan(part: Part, names: list[str]) -> dict[str, bytearray]:
 
 
 def _scan_sizes(part: Part) -> bytearray:
-    """Reads only the start of a sample where its image comes first, as it does in shardkit's own shards."""
+    """From a foreign tar's index, and otherwise from the start of each sample, where its image lies."""
     own = part.part if isinstance(part, CachedPart) else part
-
-    def whole(data: memoryview) -> tuple[int, int] | None:
-        with contextlib.suppress(DamageError):
-            return image_size(part.layout.parse(data, ()).image, upright=part.layout.upright)
-        return None
+    if isinstance(own, ForeignPart):
+        found = in_parallel(TarIndex.sizes, own.indexes, own.concurrency, "Reading sizes")
+        return bytearray().join(b"".join(map(to_cell, sizes.tolist())) for sizes in found)
+    assert isinstance(own, NativePart)
 
     def scan_block(block: int) -> bytes:
-        sizes: list[tuple[int, int] | None] = [None] * int(part.counts[block])
-        if isinstance(own, NativePart):
-            sizes = [image_size(start, upright=True) for start in own.image_starts(block, _HEADER_BYTES)]
+        sizes = [image_size(start, upright=True) for start in own.image_starts(block, _HEADER_BYTES)]
         if rest := [member for member, size in enumerate(sizes) if size is None]:
             for member, (data, _) in zip(rest, read_block(part, block, np.array(rest))):
-                sizes[member] = whole(data)
+                sizes[member] = image_size(data[512:], upright=True)
         return b"".join(to_cell(size or (0, 0)) for size in sizes)
 
-    blocks = range(len(part.counts))
-    return bytearray().join(in_parallel(scan_block, blocks, part.concurrency, "Reading sizes"))
+    return bytearray().join(
+        in_parallel(scan_block, range(len(part.counts)), part.concurrency, "Reading sizes")
+    )
 
 
 def _cached(folder: LocalFolder, part: Part, name: str) -> bytearray | None:

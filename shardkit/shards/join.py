@@ -2,14 +2,14 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardkit.errors import DamageError, some
+from shardkit.errors import DamageError, ShardkitError, printable, some
 from shardkit.fields.kinds import NO_CLASS, Kind
 from shardkit.fields.legend import Legend
 from shardkit.shards.format.part import Part
@@ -75,11 +75,21 @@ class Join:
             known = set(self.classes)
             self.classes += [name for name in dict.fromkeys(part.classes) if name not in known]
         self.layouts = [self._layout(part) for part in parts]
-        self.disputes: dict[str, str] = {}  # by field, why the parts cannot give it together
+        self._disputes: dict[str, str] = {}  # by field, why the parts cannot give it together
         for name, cause in itertools.chain(_field_disputes(parts), self._class_disputes(parts)):
-            self.disputes.setdefault(name, cause)
-        self.fields = {name: kind for name, kind in parts[0].fields.items() if name not in self.disputes}
+            self._disputes.setdefault(name, cause)
+        self.fields = {name: kind for name, kind in parts[0].fields.items() if name not in self._disputes}
+        self.unmoved = {name for part in parts for name in getattr(part.layout, "unmoved", ())}
         self.legend = _legend_of(parts[0])._replace(category_ids=self._category_ids(parts))
+
+    def require(self, names: Iterable[str] | None = None, otherwise: str = "") -> None:
+        """Raise unless the parts agree in these fields, or in all. `otherwise` is a further fix to offer."""
+        for name in self._disputes if names is None else names:
+            if cause := self._disputes.get(name):
+                message = (
+                    f'These datasets cannot give the field "{printable(name)}" together: {cause}. {otherwise}'
+                )
+                raise ShardkitError(message.strip())
 
     def _layout(self, part: Part) -> Layout:
         names = _numbered_fields(part)

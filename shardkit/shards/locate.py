@@ -14,6 +14,7 @@ from shardkit.shards.foreign.tar import Tar
 from shardkit.shards.format.index import BLOCKS_NAME
 from shardkit.shards.format.manifest import MANIFEST_NAME
 from shardkit.shards.format.names import JOB_NAME
+from shardkit.shards.splits import split_of_each
 from shardkit.storage import open_folder
 from shardkit.storage.folder import Folder
 from shardkit.storage.local import LocalFolder
@@ -39,9 +40,9 @@ class NoShardsError(ShardkitError):
 
 
 class SplitsError(ShardkitError):
-    """A folder holds several datasets, each in a folder of its own."""
+    """A folder or a wildcard holds several datasets, which must not be read as one."""
 
-    splits: dict[str, Folder]  # by subfolder
+    splits: Mapping[str, Sequence[Folder | Tar]]  # A folder is yet to be looked in.
 
 
 def find(data: Data, storage_options: Mapping[str, Any] | None) -> Found:
@@ -73,9 +74,13 @@ def open_splits(data: Data, storage_options: Mapping[str, Any] | None) -> dict[s
     try:
         return {"": find(data, storage_options)}
     except SplitsError as error:
-        if not isinstance(data, str | os.PathLike) or names_several(os.fspath(data)):
+        text = os.fspath(data) if isinstance(data, str | os.PathLike) else None
+        if text is None or (names_several(text) and re.search("{|::", text)):
             raise
-        return {name: _by_kind(_contents(folder)) for name, folder in error.splits.items()}
+        return {
+            name: _by_kind([y for x in found for y in ([x] if isinstance(x, Tar) else _contents(x))])
+            for name, found in error.splits.items()
+        }
 
 
 def is_tar_name(name: str) -> bool:
@@ -157,14 +162,14 @@ class _Expander:
         parent, name = os.path.split(path)
         return [LocalFolder(parent)] if name == MANIFEST_NAME else [Tar(LocalFolder(parent), name)]
 
-    def _local_glob(self, literal: str, pattern: str) -> list[Folder | Tar]:
+    def _local_glob(self, literal: str, pattern: str) -> Sequence[Folder | Tar]:
         paths = sorted(glob.glob(glob.escape(literal) + pattern, recursive=True))
         paths = [path for path in paths if is_tar_name(path)] or [
             path for path in paths if os.path.isdir(path)
         ]
         if not paths:
             raise ShardkitError(f"No tar or folder matches {literal}{pattern}. Check the pattern.")
-        return [location for path in paths for location in self._local(path)]
+        return _one_split(literal + pattern, [location for path in paths for location in self._local(path)])
 
     def _remote(self, url: str, query: str) -> Sequence[Folder | Tar]:
         if scheme_of(url) == "hf":
@@ -172,7 +177,7 @@ class _Expander:
         steps = url.rstrip("/").split("/")
         if not is_web(url) and (wild := [at for at, step in enumerate(steps) if at > 2 and is_pattern(step)]):
             if found := _matches(self._open("/".join(steps[: wild[0]])), steps[wild[0] :]):
-                return found
+                return _one_split(redact(url), found)
             if "*" in url:  # Brackets and question marks may be part of a plain key.
                 raise ShardkitError(f"No tar or dataset matches {redact(url)}. Check the pattern.")
         if len(steps) > 3 and (is_tar_name(steps[-1]) or steps[-1] == MANIFEST_NAME):
@@ -220,7 +225,7 @@ def _contents(folder: Folder) -> Sequence[Folder | Tar]:
         also = f" (for the shards that it also holds, give {other})" if other else ""
         raise _no_shards(f"{where} holds images, not shards{also}", f"Run: shardkit write {where} DEST")
     if tars:
-        return tars
+        return _one_split(where, tars)
     if 0 < len(children) <= _MOST_SPLITS:
         # One that has lost its manifest is still a split, and opening it says what is wrong.
         found = in_parallel(lambda name: _is_dataset(folder.child(name)), children, folder.concurrency)
@@ -228,7 +233,7 @@ def _contents(folder: Folder) -> Sequence[Folder | Tar]:
     if len(children) == 1 and with_shards == children:
         return _contents(folder.child(children[0]))
     if with_shards:
-        raise _splits_error(folder, with_shards)
+        raise _splits_error(where, {name: [folder.child(name)] for name in with_shards})
     if entries or children:
         raise _no_shards(
             f"{where} holds no {MANIFEST_NAME} and no tars", "Make shards with `shardkit write`."
@@ -244,13 +249,22 @@ def _no_shards(finding: str, advice: str) -> NoShardsError:
     return error
 
 
-def _splits_error(folder: Folder, splits: list[str]) -> SplitsError:
-    example = folder.describe("train" if "train" in splits else splits[0])
+def _one_split(where: str, found: Sequence[Folder | Tar]) -> Sequence[Folder | Tar]:
+    """Refuses what a listing found, if its names show that it would join validation with training."""
+    if (names := split_of_each([location.describe() for location in found])) is None:
+        return found
+    splits = {name: [x for x, own in zip(found, names) if own == name] for name in sorted(set(names))}
+    raise _splits_error(where, splits)
+
+
+def _splits_error(where: str, splits: Mapping[str, Sequence[Folder | Tar]]) -> SplitsError:
+    one, *rest = splits.get("train") or next(iter(splits.values()))
+    example = one._replace(name=re.sub(r"\d+", "*", one.name)) if rest and isinstance(one, Tar) else one
     error = SplitsError(
-        f"{folder.describe()} is not one dataset: it holds {some(splits, 12)}. Give one of them, such as "
-        f"{example}, or a list of them."
+        f"{where} is not one dataset: it holds {some(splits, 12)}. Give one of them, such as "
+        f"{example.describe()}, or a list of them."
     )
-    error.splits = {name: folder.child(name) for name in splits}
+    error.splits = splits
     return error
 
 

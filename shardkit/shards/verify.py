@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from shardkit.errors import DamageError, MissingFileError
+from shardkit.errors import DamageError
 from shardkit.images.codecs import decode
 from shardkit.shards.catalog import Catalog, check_sample, read_block
 from shardkit.shards.foreign.index import TarIndex, open_index
@@ -19,6 +19,7 @@ from shardkit.shards.format.index import SAMPLE_ROW, index_name
 from shardkit.shards.format.names import COLUMNS_NAME
 from shardkit.shards.format.part import NativePart
 from shardkit.shards.locate import Data, open_splits
+from shardkit.shards.scans import optional_file
 from shardkit.storage.folder import Folder, TruncatedError
 from shardkit.storage.parallel import in_parallel
 
@@ -61,10 +62,9 @@ def _verify_folder(folder: Folder, report: VerifyReport) -> None:
         report.damage += damage
     _check_blocks(Catalog([part]), report)
     try:
-        for name in (*part.fields, ORIGINS):
-            read_column(folder, COLUMNS_NAME, part.fingerprint, name)
-    except MissingFileError:  # Older datasets have none, and are scanned instead.
-        pass
+        with optional_file():
+            for name in (*part.fields, ORIGINS):
+                read_column(folder, COLUMNS_NAME, part.fingerprint, name)
     except DamageError as error:
         report.damage.append(f"{error}. Delete it: its columns can be read from the shards.")
 

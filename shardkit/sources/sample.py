@@ -56,6 +56,7 @@ class Sample:
     relative_boxes: bool = False  # whether boxes are fractions of the image's width and height
     origin: Frame | None = None  # the source's image, if an earlier write resized or turned it
     redrawn: Redrawn | None = None
+    members: dict[str, bytes] | None = None  # of its tar, by extension, to be kept for other readers
 
 
 def read_image(image: str | bytes | FileRange, most: int | None = None) -> bytes:

@@ -42,6 +42,9 @@ class Folder(Protocol):
 
     def child(self, name: str) -> "Folder": ...
 
+    def parent(self) -> "Folder":
+        """The folder that holds this one. That of a root is the root itself."""
+
     def entries(self, *, recursive: bool = False) -> Iterator[Entry]:
         """The files in the folder, in no order; none if it does not exist."""
 

@@ -31,6 +31,9 @@ class LocalFolder:
     def child(self, name: str) -> "LocalFolder":
         return LocalFolder(self.path / name)
 
+    def parent(self) -> "LocalFolder":
+        return LocalFolder(self.path.parent)
+
     def entries(self, *, recursive: bool = False) -> Iterator[Entry]:
         with (
             contextlib.suppress(MissingFileError),

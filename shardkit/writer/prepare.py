@@ -17,7 +17,7 @@ from shardkit.fields.move import Frame
 from shardkit.images.jpeg import JPEG_LIBRARY, unrotated_size
 from shardkit.images.settings import PillowSettings
 from shardkit.shards.format.columns import ORIGINS, to_cell, to_cells
-from shardkit.shards.format.record import MAX_MEMBER, pair_members, to_members
+from shardkit.shards.format.record import MAX_MEMBER, pair_members, to_members, with_further
 from shardkit.sources.sample import FileRange, Problem, Sample, StoredMask, read_image
 from shardkit.writer.annotations import draw_masks, fit_annotations
 from shardkit.writer.image import StoredImage, read_frame, store_image
@@ -133,6 +133,7 @@ class Preparer:
             members[f"{start}.{pair.extension}"] = pair.data
             if self.options.holds_jpegs:
                 members[f"{start}.seek"] = pair.seek
+        members = with_further(members, sample.members) if sample.members else members
         classes = [values["label"]] if "label" in self.fields else values.get("labels") or []
         cells = to_cells(fields, values, stored.size)
         cells[ORIGINS] = to_cell(sample.origin or (None if is_unmoved else stored.frame))

@@ -125,7 +125,7 @@ def test_tars_named_after_splits(tmp_path):
         tar(tmp_path / "in" / name, {"bboxes": [B]})
     summary = sk.write(tmp_path / "in", tmp_path / "apart")
     assert summary.splits == {"train": 1, "val": 1} and "is stored as it is" in str(summary)
-    assert "train, val are written together" in said(str(tmp_path / "in/*.tar"), tmp_path)
+    assert sk.write(str(tmp_path / "in/*.tar"), tmp_path / "wild").splits == summary.splits
 
 
 @pytest.mark.parametrize(

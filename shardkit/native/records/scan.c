@@ -4,7 +4,7 @@
 
 #include <string.h>
 
-enum { BLOCK = 512, NAME_SIZE = 32, SIZE_AT = 124, SIZE_DIGITS = 11, MOST_LABEL_DIGITS = 18 };
+enum { BLOCK = 512, LONGEST_KEY = 32, SIZE_AT = 124, SIZE_DIGITS = 11, MOST_LABEL_DIGITS = 18 };
 
 static const char UNUSUAL[] = "a sample is not like the first";
 
@@ -19,14 +19,15 @@ static int64_t number(const uint8_t *digits, size_t count, unsigned base) {
     return value;
 }
 
-/* Whether a member is named by digits and then this extension. */
+/* What follows the digits that a member's name starts with. */
+static const uint8_t *after_key(const uint8_t *name) {
+    size_t at = 0;
+    while (at < LONGEST_KEY && name[at] >= '0' && name[at] <= '9') at++;
+    return name + at;
+}
+
 static int is_named(const uint8_t *name, const char *extension) {
-    size_t at = 0, length = strlen(extension);
-    while (at < NAME_SIZE && name[at] >= '0' && name[at] <= '9') at++;
-    if (length > NAME_SIZE - at || memcmp(name + at, extension, length)) return 0;
-    for (at += length; at < NAME_SIZE; at++)
-        if (name[at]) return 0;
-    return 1;
+    return !memcmp(after_key(name), extension, strlen(extension) + 1);
 }
 
 /* The label, or -1 if there is none. */
@@ -43,7 +44,7 @@ static Error scan(Span sample, Span header, size_t image_size, int64_t *label) {
             if (memcmp(body, header.data, header.size)) return UNUSUAL;
         } else if (is_named(name, ".cls")) {
             *label = size && size <= MOST_LABEL_DIGITS ? number(body, size, 10) : -1;
-        } else if (!is_named(name, ".mp") && !is_named(name, ".txt") && !is_named(name, ".mask.png")) {
+        } else if (*after_key(name) != '.' || is_named(name, ".npy")) {
             return UNUSUAL;
         }
         at += BLOCK + (size + BLOCK - 1) / BLOCK * BLOCK;

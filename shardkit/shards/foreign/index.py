@@ -1,34 +1,31 @@
 """The index of one foreign tar: built on first use, cached for the user, and saved beside it on request.
 
-The file is MAGIC, the head's length and checksum (8 bytes each), a msgpack head, and the sample rows.
+The file is a head (see format/head.py), the sample rows, and the images' sizes.
 """
 
-import contextlib
 import functools
-import os
-import struct
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from pathlib import Path
+from typing import Any
 
-import msgpack
 import numpy as np
 import xxhash
+from numpy.typing import NDArray
 
-from shardkit.errors import DamageError, MissingFileError, ShardkitError, warn, warn_once
-from shardkit.shards.foreign.keys import is_word, role
-from shardkit.shards.foreign.members import Choices, Contents, ExtensionStats, glance, label_in
-from shardkit.shards.foreign.scan import scan
+from shardkit.errors import DamageError, MissingFileError, ShardkitError, warn
+from shardkit.shards.foreign.contents import Choices, Contents, Labels
+from shardkit.shards.foreign.keys import IMAGES, ending, role
+from shardkit.shards.foreign.members import MOST_CLASSES, ExtensionStats, glance
+from shardkit.shards.foreign.scan import SIZE_ROW, scan
 from shardkit.shards.foreign.tar import Tar, members_in
+from shardkit.shards.format.head import MALFORMED, pack_head, read_head
 from shardkit.shards.format.index import BLOCK_ROW, SAMPLE_ROW, Rows, checksum, cut_blocks
-from shardkit.storage.folder import Entry, Folder, ReplacedError, RequestError, write_file
+from shardkit.shards.scans import keep, one_at_a_time, optional_file, user_cache
+from shardkit.storage.folder import Entry, Folder, ReplacedError, write_file
 from shardkit.storage.local import LocalFolder
-from shardkit.storage.lock import locked
 
 SUFFIX = ".shardkit"
 MAGIC = b"shardkit tar 1\n\0"
-_START = struct.Struct("<16sQQ")
-_LARGEST_HEAD = 64 << 20
 _PROBE_BYTES = 32 << 10  # more than tar's padding, in which members could be added with no change of size
 
 
@@ -44,10 +41,11 @@ class TarIndex:
     strays: list[str]  # members that belong to no sample
     home: tuple[Folder, str] | bytes  # the index file, or its bytes
     rows_at: int
+    sizes_checksum: int | None  # None in an index from before release 0.3.0, which has no sizes and no maps
 
     @property
     def samples(self) -> int:
-        return int(self.blocks["count"].sum())
+        return self.firsts[-1]
 
     @functools.cached_property
     def firsts(self) -> list[int]:
@@ -56,47 +54,50 @@ class TarIndex:
 
     def rows(self, block: int) -> Rows:
         _, count, offset, length, expected = self.blocks[block].item()
-        at = self.rows_at + self.firsts[block] * SAMPLE_ROW.itemsize
+        data = self._checked(self.firsts[block] * SAMPLE_ROW.itemsize, count * SAMPLE_ROW.itemsize, expected)
+        rows = np.frombuffer(data, SAMPLE_ROW)
+        if max(int(rows["offset"].max()), int(rows["length"].max())) <= offset + length:
+            edges = np.stack([rows["offset"], rows["offset"] + rows["length"]], 1).ravel().astype(np.int64)
+            if edges[0] == offset and edges[-1] == offset + length and (np.diff(edges) >= 0).all():
+                return rows
+        raise self._damage()
+
+    def sizes(self) -> NDArray[np.int64]:
+        """Each upright image's height and width, or zeros if it cannot be read."""
+        if self.sizes_checksum is None:
+            return _scanned(self.tar, self.entry, lambda index: index.sizes_checksum is not None).sizes()
+        at, length = self.samples * SAMPLE_ROW.itemsize, self.samples * SIZE_ROW.itemsize
+        return np.frombuffer(self._checked(at, length, self.sizes_checksum), SIZE_ROW).astype(np.int64)
+
+    def _checked(self, at: int, length: int, expected: int) -> bytes:
         try:
-            data = _read(self.home, at, count * SAMPLE_ROW.itemsize)
+            data = _read(self.home, self.rows_at + at, length)
         except MissingFileError:  # The samples are not damaged, so this must not be skipped.
             raise ReplacedError(
                 f"The index of {self.tar.describe()} was removed while in use. Start again."
             ) from None
-        if checksum(data) == expected:
-            rows = np.frombuffer(data, SAMPLE_ROW)
-            if max(int(rows["offset"].max()), int(rows["length"].max())) <= offset + length:
-                edges = (
-                    np.stack([rows["offset"], rows["offset"] + rows["length"]], 1).ravel().astype(np.int64)
-                )
-                if edges[0] == offset and edges[-1] == offset + length and (np.diff(edges) >= 0).all():
-                    return rows
-        raise DamageError(f"The index of {self.tar.describe()} is damaged. Run `shardkit index` on it again.")
+        if checksum(data) != expected:
+            raise self._damage()
+        return data
+
+    def _damage(self) -> DamageError:
+        return DamageError(
+            f"The index of {self.tar.describe()} is damaged. Run `shardkit index` on it again."
+        )
 
 
 def open_index(tar: Tar, stale: Callable[[str], None] = warn) -> TarIndex:
     """The index saved beside the tar, or the cached one, or a new one. `stale` gets any warning."""
     entry = tar.entry or tar.folder.stat(tar.name)
     try:
-        if not _is_outdated(saved := _saved(tar, entry)):
-            return saved
-    except MissingFileError:
-        pass
-    except RequestError as error:  # Without the right to list a bucket, a missing file is a refusal.
-        if not 400 <= error.status < 500:
-            raise
+        with optional_file():
+            if _tells_enough(saved := _saved(tar, entry)):
+                return saved
     except DamageError as error:
         stale(
             f"{tar.describe()}{SUFFIX} is not used: {error}. Run `shardkit index` again if the tar is right."
         )
-    home = _cache_home(tar, entry)
-    if index := _cached(tar, entry, home):
-        return index
-    with contextlib.ExitStack() as stack:
-        with contextlib.suppress(OSError):
-            home[0].path.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(locked(home[0].path / f"{home[1]}.lock"))  # One rank scans; the rest wait.
-        return _cached(tar, entry, home) or _cache(tar, entry, build(tar, entry))
+    return _scanned(tar, entry, _tells_enough)
 
 
 def save_index(tar: Tar) -> TarIndex:
@@ -110,58 +111,80 @@ def save_index(tar: Tar) -> TarIndex:
 
 def build(tar: Tar, entry: Entry, choices: Choices | None = None) -> bytes:
     """Scan the tar, and return the bytes of its index file."""
-    found = scan(tar.folder, tar.name, entry.size, choices or Choices())
-    head = msgpack.packb(
-        {
-            "size": entry.size,
-            "version": entry.version,
-            "probe": _probe(tar, entry.size),
-            "blocks": cut_blocks(found.rows, 0).tobytes(),
-            "traits": found.contents.extensions,
-            "images": found.contents.images,
-            "pairs": found.contents.pairs,
-            "labels": found.contents.labels,
-            "folders": found.contents.folders,
-            "strays": found.strays[:100],
-        }
-    )
+    rows, sizes, contents, strays = scan(tar.folder, tar.name, entry.size, choices or Choices())
+    head = {
+        "size": entry.size,
+        "version": entry.version,
+        "probe": _probe(tar, entry.size),
+        "blocks": cut_blocks(rows, 0).tobytes(),
+        "sizes": checksum(sizes.tobytes()),
+        "traits": contents.extensions,
+        "images": contents.images,
+        "maps": contents.maps,
+        "classes": contents.labels,
+        "folders": contents.folders,
+        "strays": strays[:100],
+    }
     if tar.folder.stat(tar.name)[1:] != entry[1:]:
         raise ShardkitError(
             f"{tar.describe()} changed while it was being indexed. Try again once it is still."
         )
-    return _START.pack(MAGIC, len(head), checksum(head)) + head + found.rows.tobytes()
+    return pack_head(MAGIC, head) + rows.tobytes() + sizes.tobytes()
 
 
 def parse(tar: Tar, home: tuple[Folder, str] | bytes) -> TarIndex:
     """The index as its head states it. Raises `DamageError` with the cause alone."""
-    magic, length, expected = _START.unpack(_read(home, 0, _START.size))
-    if magic != MAGIC:
-        raise DamageError("it is damaged, or from a newer shardkit")
-    if length > _LARGEST_HEAD or checksum(data := _read(home, _START.size, length)) != expected:
-        raise DamageError("it is damaged")
     try:
-        head = msgpack.unpackb(data)
-        size, blocks = int(head["size"]), np.frombuffer(head["blocks"], BLOCK_ROW)
-        extensions = {
-            str(name): ExtensionStats(int(n), bool(regular), int(low), int(high))
-            for name, (n, regular, low, high) in head["traits"].items()
-        }
-        labels = head.get("labels")
-        contents = Contents(
-            extensions,
-            [str(name) for name in head.get("images", ())],
-            [str(name) for name in head.get("pairs", ())],
-            None if labels is None else [label for label in labels if label_in({"": label}, "") is not None],
-            int(head.get("folders", 1)),
-        )
-        entry, strays = Entry(tar.name, size, str(head["version"])), [str(name) for name in head["strays"]]
-        end = 0
+        head, rows_at = read_head(MAGIC, functools.partial(_read, home))
+        size, blocks, end = int(head["size"]), np.frombuffer(head["blocks"], BLOCK_ROW), 0
         for _, count, offset, span, _ in blocks.tolist():
             if not (end <= offset and 0 < count <= span // 512 and (end := offset + span) <= size < 1 << 62):
                 raise ValueError
-        return TarIndex(tar, entry, int(head["probe"]), blocks, contents, strays, home, _START.size + length)
-    except (ValueError, TypeError, KeyError, AttributeError, OverflowError, msgpack.UnpackException):
-        raise DamageError("it is damaged") from None
+        entry, strays = Entry(tar.name, size, str(head["version"])), [str(name) for name in head["strays"]]
+        probe, sizes = int(head["probe"]), head.get("sizes")
+        return TarIndex(tar, entry, probe, blocks, _contents(head), strays, home, rows_at, sizes)
+    except MALFORMED:
+        raise DamageError("it is damaged, or from a newer shardkit") from None
+
+
+def _contents(head: dict[str, Any]) -> Contents:
+    extensions = {
+        str(name): ExtensionStats(int(members), bool(regular), int(low), int(high))
+        for name, (members, regular, low, high) in head["traits"].items()
+    }
+    labels = {
+        extension: Labels(int(numbered), int(highest), {str(name): int(n) for name, n in named.items()})
+        for extension, (numbered, highest, named) in head.get("classes", {}).items()
+    }
+    if "classes" not in head and (cls := extensions.get("cls")) and _holds_classes(cls):
+        labels["cls"] = Labels(cls.members, cls.high)
+    if any(own.highest >= MOST_CLASSES for own in labels.values()):
+        raise ValueError
+    maps = {extension: list(map(str, words)) for extension, words in head.get("maps", {}).items()}
+    return Contents(
+        extensions, list(map(str, head.get("images", ()))), maps, labels, int(head.get("folders", 1))
+    )
+
+
+def _holds_classes(cls: ExtensionStats) -> bool:
+    return cls.regular and cls.low >= -1 and cls.high < MOST_CLASSES
+
+
+def _tells_enough(index: TarIndex) -> bool:
+    """An older index does, if its tar has no dots in its names, further images, arrays or labels but numbers."""
+    extensions = index.contents.extensions
+    if index.sizes_checksum is not None or not index.samples:
+        return True
+    if any(role(x) or ending(x.lower()) in (*IMAGES, "npy") for x in extensions) or "npy" in map(
+        ending, index.strays
+    ):
+        return False
+    if "cls" in extensions or "json" not in extensions:
+        return _holds_classes(extensions.get("cls", ExtensionStats()))
+    rows = index.rows(0)[:2].tolist()
+    start = memoryview(_read((index.tar.folder, index.tar.name), rows[0][0], sum(rows[-1][:2]) - rows[0][0]))
+    documents = (member for member in members_in(start) if member.name.lower().endswith(".json"))
+    return all(glance(x, lambda at, n: start[at : at + n], "label").label is None for x in documents)
 
 
 def _saved(tar: Tar, entry: Entry) -> TarIndex:
@@ -174,33 +197,27 @@ def _saved(tar: Tar, entry: Entry) -> TarIndex:
     return replace(index, entry=entry)
 
 
-def _is_outdated(index: TarIndex) -> bool:
-    """Whether an index is from release 0.1.0, and its tar may hold what that release did not look for.
+def _scanned(tar: Tar, entry: Entry, serves: Callable[[TarIndex], bool]) -> TarIndex:
+    """The cached index if it serves, or else a new one."""
+    folder, name = home = _cache_home(tar, entry)
 
-    That is dots in keys, images in .npy members, and labels in .json members.
-    """
-    extensions = index.contents.extensions
-    if index.contents.images or not index.samples:
-        return False
-    if any(name.lower().endswith(".npy") for name in index.strays):
-        return True
-    for extension, stats in extensions.items():
-        if role(extension) and (stats.members < index.samples or not is_word(role(extension))):
-            return True
-    if "json" not in extensions or "cls" in extensions:
-        return False
-    offset, length, _ = index.rows(0)[0].item()
-    first = memoryview(_read((index.tar.folder, index.tar.name), offset, length))
-    glances = (
-        glance(member, lambda at, n: first[at : at + n], Choices().label) for member in members_in(first)
-    )
-    return any(label is not None for _, label in glances)
+    def cached() -> TarIndex | None:
+        try:
+            index = parse(tar, folder.read(name))
+            for block in range(len(index.blocks)):
+                index.rows(block)
+            if index.sizes_checksum is not None:
+                index.sizes()
+            # An ETag changes with the content, but a local file's time may not, so check its two ends.
+            fresh = not isinstance(tar.folder, LocalFolder) or index.probe == _probe(tar, entry.size)
+            return replace(index, home=home) if fresh and index.entry == entry and serves(index) else None
+        except ShardkitError:
+            return None
 
-
-def user_cache(name: str) -> LocalFolder:
-    """The user's own folder for one kind of thing that a scan finds."""
-    root = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return LocalFolder(Path(root, "shardkit", name))
+    if index := cached():
+        return index
+    with one_at_a_time(folder, name):
+        return cached() or _cache(tar, entry, build(tar, entry))
 
 
 def _cache_home(tar: Tar, entry: Entry) -> tuple[LocalFolder, str]:
@@ -208,30 +225,9 @@ def _cache_home(tar: Tar, entry: Entry) -> tuple[LocalFolder, str]:
     return user_cache("indexes"), key
 
 
-def _cached(tar: Tar, entry: Entry, home: tuple[Folder, str]) -> TarIndex | None:
-    try:
-        index = parse(tar, home[0].read(home[1]))
-        for block in range(len(index.blocks)):
-            index.rows(block)
-        # An ETag changes with the content, but a local file's time may not, so check its two ends.
-        fresh = not isinstance(tar.folder, LocalFolder) or index.probe == _probe(tar, entry.size)
-        fresh = fresh and not _is_outdated(index)
-    except ShardkitError:
-        return None
-    return replace(index, home=home) if fresh and index.entry == entry else None
-
-
 def _cache(tar: Tar, entry: Entry, data: bytes) -> TarIndex:
-    index, (folder, name) = parse(tar, data), _cache_home(tar, entry)
-    try:
-        write_file(folder, name, data)
-    except ShardkitError:
-        warn_once(
-            f"Cannot keep indexes in {folder.describe()}, so the tars are scanned at each start. Run "
-            "`shardkit index` on them, or set XDG_CACHE_HOME to a folder that can be written."
-        )
-        return index
-    return replace(index, home=(folder, name))
+    index, home = parse(tar, data), _cache_home(tar, entry)
+    return replace(index, home=home) if keep(*home, data) else index
 
 
 def _probe(tar: Tar, size: int) -> int:

@@ -54,11 +54,16 @@ def may_pair(extension: str) -> bool:
     return ending(extension) in (*IMAGES, "npy") and not _CLASS_MAP.search(role(extension))
 
 
+def holds_ids(extension: str) -> bool:
+    """Whether a picture or an array is named as a map of class ids. A JPEG would have blurred them."""
+    return ending(extension) not in _USUAL and bool(_CLASS_MAP.search(role(extension)))
+
+
 def image_among(extensions: Collection[str], arrays: Container[str] = ()) -> str | None:
     """The extension of a sample's image. `arrays` are the .npy members that could serve, if no file does."""
     if plain := next((extension for extension in IMAGES if extension in extensions), None):
         return plain
-    found = [extension for extension in extensions if ending(extension) in IMAGES and extension != MASK]
+    found = [x for x in extensions if ending(x) in IMAGES and role(x) != "mask"]
     return min(
         found or [extension for extension in extensions if extension in arrays], key=_rank, default=None
     )

@@ -1,15 +1,17 @@
 """Presents a set of foreign tars, which another tool wrote, as one `Part`."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 import xxhash
 
 from shardkit.errors import DamageError, MissingFileError, ShardkitError, SkippedWarning, counted, some, warn
 from shardkit.fields.kinds import Kind
+from shardkit.shards.foreign.collection import labels_beside
+from shardkit.shards.foreign.contents import Choices, Contents, Labels
 from shardkit.shards.foreign.index import TarIndex, open_index
 from shardkit.shards.foreign.keys import INPUTS, ending, role
-from shardkit.shards.foreign.members import Choices, Contents, infer_layout
+from shardkit.shards.foreign.layout import infer_layout
 from shardkit.shards.foreign.tar import BrokenTarError, Tar, concurrency_of
 from shardkit.shards.format.index import Rows, checksum
 from shardkit.shards.format.manifest import ImageSummary
@@ -18,21 +20,34 @@ from shardkit.shards.format.record import Layout
 from shardkit.storage.folder import ReplacedError
 from shardkit.storage.parallel import in_parallel
 
+OtherLabels = Callable[
+    [str], Labels
+]  # those that the rest of a collection has in members with this extension
+
 
 class ForeignPart:
     checksummed = True  # The scan that built the index read every byte.
     images = ImageSummary()
 
-    def __init__(self, indexes: Sequence[TarIndex], choices: Choices | None = None) -> None:
+    def __init__(
+        self,
+        indexes: Sequence[TarIndex],
+        choices: Choices | None = None,
+        others: OtherLabels = lambda _: Labels(),
+    ) -> None:
         self.indexes = indexes
         self.name = some((index.tar.describe() for index in indexes), 1)
         self.counts = np.concatenate([index.blocks["count"] for index in indexes]).astype(np.int64)
         if not len(self.counts):
             raise ShardkitError(f"There are no samples in {self.name}. A sample is a member such as KEY.jpg.")
         self.contents = Contents.joined([index.contents for index in indexes if index.samples])
-        layout, self.classes = infer_layout(self.contents, int(self.counts.sum()), choices or Choices())
-        self.layout: Layout = layout
-        self.fields: Mapping[str, Kind] = layout.fields
+        samples, choices = int(self.counts.sum()), choices or Choices()
+        member = self.contents.label_member(samples, choices)
+        labels = others(member) if member and self.contents.labels[member].has_names else Labels()
+        self.members = infer_layout(self.contents, samples, choices, labels)
+        self.layout: Layout = self.members
+        self.classes = self.members.classes
+        self.fields: Mapping[str, Kind] = self.members.fields
         self.fingerprint = xxhash.xxh3_128_hexdigest(b"".join(index.blocks.tobytes() for index in indexes))
         self.concurrency = concurrency_of([index.tar for index in indexes])
         self._firsts = np.cumsum([0] + [len(index.blocks) for index in indexes])
@@ -57,16 +72,10 @@ class ForeignPart:
     def doubts(self) -> Iterator[str]:
         """What a user should know of how the members were read."""
         contents, samples = self.contents, int(self.counts.sum())
-        if contents.pairs and (image := contents.images[0]) and role(image) not in INPUTS:
+        if Kind.PAIR in self.fields.values() and role(image := contents.images[0]) not in ("", *INPUTS):
             yield (
                 f"Each key has several images. KEY.{image} is taken for `image`: to choose another, repack with "
                 "`shardkit write --image-column`, or with --format flat if each is a sample of its own"
-            )
-        if unmoved := [f".{x}" for x in contents.pairs if self.fields.get(x) is Kind.ARRAY]:
-            yield (
-                f"The members {some(unmoved)} may hold class ids or are not in every sample, so they are tensors "
-                "that do not move with the image. A member KEY.mask.png does, and so does one that "
-                "`shardkit write --pair` names"
             )
         endings = {*contents.extensions, *contents.images}
         if rare := [
@@ -106,7 +115,7 @@ def open_tars(tars: Sequence[Tar], *, skip: bool = False) -> ForeignPart:
     if index := next((index for index in indexes if index.strays), None):
         names = ", ".join(map(repr, index.strays[:3])) + (" and others" if len(index.strays) > 3 else "")
         warn(f"{index.tar.describe()} holds members that go with no image, and are left out: {names}.")
-    part = ForeignPart(indexes)
+    part = ForeignPart(indexes, None, lambda member: labels_beside(tars, member, Choices()))
     for doubt in part.doubts():
         warn(f"{part.name}: {doubt}.")
     if part.contents.has_class_folders(int(part.counts.sum())):

@@ -1,24 +1,27 @@
 """One pass over a foreign tar, which groups its members into samples and takes their checksums."""
 
+import contextlib
 import itertools
 from collections import defaultdict
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shardkit.errors import DamageError, MissingFileError
+from shardkit.fields.pairs import multiple_of
+from shardkit.shards.foreign.contents import Choices, Contents, Labels
 from shardkit.shards.foreign.keys import (
     IMAGES,
-    MASK,
     MOST_FIELDS,
     ending,
+    holds_ids,
     image_among,
     is_named,
-    role,
     split_name,
     split_names,
 )
-from shardkit.shards.foreign.members import Choices, Contents, ExtensionStats, Label, glance
+from shardkit.shards.foreign.members import ExtensionStats, Glance, decoded_map, glance
 from shardkit.shards.foreign.tar import Member, walk
 from shardkit.shards.format.index import SAMPLE_ROW, Rows, checksum
 from shardkit.storage import cancel
@@ -27,11 +30,13 @@ from shardkit.storage.folder import Folder
 _READ_BYTES = 8 << 20
 _MOST_HELD = 64 << 20  # A larger sample is read a second time, for its checksum.
 _LARGEST_SAMPLE = 2 << 30
-_MOST_LABELS = 100_000
+_MASKS_DECODED = 16
+SIZE_ROW = np.dtype(("<u4", 2))
 
 
 class Scan(NamedTuple):
     rows: Rows
+    sizes: NDArray[np.uint32]  # each upright image's height and width
     contents: Contents
     strays: list[str]  # members such as README.md, which belong to no sample
 
@@ -42,13 +47,7 @@ class ScatteredError(DamageError):
     members: list[Member]  # all of the tar's, in an order in which they would be
 
 
-class _Seen(NamedTuple):
-    member: Member
-    stats: ExtensionStats
-    label: Label | None
-
-
-_Sample = dict[str, _Seen]  # by extension
+_Sample = dict[str, Glance]  # by extension
 
 
 def scan(folder: Folder, name: str, size: int, choices: Choices) -> Scan:
@@ -74,20 +73,21 @@ class _Scanner:
         images = list(map(self._image, samples))
         if samples and not any(images):
             raise DamageError(self._no_images(samples[0]))
-        contents = _contents([(sample, image) for sample, image in zip(samples, images) if image])
-        rows, strays = [], []
+        contents = self._contents([(sample, image) for sample, image in zip(samples, images) if image])
+        rows, sizes, strays = [], [], []
         for sample, image in zip(samples, images):
             first, *_ = members = [seen.member for seen in sample.values()]
             # A group with the samples' other members has lost its image. Keep it, so that reading it fails.
             if image or any(extension in contents.extensions for extension in sample):
                 rows.append(self._row(first, members[-1]))
+                sizes.append((image and sample[image].size) or (0, 0))
             else:
                 strays.append(first.name)
-        return Scan(np.array(rows, SAMPLE_ROW), contents, strays)
+        return Scan(np.array(rows, SAMPLE_ROW), np.array(sizes, np.uint64).astype("<u4"), contents, strays)
 
-    def _walk(self) -> list[_Seen]:
+    def _walk(self) -> list[Glance]:
         """Every member. Neighbours that share a name up to its first dot get their checksum on the way."""
-        seen: list[_Seen] = []
+        seen: list[Glance] = []
         key, first = "", 0
 
         def close() -> None:
@@ -100,12 +100,12 @@ class _Scanner:
             if split[0] != key:
                 close()
                 key, first, self._keep = split[0], len(seen), member.start
-            seen.append(_Seen(member, *glance(member, self._read, self._choices.label)))
+            seen.append(glance(member, self._read, self._choices.label_key))
         close()
         self._keep = self._size
         return seen
 
-    def _grouped(self, seen: list[_Seen]) -> list[_Sample]:
+    def _grouped(self, seen: list[Glance]) -> list[_Sample]:
         names = [one.member.name for one in seen]
         splits = split_names(names, {self._choices.image, *self._paired} - {""})
         samples: list[_Sample] = []
@@ -127,6 +127,46 @@ class _Scanner:
             return next((extension for extension in sample if is_named(extension, (wanted,))), None)
         unpaired = [x for x in sample if not is_named(x, self._paired)] if self._paired else sample
         return image_among(unpaired, {x for x in sample if ending(x) == "npy" and sample[x].stats.regular})
+
+    def _contents(self, samples: list[tuple[_Sample, str]]) -> Contents:
+        """What the samples hold. Each comes with the extension of its image."""
+        extensions: dict[str, ExtensionStats] = defaultdict(ExtensionStats)
+        maps: dict[str, set[str]] = defaultdict(set)
+        for sample, image in samples:
+            for extension, seen in sample.items():
+                if extension in (image, "seek"):  # A foreign tar's seek index cannot be trusted.
+                    continue
+                extensions[extension] = seen.stats.merged(extensions[extension])
+                if ending(extension) in (*IMAGES, "npy"):
+                    maps[extension] |= _map_words(seen, sample[image])
+            if len(extensions) > MOST_FIELDS:
+                raise DamageError(
+                    f"its members have over {MOST_FIELDS} extensions, such as .{next(reversed(extensions))}. Pack "
+                    "it again with one dot in each name, or repack it with `shardkit write --format flat`"
+                )
+        for extension, words in maps.items():
+            masks = (sample[extension].member for sample, _ in samples if extension in sample)
+            if (holds_ids(extension) or "palette" in words) and any(
+                self._has_ids(extension, mask) for mask in itertools.islice(masks, _MASKS_DECODED)
+            ):
+                words.add("ids")
+        return Contents(
+            dict(extensions),
+            sorted({image for _, image in samples}),
+            {extension: sorted(words) for extension, words in maps.items()},
+            {
+                x: Labels.of([sample[x].label for sample, _ in samples if x in sample])
+                for x in ("cls", "json")
+            },
+            len({sample[image].member.name.rpartition("/")[0] for sample, image in samples}),
+        )
+
+    def _has_ids(self, extension: str, mask: Member) -> bool:
+        """Whether a mask is more than black and white, where 255 would be the object."""
+        self._folder.read_into(self._name, mask.offset, body := memoryview(bytearray(mask.size)))
+        with contextlib.suppress(DamageError):
+            return not np.isin(decoded_map(extension, body), (0, 255)).all()
+        return False
 
     def _no_images(self, first: _Sample) -> str:
         name = next(iter(first.values())).member.name
@@ -170,35 +210,18 @@ class _Scanner:
         return self._read_buffer[offset - self._read_buffer_start :][:length]
 
 
-def _contents(samples: list[tuple[_Sample, str]]) -> Contents:
-    """What the samples hold. Each comes with the extension of its image."""
-    extensions: dict[str, ExtensionStats] = defaultdict(ExtensionStats)
-    pairs, labels, folders = set(), set(), set()
-    for sample, image in samples:
-        for extension, seen in sample.items():
-            if extension in (image, "seek"):  # A foreign tar's seek index cannot be trusted.
-                continue
-            extensions[extension] = seen.stats.merged(extensions[extension])
-            is_array = ending(extension) == ending(image) == "npy" and seen.stats.regular
-            if role(image) and extension != MASK and (is_array or ending(extension) in IMAGES):
-                pairs.add(extension)
-        if len(extensions) > MOST_FIELDS:
-            raise DamageError(
-                f"its members have over {MOST_FIELDS} extensions, such as .{next(reversed(extensions))}. Pack "
-                "it again with one dot in each name, or repack it with `shardkit write --format flat`"
-            )
-        labels.add(sample["json"].label if "json" in sample else None)
-        folders.add(sample[image].member.name.rpartition("/")[0])
-    return Contents(
-        dict(extensions),
-        sorted({image for _, image in samples}),
-        sorted(pairs),
-        None if None in labels or len(labels) > _MOST_LABELS else sorted(labels, key=repr),
-        len(folders),
-    )
+def _map_words(further: Glance, image: Glance) -> set[str]:
+    """What `Contents.maps` says of a further picture or array."""
+    words = {further.bands, *["by grey"] * (image.bands == "grey")}
+    if further.size is None or image.size is None:  # A damaged picture says nothing of the others.
+        return {"unfit"} if further.size is None and further.member.name.lower().endswith(".npy") else set()
+    own, whole = tuple(sorted(further.size)), tuple(sorted(image.size))  # EXIF may turn only one of them.
+    if own != whole:
+        words.add("scaled" if multiple_of(own, whole) or multiple_of(whole, own) else "unfit")
+    return words
 
 
-def _scattered(key: str, keys: list[str], seen: list[_Seen]) -> ScatteredError:
+def _scattered(key: str, keys: list[str], seen: list[Glance]) -> ScatteredError:
     error = ScatteredError(
         f"the members of {key!r} are not adjacent. Repack it with `shardkit write`, or pack it again in "
         "order of name, as with tar --sort=name"

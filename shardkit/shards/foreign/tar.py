@@ -54,6 +54,9 @@ class Member(NamedTuple):
     def end(self) -> int:
         return self.offset + _padded(self.size)
 
+    def body(self, data: memoryview) -> memoryview:
+        return data[self.offset : self.offset + self.size]
+
 
 def walk(read: Read, size: int, *, whole: bool = True) -> Iterator[Member]:
     """The regular files. Raises `DamageError` with the cause alone. A `whole` tar ends in zeros."""

@@ -1,11 +1,10 @@
 """columns.index: some fields of every sample, so that they can be read without the shards.
 
-The file is MAGIC, the head's length and checksum (8 bytes each), a msgpack head, and the columns. A column is
+The file is a head (see head.py) and the columns. A column is
 one msgpack value a sample, end to end. It is no part of the fingerprint, so it names the one that it is for.
 """
 
 import io
-import struct
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -14,6 +13,7 @@ import numpy as np
 
 from shardkit.errors import DamageError
 from shardkit.fields.kinds import Kind
+from shardkit.shards.format.head import MALFORMED, pack_head, read_head
 from shardkit.shards.format.index import checksum
 from shardkit.storage.folder import Folder
 
@@ -23,7 +23,6 @@ STORED_KINDS = frozenset([*NUMBERS, Kind.TEXT, Kind.OBJECT_CLASS])  # the small 
 SIZES = "image"  # the column of each image's height and width
 # The column of the height, width and EXIF orientation that each image had, or nil if it is stored as it was.
 ORIGINS = "\0origin"
-_START = struct.Struct("<16sQQ")
 _ARRAY, _LONG_INT = 1, 2  # msgpack extensions, for values that only other people's tars have
 
 
@@ -50,8 +49,7 @@ def to_file(fingerprint: str, columns: Mapping[str, bytes | bytearray]) -> bytes
     for name, column in columns.items():
         places[name] = (offset, len(column), checksum(column))
         offset += len(column)
-    head = msgpack.packb({"fingerprint": fingerprint, "columns": places})
-    return b"".join([_START.pack(MAGIC, len(head), checksum(head)), head, *columns.values()])
+    return b"".join([pack_head(MAGIC, {"fingerprint": fingerprint, "columns": places}), *columns.values()])
 
 
 def read_column(folder: Folder, file: str, fingerprint: str, name: str) -> bytearray | None:
@@ -67,15 +65,12 @@ def read_column(folder: Folder, file: str, fingerprint: str, name: str) -> bytea
         return data
 
     try:
-        magic, head_length, expected = _START.unpack(read(0, _START.size))
-        if magic != MAGIC:
-            raise ValueError
-        head = msgpack.unpackb(read(_START.size, head_length, expected))
+        head, end = read_head(MAGIC, read)
         if head["fingerprint"] != fingerprint or name not in head["columns"]:
             return None
         offset, length, expected = head["columns"][name]
-        return read(_START.size + head_length + offset, length, expected)
-    except (ValueError, TypeError, KeyError, msgpack.UnpackException):
+        return read(end + offset, length, expected)
+    except MALFORMED:
         raise DamageError(f"{folder.describe(file)} is damaged") from None
 
 

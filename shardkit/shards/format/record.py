@@ -2,6 +2,7 @@
 
 import functools
 import io
+import re
 import struct
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -23,7 +24,9 @@ _OBJECT_TYPES = {Kind.OBJECT_CLASS: np.int64, Kind.OBJECT_INT: np.int64, Kind.OB
 _PLAIN = frozenset(kind for kind in Kind if not kind.geometric and kind not in _OBJECT_TYPES)
 _PAIR_ENDINGS = (b".jpg", b".png", b".webp", b".npy")
 _ARRAYS = (Kind.ARRAY, Kind.TENSOR, Kind.KEYPOINTS)
-_name_and_size = struct.Struct("32s92x11s").unpack_from  # of a tar header; our names fit in 32 bytes
+_name_and_size = struct.Struct("100s24x11s").unpack_from  # of a tar header
+_OWN_EXTENSION = re.compile(r"cls|txt|mp|seek|mask\.png|pair\d+\.\w+")
+_LONGEST_EXTENSION = 88
 _TAR_BLOCK = 512
 TRAILER = bytes(2 * _TAR_BLOCK)
 MAX_MEMBER = 8**11 - 1
@@ -89,6 +92,19 @@ def to_members(fields: Mapping[str, Kind], values: Mapping[str, Any]) -> dict[st
         Image.fromarray(values["mask"]).save(png, "PNG", compress_level=3)
         members["mask.png"] = png.getvalue()
     return members
+
+
+def with_further(members: Mapping[str, bytes], further: Mapping[str, bytes]) -> dict[str, bytes]:
+    """A sample's own members, and after its image those of a repacked tar that other readers may ask for."""
+    names = (x for x in further if x not in members and len(x.encode()) <= _LONGEST_EXTENSION)
+    kept = {x: further[x] for x in names if x == "cls" or not _OWN_EXTENSION.fullmatch(x)}
+    return {next(iter(members)): b"", **kept, **members}
+
+
+def further_members(data: memoryview) -> dict[str, bytes]:
+    """What `with_further` added to a sample."""
+    _, *rest = ((extension.decode(), body) for extension, body in own_members(data).items())
+    return {extension: bytes(body) for extension, body in rest if not _OWN_EXTENSION.fullmatch(extension)}
 
 
 def pack(key: str, members: Mapping[str, bytes]) -> bytes:
@@ -167,7 +183,7 @@ class NativeLayout:
     def parse(self, data: memoryview, wanted: Collection[str]) -> Record:
         values: dict[str, Any] = {}
         try:
-            members = _members(data)
+            members = own_members(data)
             if not self._packed.isdisjoint(wanted):
                 values = self._unpack(members[b"mp"], wanted)
             if "label" in wanted:
@@ -189,7 +205,7 @@ class NativeLayout:
 
     def identify(self, data: memoryview) -> tuple[str | None, str | None]:
         try:
-            return None, str(self._unpack(_members(data)[b"mp"], ())["filename"])
+            return None, str(self._unpack(own_members(data)[b"mp"], ())["filename"])
         except (ValueError, TypeError, KeyError, struct.error, msgpack.UnpackException):
             return None, None
 
@@ -211,13 +227,13 @@ def _pair(members: Mapping[bytes, memoryview], start: bytes) -> Paired:
     return Paired(image, members.get(start + b".seek", b""))
 
 
-def _members(data: memoryview) -> dict[bytes, memoryview]:
+def own_members(data: memoryview) -> dict[bytes, memoryview]:
     members, at, end = {}, 0, len(data)
     while at < end:
         name, digits = _name_and_size(data, at)
         start, size = at + 512, int(digits, 8)
         if not 0 <= size <= end - start:
             raise ValueError("a member runs past the end of its sample")
-        members[name.strip(b"0123456789\0")[1:]] = data[start : start + size]
+        members[name[name.find(b".") + 1 : name.find(0)]] = data[start : start + size]
         at = start + (size + 511 & -512)
     return members

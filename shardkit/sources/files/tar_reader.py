@@ -13,26 +13,26 @@ from shardkit.fields.kinds import Kind
 from shardkit.fields.move import Frame
 from shardkit.shards.catalog import Catalog, check_sample, read_block
 from shardkit.shards.columns import stored_column
+from shardkit.shards.foreign.collection import labels_beside
+from shardkit.shards.foreign.contents import Choices, Labels
 from shardkit.shards.foreign.index import TarIndex, build, parse
-from shardkit.shards.foreign.keys import MASK
-from shardkit.shards.foreign.members import Choices, ForeignLayout, decode_mask
+from shardkit.shards.foreign.layout import ForeignLayout
 from shardkit.shards.foreign.part import ForeignPart
 from shardkit.shards.foreign.scan import ScatteredError
 from shardkit.shards.foreign.tar import BrokenTarError, Tar, concurrency_of
 from shardkit.shards.format.columns import ORIGINS, from_cells
 from shardkit.shards.format.index import Rows
 from shardkit.shards.format.part import Members, NativePart
-from shardkit.shards.format.record import Layout
+from shardkit.shards.format.record import Layout, further_members, own_members
 from shardkit.shards.join import Renumbered
 from shardkit.shards.locate import Found
 from shardkit.sources.files.archives import gathered, on_disk, uncompressed, unpack_into, unwrapped
-from shardkit.sources.sample import UNRECORDED, FileRange, Problem, Sample, Source, StoredMask
-from shardkit.storage.folder import Folder
+from shardkit.sources.files.tar_masks import Palette
+from shardkit.sources.sample import UNRECORDED, FileRange, MaskMaker, Problem, Sample, Source, StoredMask
 from shardkit.storage.local import LocalFolder
 from shardkit.storage.parallel import in_parallel
 
 _Part = NativePart | ForeignPart
-_ANY_TAR = ForeignLayout({}, {})  # enough to list the members of our own samples
 
 
 class TarReader:
@@ -40,20 +40,33 @@ class TarReader:
         self._scratch, self._choices = scratch, choices
         self._copies = 0
         self._paths: dict[str, Path] = {}  # where each tar is on this machine, by its name in messages
+        self.palette = Palette()
         self.roots: list[Path] = []
         self.notes: list[str] = []
         self.problems: list[Problem] = []  # the tars that are unfinished
 
-    def open(self, folders: Sequence[Folder], tars: Sequence[Tar]) -> Catalog | None:
-        """None if there are only unfinished tars."""
-        parts: list[_Part] = [NativePart(folder) for folder in folders]
-        self.roots += [folder.path for folder in folders if isinstance(folder, LocalFolder)]
-        if indexes := self._each(self._index, tars):
-            if strays := [name for index in indexes for name in index.strays]:
-                self.notes.append(f"Left out members that go with no image, such as {strays[0]!r}")
-            parts.append(part := ForeignPart(indexes, self._choices))
-            self.notes += () if self._choices.image else part.doubts()
-        return Catalog(parts) if parts else None
+    def open(self, locations: Mapping[str, Found], *, alone: bool) -> dict[str, list[_Part]]:
+        """Each split's parts, unless it has only unfinished tars. `alone` looks at no other tars for classes."""
+        indexes = {name: self._each(self._index, tars) for name, (_, tars) in locations.items()}
+        every = [index for own in indexes.values() for index in own]
+        if strays := [name for index in every for name in index.strays]:
+            self.notes.append(f"Left out members that go with no image, such as {strays[0]!r}")
+
+        @functools.cache
+        def labels(member: str) -> Labels:
+            tars = [tar for _, own in locations.values() for tar in own]
+            beside = Labels() if alone else labels_beside(tars, member, self._choices)
+            return Labels.joined([beside, *(index.contents.labels[member] for index in every)])
+
+        splits = {}
+        for name, (folders, _) in locations.items():
+            parts: list[_Part] = [NativePart(folder) for folder in folders]
+            self.roots += [folder.path for folder in folders if isinstance(folder, LocalFolder)]
+            if indexes[name]:
+                parts.append(part := ForeignPart(indexes[name], self._choices, labels))
+                self.notes += () if self._choices.image else part.doubts()
+            splits[name] = parts
+        return {name: parts for name, parts in splits.items() if parts}
 
     def as_folder(self, locations: Mapping[str, Found], read_folder: Callable[[Path], Source]) -> Source:
         """Unpack the tars, each split into a folder of its own, and read those files."""
@@ -158,7 +171,9 @@ class TarReader:
             try:
                 check_sample(data, expected)
                 place = functools.partial(_place, data, path, offset, copy.with_suffix(".images"))
-                results.append(_sample(part, catalog.layout_of(part), data, place, origins[sample]))
+                made = _sample(part, catalog.layout_of(part), data, place, self.palette)
+                made.origin = origins[sample]
+                results.append(made)
             except DamageError as error:
                 results.append(Problem(catalog.describe(sample, data), str(error)))
         return results
@@ -199,7 +214,7 @@ def _origins(part: Any) -> list[Frame | None]:
 
 
 def _sample(
-    part: Any, layout: Layout, data: memoryview, place: Callable[[Any], FileRange], origin: Frame | None
+    part: Any, layout: Layout, data: memoryview, place: Callable[[Any], FileRange], palette: Palette
 ) -> Sample:
     def placed(stored: Any) -> FileRange:
         found = place(stored.image)
@@ -207,19 +222,31 @@ def _sample(
         return found._replace(seek=place(stored.seek)[1:3]) if is_measured else found
 
     fields: Mapping[str, Kind] = part.fields
-    wanted: Collection[str] = [name for name in fields if name != "mask"]
+    wanted: Collection[str] = [name for name in fields if name != "mask"]  # It is decoded by a worker.
     record = layout.parse(data, wanted)
     values = {name: record.values[name] for name in wanted if name != "image"}
-    if "mask" in fields:  # Kept compressed until a worker needs it.
-        members = (part.layout if isinstance(part.layout, ForeignLayout) else _ANY_TAR).members(data)
-        if (mask := members.get(MASK)) is None:
-            raise DamageError("it has no .mask.png member, as other samples do")
-        renumbered = layout if isinstance(layout, Renumbered) and "mask" in layout.names else None
-        png = bytes(data[mask.offset : mask.offset + mask.size])
-        is_kept = part.layout.upright and not renumbered
-        values["mask"] = StoredMask(png) if is_kept else functools.partial(_mask, renumbered, png)
     values |= {name: placed(values[name]) for name, kind in fields.items() if kind is Kind.PAIR}
-    return Sample(values.pop("filename"), placed(record), values, origin=origin)
+    if isinstance(stored := part.layout, ForeignLayout):
+        found = stored.members(data).items()
+        members = {x: bytes(member.body(data)) for x, member in found if member.name != values["filename"]}
+        if "mask" in fields:
+            extension = next((x for x in stored.extensions["mask"] if x in members), None)
+            values["mask"] = extension and palette.mask(extension, members[extension])
+        moved = [x for name, own in stored.extensions.items() if fields[name].geometric for x in own]
+        members = {extension: body for extension, body in members.items() if extension not in moved}
+    else:
+        members = further_members(data)
+        if "mask" in fields:
+            if (png := own_members(data).get(b"mask.png")) is None:
+                raise DamageError("it lacks a field that the manifest lists")
+            values["mask"] = StoredMask(bytes(png))
+    if isinstance(layout, Renumbered) and "mask" in layout.names and values["mask"]:
+        values["mask"] = functools.partial(_renumbered, layout, values["mask"])
+    return Sample(values.pop("filename"), placed(record), values, members=members)
+
+
+def _renumbered(layout: Renumbered, mask: MaskMaker, height: int, width: int) -> Any:
+    return layout.value("mask", mask(height, width))
 
 
 def _place(data: memoryview, path: str, offset: int, spare: Path, image: memoryview) -> FileRange:
@@ -235,12 +262,3 @@ def _place(data: memoryview, path: str, offset: int, spare: Path, image: memoryv
         raise ShardkitError(
             f"Cannot write {spare}: {error.strerror}. Point TMPDIR at a disk with room."
         ) from None
-
-
-def _mask(renumbered: Renumbered | None, png: bytes, height: int, width: int) -> Any:
-    try:
-        mask = decode_mask(png)
-    except DamageError as error:
-        raise DamageError(f"its mask cannot be read ({error})") from None
-    mask = renumbered.value("mask", mask) if renumbered else mask
-    return mask if mask.dtype == np.uint8 else mask.astype(np.uint16)

@@ -53,6 +53,9 @@ class BaseFolder(ABC):
     def child(self, name: str) -> Self:
         return self._with({"_prefix": self._key(name)})
 
+    def parent(self) -> Self:
+        return self._with({"_prefix": self._prefix.rpartition("/")[0]})
+
     def stat(self, name: str) -> Entry:
         key = self._key(name)
         size, version = self._stat(key, self._present.get(key, False))

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import webdataset
 from PIL import Image, ImageOps
+from torchvision.transforms import v2
 
 import shardkit as sk
 from shardkit.cli import main
@@ -130,6 +131,19 @@ def test_a_mask_is_never_taken_for_a_lost_image(tmp_path):
     members = [("0.jpg", picture(0)), ("0.png", picture(0, "PNG")), ("1.png", picture(1, "PNG"))]
     with pytest.raises(DamageError, match="no image"):
         sk.Dataset(pack(tmp_path / "a.tar", members))[1]
+
+
+@pytest.mark.parametrize("tars", [1, 2])
+def test_a_copy_in_another_format_costs_no_sample_its_image(tmp_path, tars):
+    members = [("a.jpg", picture(0)), ("a.png", picture(0, "PNG")), ("b.jpg", picture(1))]
+    pngs = [(f"{n}.png", picture(n, "PNG")) for n in range(4)]
+    for n, own in enumerate([members + pngs] if tars == 1 else [members, pngs]):
+        pack(tmp_path / f"tars/{n}.tar", own)
+    sk.write(tmp_path / "tars", tmp_path / "out")
+    for data in ("tars", "out"):
+        (batch,) = sk.WebLoader(tmp_path / data, 6, transform=v2.CenterCrop(8), num_workers=0)
+        assert sorted(batch["filename"]) == [*(name for name, _ in pngs), "a.jpg", "b.jpg"]
+        assert [name for name, png in zip(batch["filename"], batch["png"]) if png is not None] == ["a.jpg"]
 
 
 @pytest.mark.parametrize(

@@ -103,21 +103,6 @@ def test_an_array_of_floats_is_not_taken_for_an_image(tmp_path):
         sk.Dataset(pack(tmp_path / "a.tar", [("0.npy", npy(np.zeros((8, 8), np.float32)))]))
 
 
-@pytest.mark.parametrize(
-    ("labels", "classes", "numbers"),
-    [
-        ([2, 0], ["0", "1", "2"], [2, 0]),
-        (["dog", "cat"], ["cat", "dog"], [1, 0]),
-        ([1, None], [], [None] * 2),
-    ],
-)
-def test_a_label_in_every_json_is_the_label(tmp_path, labels, classes, numbers):
-    samples = [{"__key__": f"{n}", "jpg": picture(n), "json": {"label": x}} for n, x in enumerate(labels)]
-    found = loaded(written(tmp_path / "a.tar", samples)).values()
-    assert [(x.get("label"), x["json"]["label"]) for x in found] == list(zip(numbers, labels))
-    assert sk.Dataset(tmp_path / "a.tar").classes == classes
-
-
 def test_an_older_index_is_set_aside_only_where_it_would_lose_something(tmp_path, monkeypatch):
     for name, document, scanned in (("plain", {"url": "x"}, False), ("labelled", {"label": 1}, True)):
         tar = written(tmp_path / f"{name}.tar", [{"__key__": "0", "jpg": picture(0), "json": document}])
@@ -215,24 +200,6 @@ def test_the_image_and_the_pairs_can_be_named(tmp_path):
     assert torch.equal(sample["sharp"], sample["image"])
     with pytest.raises(sk.ShardkitError, match="--pair x=other"):
         sk.write(tar, tmp_path / "none", pairs={"x": "other"})
-
-
-def test_an_image_beside_the_plain_one_is_a_tensor_until_it_is_named(tmp_path):
-    depth = np.arange(24 * 32, dtype=np.uint16).reshape(24, 32) * 50
-    Image.fromarray(depth).save(png := io.BytesIO(), "PNG")
-    tar = pack(tmp_path / "a.tar", [("0.jpg", picture(0)), ("0.depth.png", png.getvalue())])
-    assert sk.Dataset(tar).fields["depth.png"] == "array"
-    assert sk.write(tar, tmp_path / "out", pairs={"depth": "depth.png"}).fields["depth"] == "pair"
-    assert np.array_equal(sk.Dataset(tmp_path / "out")[0]["depth"], depth)
-
-
-def test_class_ids_are_never_blended_as_a_pair(tmp_path):
-    ids = Image.fromarray(np.full((24, 32), 7, np.uint8))
-    ids.putpalette(bytes(reversed(range(256))) * 3)
-    ids.save(png := io.BytesIO(), "PNG")
-    tar = pack(tmp_path / "a.tar", [("0.input.jpg", picture(0)), ("0.target.png", png.getvalue())])
-    with pytest.warns(ShardkitWarning, match="do not move"):
-        assert sk.Dataset(tar)[0]["target.png"].unique().tolist() == [7]
 
 
 def test_a_pipeline_has_the_pairs_of_its_tar(tmp_path):

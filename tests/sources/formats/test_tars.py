@@ -73,6 +73,30 @@ def test_repacking_keeps_the_samples_and_adds_seek_indexes(tmp_path, s3_server, 
 
 
 @pytest.mark.parametrize("encoding", ["keep", "raw"])
+def test_a_repack_keeps_the_members_that_other_readers_ask_for(tmp_path, encoding):
+    def members(n):
+        further = {
+            "json": b'{"id":  %d}' % n,
+            "alt.txt": b"a",
+            "cls2": b"7",
+            "mp3": b"ID3",
+            "x" * 80: b"long",
+        }
+        return {"cls": b"%d" % n, "txt": b"hi", **further}
+
+    rows = [(f"{n}.{x}", body) for n in range(3) for x, body in {"jpg": picture(n), **members(n)}.items()]
+    source = tar = pack(tmp_path / "a.tar", rows)
+    for name in ("once", "twice"):
+        sk.write(source, source := tmp_path / name, encoding=encoding)
+        theirs = webdataset.WebDataset(str(source / "shard-000000.tar"), shardshuffle=False)
+        found = sorted(({x: row[x] for x in members(0)} for row in theirs), key=lambda row: row["cls"])
+        assert found == [members(n) for n in range(3)]
+        assert_same(by_name(source), by_name(tar))
+        (batch,) = sk.WebLoader(source, 3, num_workers=0)
+        assert batch["label"].tolist() == [document["id"] for document in batch["json"]]
+
+
+@pytest.mark.parametrize("encoding", ["keep", "raw"])
 def test_our_own_datasets_are_repacked_without_loss(tmp_path, s3_server, bucket, encoding):
     masks = np.random.default_rng(0).integers(0, 2, (1, 24, 32), np.uint8)
     common = {
