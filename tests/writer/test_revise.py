@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+import tarfile
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ from PIL import Image, ImageFile
 
 import shardkit as sk
 from shardkit.cli import main
+from tests.shards.tars import pack
 from tests.sources.exports import make
 from tests.writer.samples import by_name, class_map, contents, encoded, manifest, picture, stored
 
@@ -235,6 +237,17 @@ def test_a_data_frame_revises_a_subset(tmp_path, dest):
     )
     batch = next(iter(sk.WebLoader(tmp_path / "fixed", 2, num_workers=0)))
     assert (batch["label"].tolist(), batch["soft"].tolist()) == ([0, 1], [[0, 0], [0.25, 0.75]])
+
+
+def test_members_that_a_repack_kept_for_other_readers_change_too(revise, tmp_path, dest):
+    record = json.dumps({"label": "cat", "score": 1, "url": "x"}).encode()
+    sk.write(
+        pack(tmp_path / "a.tar", [("k.jpg", encoded(picture(0))), ("k.json", record), ("k.alt.txt", b"old")]),
+        dest,
+    )
+    with tarfile.open(revise("filename,label,score,alt.txt\nk.jpg,dog,2,new\n") / "shard-000000.tar") as tar:
+        assert json.load(tar.extractfile("000000000.json")) == {"label": "dog", "score": 2, "url": "x"}
+        assert tar.extractfile("000000000.alt.txt").read() == b"new"
 
 
 def test_a_bucket_is_revised_as_a_folder_is(revise, photos, dest, bucket):

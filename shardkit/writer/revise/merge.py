@@ -1,6 +1,7 @@
 """Joins a dataset's samples with their updates, as a source to be written."""
 
 import contextlib
+import json
 import math
 import os
 from collections import Counter
@@ -174,7 +175,26 @@ class _Merge:
             elif self._fields[name] in (Kind.TENSOR, Kind.ARRAY):
                 value = _as_array(name, value, values.get(name), self._fields[name] is Kind.TENSOR)
             values[name] = value
-        return replace(sample, values=values, redrawn=update.redrawn, relative_boxes=update.relative_boxes)
+        sample = replace(sample, values=values, redrawn=update.redrawn, relative_boxes=update.relative_boxes)
+        return self._with_copies(sample, given) if sample.members else sample
+
+    def _with_copies(self, sample: Sample, given: dict[str, Any]) -> Sample:
+        """A repack keeps a tar's members for other readers, who must not find the old values there."""
+        members, record = dict(sample.members or {}), sample.values.get("json")
+        plain: dict[str, Any] = {
+            name: value for name, value in given.items() if isinstance(value, str | int | float)
+        }
+        members |= {name: str(value).encode() for name, value in plain.items() if name in members}
+        if "json" in members and isinstance(record, dict):
+            if "label" in plain and (key := self._options.label_column or "label") in record:
+                name = self._updates.classes[number := plain.pop("label")]
+                plain[key] = (
+                    name if isinstance(record[key], str) else int(name) if are_numbers([name]) else number
+                )
+            if changed := {key: value for key, value in plain.items() if record.get(key, value) != value}:
+                sample.values["json"] = record | changed
+                members["json"] = json.dumps(record | changed).encode()
+        return replace(sample, members=members)
 
     def _gap(self, kind: Kind, objects: int) -> Any:
         if kind is Kind.KEYPOINTS:
