@@ -1,5 +1,6 @@
 import multiprocessing
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -22,6 +23,13 @@ def shared():
             pytest.fail(f"the real test data is required, and {SHARED} does not exist")
         pytest.skip("no real test data: put it in ../shared/data, or set SHARDKIT_TEST_DATA")
     return SHARED
+
+
+@pytest.fixture(autouse=True)
+def same_drawn_seeds():
+    """A loader with no seed draws one from torch, and a test must do the same each time."""
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(0)
 
 
 @pytest.fixture

@@ -23,8 +23,8 @@ PACKAGE = Path(sk.__file__).parent
 ORDER = {
     "shardkit": "cli stats loader transforms device writer sources shards fields images storage processes native "
     "nested finalisers executors cores draws options errors",
-    "shardkit.loader": "trial webloader sampler weights epoch prefetch route makers coordinator tasks "
-    "reader advice config report workers order",
+    "shardkit.loader": "trial webloader lightning epoch accelerate ordering samplers weights prefetch route makers "
+    "coordinator tasks read_ahead reader advice config report workers order",
     "shardkit.sources": "open finish formats interpret collected options values files sample",
     "shardkit.shards": "subsets dataset depth columns verify catalog join cache locate foreign scans splits format",
     "shardkit.storage": "remote reopening scratch parallel lock local folder options urls cancel",
@@ -177,13 +177,15 @@ def test_nothing_from_the_writer_down_loads_torch():
 
 
 def test_a_workers_modules_do_not_load_torch():
+    for_users_functions = (".collator", ".shape", ".init")
     workers = [name for name in MODULES if child("shardkit.loader", name) == "workers"]
+    workers = [name for name in workers if not name.endswith(for_users_functions)]
     assert "shardkit.loader.workers.process" in workers
     assert heavy_imports(f"import {', '.join(workers)}, shardkit.transforms.crops") == set()
 
 
 def test_the_coordinators_modules_do_not_load_torch():
-    assert heavy_imports("import shardkit.loader.coordinator, shardkit.loader.order.epochs") == set()
+    assert heavy_imports("import shardkit.loader.coordinator, shardkit.loader.order.places") == set()
 
 
 def test_the_light_commands_do_not_load_torch(tmp_path):

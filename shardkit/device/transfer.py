@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from shardkit.errors import OptionError
 from shardkit.images.unconverted import Unconverted
-from shardkit.nested import CONTAINERS, items_of, rebuilt
+from shardkit.nested import CONTAINERS, items_of, map_leaves, rebuilt
 
 _SMALL = 1 << 16  # bytes; below this, a copy of its own costs more than the data
 
@@ -42,6 +42,13 @@ def checked_device(device: Any) -> torch.device:
     return found
 
 
+def pinned(batch: Any) -> Any:
+    """A copy in pinned memory, if there is a GPU. A slot's own memory could be reused while a user's copy reads it."""
+    if not torch.cuda.is_available():
+        return batch
+    return map_leaves(lambda leaf: leaf.pin_memory() if hasattr(leaf, "pin_memory") else leaf, batch)
+
+
 def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """A tensor on the device, in its own layout, copied on the current stream.
 
@@ -52,13 +59,13 @@ def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     if tensor.is_pinned():
         return tensor.to(device, non_blocking=True)
     # torch keeps a pinned block from reuse until the copies that read it have ended.
-    pinned = torch.empty_like(tensor, pin_memory=True)
+    staged = torch.empty_like(tensor, pin_memory=True)
     try:
         # torch would share this copy out to all its threads, and wait for those that workers keep off a core.
-        np.copyto(pinned.numpy(), tensor.numpy())
+        np.copyto(staged.numpy(), tensor.numpy())
     except (TypeError, RuntimeError):  # NumPy lacks the type.
-        pinned.copy_(tensor)
-    return pinned.to(device, non_blocking=True)
+        staged.copy_(tensor)
+    return staged.to(device, non_blocking=True)
 
 
 def upload_array(array: NDArray[Any], device: torch.device) -> torch.Tensor:

@@ -13,13 +13,17 @@ from shardkit.device import decode
 from shardkit.device.augment import Augment
 from shardkit.device.convert import Conversion
 from shardkit.device.stage import DeviceStage
+from shardkit.device.transfer import pinned
 from shardkit.errors import OptionError, printable, warn
 from shardkit.fields.keypoints import NO_SIDES
 from shardkit.fields.kinds import FOLLOWERS, Kind
 from shardkit.images.codecs import MODES
 from shardkit.images.run import TORCH_RESIZE, variants
 from shardkit.loader.report import describe_looks, look_costs
+from shardkit.loader.workers.collator import Collator, put_together
+from shardkit.loader.workers.init import WorkerInit
 from shardkit.loader.workers.outputs import Output, Rendered, Summed, Transformed
+from shardkit.loader.workers.shape import Shape
 from shardkit.loader.workers.spec import WorkerSpec
 from shardkit.options import one_of
 from shardkit.shards.catalog import Catalog
@@ -34,17 +38,21 @@ from shardkit.transforms.run import UserSteps, levels_of
 from shardkit.transforms.walk import fingerprint
 
 _USUAL_SIZE = (375, 500)
-_OR_OTHER_FIELDS = "To load them without it, name the others in fields=."
-TARGET_INDEX = "target.index"  # the samples' indexes, in a batch that is yet to be given its targets
+_FUNCTIONS = {
+    "sample_transform": "a sample",
+    "collate_fn": "a list of samples",
+    "batch_transform": "a batch",
+    "worker_init_fn": "a worker's number",
+}
 
 
 @dataclass(frozen=True)
 class LoaderConfig:
     """The options that decide what a batch holds. `WebLoader` describes them."""
 
-    seed: int = 0
     transform: Any = None
     sample_transform: Callable[[dict[str, Any]], dict[str, Any]] | None = None
+    collate_fn: Callable[[list[Any]], Any] | None = None
     augment: Callable[[Any], Any] | None = None
     batch_transform: Callable[[Any], Any] | None = None
     fields: Sequence[str] | None = None
@@ -54,6 +62,9 @@ class LoaderConfig:
     decode: str = "auto"
     draft: bool = False
     on_error: str = "raise"
+    pin_memory: bool = False
+    worker_init_fn: Callable[[int], object] | None = None
+    dataset: Any = None  # for worker_init_fn
     # For statistics: images may differ in size, and workers give their sums where nothing needs the pixels.
     for_stats: bool = False
 
@@ -61,14 +72,15 @@ class LoaderConfig:
         one_of("mode", self.mode, MODES)
         one_of("decode", self.decode, ("auto", "cpu", "device"))
         one_of("on_error", self.on_error, ("raise", "skip"))
-        if self.sample_transform is not None and not callable(self.sample_transform):
+        for name, argument in _FUNCTIONS.items():
+            if (function := getattr(self, name)) is not None and (
+                not callable(function) or (name == "batch_transform" and isinstance(function, type))
+            ):
+                raise OptionError(f"{name} must be a function of {argument}, not {function!r}.")
+        if self.collate_fn is not None and self.augment is not None:
             raise OptionError(
-                f"sample_transform must be a function of a sample, not {self.sample_transform!r}."
+                "augment cannot find the images in what collate_fn returns. Call it in batch_transform instead."
             )
-        if self.batch_transform is not None and (
-            not callable(self.batch_transform) or isinstance(self.batch_transform, type)
-        ):
-            raise OptionError(f"batch_transform must be a function of a batch, not {self.batch_transform!r}.")
 
 
 class Setup:
@@ -76,21 +88,16 @@ class Setup:
 
     def __init__(self, catalog: Catalog, config: LoaderConfig) -> None:
         self.catalog, self.config = catalog, config
-        self._fingerprint = fingerprint(config.transform, config.sample_transform)
-        per_sample = config.sample_transform is not None
-        if config.fields is None:
-            catalog.require(None, _OR_OTHER_FIELDS)
-        self.fields = None if config.fields is None else _checked_fields(config.fields, catalog, per_sample)
-        self.adds_index = "index" in (self.fields or ()) and "index" not in catalog.fields
-        self._target = [name for name, kind in catalog.fields.items() if kind.per_object]
-        self.gives_targets = "target" in (self.fields or ())
-        gives = self._with_needs(self.fields) if self.fields else None
+        self._fingerprint = fingerprint(config.transform, config.sample_transform, config.collate_fn)
+        per_sample, collates = config.sample_transform is not None, config.collate_fn is not None
+        self.wanted = wanted = Shape(config.fields, catalog, extensible=per_sample)
+        gives = self._with_needs(wanted.fields) if wanted.fields else None
         reads = {n: kind for n, kind in catalog.fields.items() if gives is None or per_sample or n in gives}
         annotated, wide = any(kind.geometric for kind in reads.values()), config.mode == "I;16"
         self.plan = plan = split(config.transform, annotated=annotated, wide=wide)
         if annotated and plan.tail is None:
             reads["image"] = Kind.IMAGE
-        transformed = "image" in reads and (plan.tail is None or per_sample)
+        transformed = "image" in reads and (plan.tail is None or per_sample or collates)
         _check_augment(config.augment, plan, reads)
         _check_unmoved(
             sorted(catalog.unmoved & (reads.keys() if gives is None else gives)), plan, config.augment
@@ -125,7 +132,7 @@ class Setup:
                 plan,
                 config.sample_transform,
                 Annotations.of(reads, flip, moves_later),
-                keeps_index=self.adds_index,
+                keeps_index=wanted.adds_index,
                 for_stats=config.for_stats,
             )
         resizes = [step for step in plan.decoder if isinstance(step, Resize | RandomResizedCrop)]
@@ -134,22 +141,24 @@ class Setup:
         # A worker with no steps to run must not import torch to find this out.
         by_torch = any(step.as_torch for step in resizes) and native.BUILT
         largest = max(part.images.largest for part in catalog.parts)
+        stack = bool(plan.size) if config.for_stats else plan.fixes_size or "boxes" not in catalog.fields
         self.spec = WorkerSpec(
-            seed=config.seed,
             layouts=[(layout, part.checksummed) for layout, part in zip(catalog.layouts, catalog.parts)],
             reads=reads,
-            gives=gives,
+            gives=None if collates else gives,
             steps=plan.decoder,
             user_steps=user_steps,
             output=Transformed if transformed else self._output(),
             mode=config.mode,
-            stack=bool(plan.size) if config.for_stats else plan.fixes_size or "boxes" not in catalog.fields,
+            stack=stack and not collates,
             empty_size=plan.size or (max(largest[0], 1), max(largest[1], 1)),
             draft=config.draft,
             variants={TORCH_RESIZE: variants[TORCH_RESIZE]} if by_torch else {},
             skip=config.on_error == "skip",
             whites=dict(enumerate(map(white_of, catalog.parts))) if "image" in reads and not wide else {},
             flip=flip,
+            collator=config.collate_fn and Collator(config.collate_fn, wanted, reads),
+            init=config.worker_init_fn and WorkerInit(config.worker_init_fn, config.dataset),
         )
         if not transformed:
             self.stage.check(channels, plan.size)
@@ -157,7 +166,10 @@ class Setup:
 
     def current(self) -> "Setup":
         """This one, unless something that the user's steps can reach has changed since it was made."""
-        unchanged = self._fingerprint == fingerprint(self.config.transform, self.config.sample_transform)
+        config = self.config
+        unchanged = self._fingerprint == fingerprint(
+            config.transform, config.sample_transform, config.collate_fn
+        )
         return self if unchanged else Setup(self.catalog, self.config)
 
     @property
@@ -178,30 +190,13 @@ class Setup:
             raise OptionError(
                 f"The images in {self.catalog.name} have different sizes ({low_h} to {high_h} high, {low_w} to "
                 f"{high_w} wide), so they cannot be stacked. Add a step that fixes the size, such as "
-                "transform=v2.Resize((224, 224)), or use batch_size=1."
+                "transform=v2.Resize((224, 224)), pad them in a collate_fn, or use batch_size=1."
             )
 
     def shape(self, batch: dict[str, Any]) -> Any:
         """A finished batch as the user asked for it."""
-        if self.fields is None:
-            return batch
-        if "target" in self.fields and "target" not in batch:
-            names = [name for name in self._target if name in batch]
-            batch["target"] = [_target(dict(zip(names, row))) for row in zip(*(batch[n] for n in names))]
-            for target, image_id in zip(batch["target"], self._image_ids(batch)):
-                target.setdefault("image_id", image_id)
-        if missing := [name for name in self.fields if name not in batch]:
-            raise OptionError(f'fields asks for "{missing[0]}", which sample_transform did not return.')
-        return tuple(batch[name] for name in self.fields)
-
-    def _image_ids(self, batch: dict[str, Any]) -> Sequence[torch.Tensor]:
-        """The source's if each is one whole number, and otherwise the samples' indexes."""
-        own, indexes = batch.get("image_id"), batch[TARGET_INDEX]
-        if isinstance(own, torch.Tensor) and own.numel() == len(indexes) and not own.is_floating_point():
-            return own.flatten().long().unbind()
-        if own is None and self.catalog.fields.get("image_id") is Kind.INT:
-            return ()  # sample_transform dropped them, and indexes would pass for the source's ids.
-        return indexes.unbind()
+        shaped = put_together(batch) if self.spec.collator else self.wanted.of_batch(batch)
+        return pinned(shaped) if self.config.pin_memory and self.stage.device.type == "cpu" else shaped
 
     def pickled_spec(self) -> bytes:
         try:
@@ -209,7 +204,8 @@ class Setup:
             return pickled
         except Exception as error:
             named = [(f"The transform step {name_of(step)}", step) for step in self.plan.rest]
-            for name, hook in [*named, ("sample_transform", self.config.sample_transform)]:
+            named += [(name, getattr(self.config, name)) for name in _FUNCTIONS if name != "batch_transform"]
+            for name, hook in named:
                 try:
                     cloudpickle.dumps(hook)
                 except Exception:
@@ -224,7 +220,7 @@ class Setup:
         plan, spec = self.plan, self.spec
         decoder = plan.decoder_names + ["draft"] * spec.draft
         worker = list(map(name_of, plan.rest)) if spec.user_steps else []
-        worker += ["sample_transform"] * bool(self.config.sample_transform)
+        worker += [name for name in ("sample_transform", "collate_fn") if getattr(self.config, name)]
         stages = {"decoder": decoder, "worker": worker, "batch": self.stage.describe()}
         stages["batch"] += ["batch_transform"] * (self.config.batch_transform is not None)
         lines = [f"{where}: {', '.join(steps) or '-'}" for where, steps in stages.items()]
@@ -254,7 +250,7 @@ class Setup:
 
     def _with_needs(self, fields: tuple[str, ...]) -> frozenset[str]:
         """These fields, and the others that are needed to get them right."""
-        names = set(fields) | set([*self._target, "image_id"] if "target" in fields else ())
+        names = set(fields) | set([*self.wanted.per_object, "image_id"] if "target" in fields else ())
         kinds = [self.catalog.fields[name] for name in names if name in self.catalog.fields]
         if any(kind.per_object for kind in kinds):
             names.add("boxes")  # They decide which objects are left.
@@ -295,26 +291,3 @@ def _check_unmoved(names: list[str], plan: Plan, augment: Any) -> None:
             f'"{printable(names[0])}" lies on the image and cannot follow the transform, since some samples lack it '
             "or it holds no pixels or class ids. Leave it out of fields=, or move both in sample_transform."
         )
-
-
-def _target(objects: dict[str, Any]) -> dict[str, Any]:
-    """What torchvision's detectors take. They read label 0 as background, and want tensors alone."""
-    target = {name: value for name, value in objects.items() if isinstance(value, torch.Tensor)}
-    boxes = target["boxes"]
-    target["labels"] = (
-        target["labels"] + 1 if "labels" in target else boxes.new_ones(len(boxes), dtype=torch.int64)
-    )
-    return target
-
-
-def _checked_fields(fields: Sequence[str], catalog: Catalog, extensible: bool) -> tuple[str, ...]:
-    if isinstance(fields, str) or not isinstance(fields, Sequence) or not fields:
-        raise OptionError(f'fields must be a tuple of names, such as ("image", "label"), not {fields!r}.')
-    catalog.require([*fields, *("boxes", "labels") * ("target" in fields)], _OR_OTHER_FIELDS)
-    known = [*catalog.fields, *["target"] * ("boxes" in catalog.fields)]
-    for name in fields:
-        if name not in (*known, "index") and not extensible:
-            raise OptionError(
-                f'{catalog.name} has no field "{printable(name)}". It has {", ".join(map(printable, known))}.'
-            )
-    return tuple(fields)

@@ -10,12 +10,13 @@ import pickle
 import signal
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future
 from multiprocessing import connection
 from typing import Any, NamedTuple
 
-from shardkit.loader.order.schedule import Schedule
+from shardkit.loader.order.places import Place
+from shardkit.loader.order.schedule import Listed
 from shardkit.loader.reader import Reader
 from shardkit.loader.report import Meter
 from shardkit.loader.tasks import Decoding, Sizes, Stream
@@ -33,19 +34,15 @@ FINISHED_AHEAD = 2  # batches that wait for the loop
 _FEWEST_BATCHES = 3  # under way, so that workers have portions while one batch is joined
 
 
-def most_tasks(workers: int) -> int:
-    """Each worker has one task in hand and one queued. Two more keep them busy while the oldest is slow."""
-    return 2 * workers + 2
-
-
 class Orders(NamedTuple):
     """What a coordinator is started with."""
 
     catalog: Catalog
-    schedules: Callable[[Any], Iterator[Schedule]]  # takes the place that a stream starts at
     sizes: Sizes
     workers: int
+    most_tasks: int
     skip: bool
+    seed: int  # for worker_init_fn
 
 
 class _Jump(BaseException):
@@ -79,13 +76,14 @@ class _Coordinator:
         self, parent: Any, outbox: Outbox, orders: Orders, pool: Pool, read_buffer: Arena, batches: Mapping
     ) -> None:
         self._parent, self._orders, self._pool, self._batches = parent, orders, pool, batches
-        self._send, self._most_tasks = outbox.send, most_tasks(orders.workers)
+        self._send, self._most_tasks = outbox.send, orders.most_tasks
         self._reader = Reader(orders.catalog, read_buffer, Meter())
         self._wakeup, self._waker = connection.Pipe(duplex=False)
         self._free: list[tuple[int, int]] = []  # The newest goes first, so a spare slot stays untouched.
         self._lent: dict[int, int] = {}
         self._decoding: deque[Decoding | Exception] = deque()
         self._stream: Stream | None = None
+        self._listed: deque[Listed] = deque()  # from the user's sampler, and not yet scheduled
         self._on_gpu = False
         self._number, self._portions, self._told = 0, 0, ""
         self._warnings: deque[tuple[str, type]] = deque()
@@ -107,32 +105,37 @@ class _Coordinator:
                     self._stream.close()
                 self._stream = None
                 self._decoding.clear()
+                self._listed.clear()
                 self._pool.drop_queued()
 
-    def _feed(self, start: Any) -> None:
+    def _feed(self, start: Place) -> None:
         orders = self._orders
         self._pump(lambda: not self._pool.tasks, "")  # Workers may still write to an earlier stream's slots.
         self._free += self._lent.items()
         self._lent.clear()
-        schedules = orders.schedules(start)
-        self._stream = Stream(
-            self._reader, schedules, orders.sizes, self._pool.submit, self._wait, skip=orders.skip
+        self._stream = stream = Stream(
+            self._reader, start, orders.sizes, self._pool.submit, self._wait, skip=orders.skip
         )
         while True:
-            self._pump(self._has_room, "")
+            self._pump(lambda: self._has_room() or bool(self._listed), "")
+            while self._listed:
+                stream.ahead.add(self._listed.popleft())
+            if not self._has_room():
+                continue
             offset, size = self._free.pop()
             self._lent[offset] = size
             try:
-                if (
-                    decoding := self._stream.begin(offset, self._batches.array(offset, size), self._on_gpu)
-                ) is None:
-                    return
+                decoding = stream.begin(offset, self._batches.array(offset, size), self._on_gpu)
             except (EOFError, ConnectionError):
                 raise
             except Exception as error:  # It is raised when its batch is due.
                 return self._decoding.append(error)
-            self._decoding.append(decoding)
-            self._portions = decoding.portions
+            if decoding is None:
+                self._free.append((offset, self._lent.pop(offset)))
+                self._pump(lambda: bool(self._listed), "")
+            else:
+                self._decoding.append(decoding)
+                self._portions = decoding.portions
 
     def _has_room(self) -> bool:
         """A batch in portions keeps many workers busy, so fewer such batches are under way."""
@@ -175,7 +178,11 @@ class _Coordinator:
             self._free += values
         elif command == "worker":
             with explained("start a worker process"):
-                self._pool.add(values[0], receive_connection(self._parent))
+                self._pool.add(
+                    values[0], receive_connection(self._parent), self._orders.workers, self._orders.seed
+                )
+        elif command == "listed":
+            self._listed += values
         elif command == "gpu":
             self._on_gpu = True
         elif command == "gone":

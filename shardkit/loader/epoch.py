@@ -1,22 +1,19 @@
 """One `for` loop over a loader: it takes an epoch's batches from the prefetcher, and moves the cursor."""
 
 import threading
-from collections.abc import Callable
 from time import perf_counter
 from typing import Any
-
-from torch.utils.data import get_worker_info
 
 from shardkit.device.generators import generators_for, restored, seed_all
 from shardkit.draws import hashes
 from shardkit.errors import OptionError, ShardkitError, warn
-from shardkit.loader.makers import CLOSED
-from shardkit.loader.order import schedule as order
-from shardkit.loader.order.ranks import Rank, may_be_alone
-from shardkit.loader.order.schedule import Batching
-from shardkit.loader.order.state import Cursor, Identity, Position
+from shardkit.loader.accelerate import EpochEnd
+from shardkit.loader.makers import CLOSED, CoordinatorLostError
+from shardkit.loader.order.places import Due
+from shardkit.loader.order.state import Position
+from shardkit.loader.ordering import Ordering
 from shardkit.loader.prefetch import Prefetcher
-from shardkit.processes.waiting import holding
+from shardkit.processes.waiting import StallError, holding
 
 _MANY_PEEKS = 5
 
@@ -24,25 +21,21 @@ _MANY_PEEKS = 5
 class EpochPass:
     """Nothing happens until its first `next`, and nothing waits for its end, since Lightning skips both."""
 
-    def __init__(
-        self,
-        prefetcher: Prefetcher,
-        cursor: Cursor,
-        identity: Identity,
-        samples: int,
-        rank_and_batching: Callable[[], tuple[Rank, Batching]],
-    ) -> None:
-        self._prefetcher, self._cursor, self._identity = prefetcher, cursor, identity
-        self._rank_and_batching = rank_and_batching  # A method of the loader, so it keeps the loader alive.
-        self._setup, self._samples = prefetcher.setup, samples
+    def __init__(self, loader: object, ordering: Ordering, prefetcher: Prefetcher) -> None:
+        self._loader = loader  # Its end would close the prefetcher.
+        self._ordering, self._cursor, self._prefetcher = ordering, ordering.cursor, prefetcher
         self.position = Position()
         self._epoch: int | None = None
+        self._failed: Due | None = None
         self._handed = self._closings = self._advances = 0
         self._lock = threading.RLock()  # Threads that share a pass must not take the same batch.
         self._returned_at: float | None = None
 
     def __iter__(self) -> "EpochPass":
         return self
+
+    def __len__(self) -> int:
+        return self._ordering.batches()
 
     def __next__(self) -> Any:
         with holding(self._lock, self._prefetcher.timeout, "another thread, which shares this pass"):
@@ -54,66 +47,55 @@ class EpochPass:
             self._begin()
         if self._closings != self._prefetcher.closings and self.position.epoch == self._epoch:
             raise ShardkitError(CLOSED)
-        flowing = self._prefetcher.stands_at((self.position, self._rank, self._batching))
+        if self._failed is not None:
+            self._advance(self._failed)
         while self.position.epoch == self._epoch:
-            here = self.position
+            due = None
             try:
-                batch, images = self._step()
-            except StopIteration as error:  # The loop would take it for the end of the epoch.
-                raise RuntimeError("augment, or a step of transform, raised StopIteration.") from error
-            if images or self._keeps_empty:
-                self._account(called_at, images, flowing)
-                return self._transformed(self._setup.shape(batch), here)
+                if (due := self._course.due(self.position)) is None:
+                    self.position, self._handed = Position(self.position.epoch + 1), 0
+                    break
+                batch, images = self._taken(due, called_at)
+            except BaseException as error:
+                if self._handed:  # A saved state must count the batches before this one.
+                    self._cursor.move(self.position, self)
+                    self._advances = self._cursor.advances
+                if isinstance(error, Exception) and not isinstance(error, StallError | CoordinatorLostError):
+                    self._failed = due
+                raise
+            self._advance(due)
+            if images or self._course.keeps_empty:
+                return batch
+        self._end.withdraw()
         if self._handed <= 1:  # A pass that reaches its end was no peek.
             self._cursor.move(self.position, self)
             self._handed = 2
         raise StopIteration
 
     def _begin(self) -> None:
-        found, self._batching = self._rank_and_batching()
-        self._rank = found.rank
-        if may_be_alone(found):
-            warn(
-                f"srun's variables make this rank 0 of {found.ranks}, with no process group, so it serves only its "
-                "share of the data. If it runs alone, pass world_size=1; if not, pass rank and world_size."
-            )
-        if (worker := get_worker_info()) and worker.num_workers > 1:
-            warn(
-                f"This WebLoader runs in each of a DataLoader's {worker.num_workers} workers, so every sample comes "
-                f"{worker.num_workers} times unless each copy has a rank of its own. It has its own workers: loop "
-                "over it, or over its pipeline, with no DataLoader or webdataset.WebLoader around it."
-            )
-        self._prefetcher.follow_changes()
-        self._setup, samples, batching = self._prefetcher.setup, self._samples, self._batching
-        self._setup.check_sizes(batching.batch_size)
-        if not order.batch_count(samples, batching):
-            raise ShardkitError(
-                f"{samples:,} samples do not fill one batch of {batching.batch_size} on each of {batching.ranks} "
-                "rank(s), so drop_last=True leaves nothing. Lower batch_size, or pass drop_last=False."
-            )
-        self.position = position = self._cursor.next_start
-        self._epoch, self._closings = position.epoch, self._prefetcher.closings
-        # Ranks that train must take the same number of steps, so there a batch with no samples still counts.
-        self._keeps_empty = batching.ranks > 1 and order.fills_every_batch(samples, batching)
-        if batching.ranks > 1 and not self._keeps_empty:
-            warn(
-                f"{samples:,} samples give {batching.ranks} ranks unequal batch counts: sync only after the loop."
-            )
-        elif not order.fills_every_batch(order.samples_left(samples, position.under(batching)[0]), batching):
-            warn(
-                f"The rest of this epoch does not divide over {batching.ranks} ranks: some end on an empty batch."
-            )
-        if not position.batches_left(samples, batching):
-            self.position = Position(position.epoch + 1)
+        prefetcher = self._prefetcher
+        self.position, self._course = self._ordering.begin(prefetcher.depth)
+        prefetcher.follow_changes()
+        self._setup, sampler = prefetcher.setup, self._ordering.sampler
+        self._setup.check_sizes(1 if sampler else self._course.batching.batch_size)
+        self._epoch, self._closings, self._end = self.position.epoch, prefetcher.closings, EpochEnd(self)
 
-    def _step(self) -> tuple[dict[str, Any], int]:
-        here, share = self.position, (self._rank, self._batching)
-        following = here.after_batch(self._samples, self._batching)
-        taken = self._prefetcher.take((here, *share), (following, *share))
-        self.position, self._handed = following, self._handed + 1
-        # The only batch of an epoch finishes it. With several ranks it stays a peek, to keep them in step.
-        whole_epoch = self._batching.ranks == 1 and not here.progress and not following.progress
-        if self._handed == 1 and not whole_epoch:
+    def _taken(self, due: Due, called_at: float) -> tuple[Any, int]:
+        flowing = self._prefetcher.stands_at(due.place)
+        try:
+            batch, images = self._prefetcher.take(due)
+        except StopIteration as error:  # The loop would take it for the end of the epoch.
+            raise RuntimeError("augment, or a step of transform, raised StopIteration.") from error
+        if not (images or self._course.keeps_empty):
+            return None, 0
+        batch = self._setup.shape(batch)
+        self._account(called_at, images, flowing)
+        return self._transformed(batch), images
+
+    def _advance(self, due: Due) -> None:
+        is_whole_epoch = not self.position.progress and not due.following.progress
+        self.position, self._handed, self._failed = due.following, self._handed + 1, None
+        if self._handed == 1 and not is_whole_epoch:
             self._peek()
         else:
             if self._handed > 1 and self._advances != self._cursor.advances:
@@ -121,27 +103,29 @@ class EpochPass:
                     "Two passes over one loader are running at once. They may give the same batches, and each "
                     "undoes the other's reading ahead. Make a second loader, with another seed."
                 )
-            self._cursor.move(following, self)
+            self._cursor.move(self.position, self)
         self._advances = self._cursor.advances
-        return taken
+        if self.position.epoch != self._epoch:
+            self._end.end_of_dataloader = True
+            self._prefetcher.end_epoch()
 
     def _peek(self) -> None:
-        self._cursor.peek(self)
-        spec = self._setup.spec
-        varies = self._identity.shuffle or spec.user_steps or any(step.draws for step in spec.steps)
-        if self._cursor.peeks == _MANY_PEEKS and varies:
+        alone, spec = self._course.batching.ranks == 1, self._setup.spec
+        self._cursor.peek(self, alone=alone)
+        varies = self._ordering.selection.shuffles or spec.user_steps or any(x.draws for x in spec.steps)
+        if self._cursor.peeks == _MANY_PEEKS and varies and not alone:
             warn(
-                "next(iter(loader)) uses up nothing, so it gives the same batch each time. For new ones, keep "
-                "batches = iter(loader), and call next(batches)."
+                "On several ranks next(iter(loader)) uses up nothing, so it gives the same batch each time. For new "
+                "ones, call set_epoch first, or keep batches = iter(loader) and call next(batches)."
             )
 
-    def _transformed(self, batch: Any, position: Position) -> Any:
+    def _transformed(self, batch: Any) -> Any:
         """`batch_transform`, seeded by the batch's place, so that it resumes exactly too."""
         if (batch_transform := self._setup.config.batch_transform) is None:
             return batch
-        purpose = f"batch {self._rank}/{self._batching.ranks}"
-        steps = [done for _, done in position.progress]
-        (seed,) = hashes(self._identity.seed, position.epoch, f"{purpose} {steps}", [0]).tolist()
+        course, steps = self._course, [done for _, done in self.position.progress]
+        purpose = f"batch {course.rank}/{course.batching.ranks} {steps}"
+        (seed,) = hashes(course.seed, self.position.epoch, purpose, [0]).tolist()
         generators = generators_for(self._setup.stage.device)
         with restored(generators):
             seed_all(seed, generators)

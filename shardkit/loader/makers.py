@@ -11,6 +11,8 @@ from shardkit.errors import ShardkitError, warn
 from shardkit.loader import coordinator
 from shardkit.loader.config import Setup
 from shardkit.loader.coordinator import Orders
+from shardkit.loader.order.places import Place
+from shardkit.loader.order.schedule import Listed
 from shardkit.loader.reader import Reader
 from shardkit.loader.report import Meter
 from shardkit.loader.tasks import Made, Stream
@@ -44,7 +46,7 @@ class Coordinated:
         self._made: Made | Exception | None = None
         self._started, self._on_gpu = contextlib.ExitStack(), False
 
-    def start(self, place: Any) -> None:
+    def start(self, place: Place) -> None:
         if not self._number:
             self._launch()
         self._number += 1
@@ -54,6 +56,9 @@ class Coordinated:
         if self._on_gpu:
             self._crew.leader.send("gpu")
         self._crew.leader.send("start", self._number, place)
+
+    def add(self, listed: Listed) -> None:
+        self._crew.leader.send("listed", listed)
 
     def move_to_gpu(self) -> None:
         self._on_gpu = True
@@ -110,7 +115,7 @@ class Coordinated:
             self._crew.start_leader(coordinator.serve, pickled_with_access(self._orders))
         # Under a limit on processes, more than one would leave no room for the coordinator's threads.
         self._crew.hire(1)
-        self._lend(coordinator.most_tasks(self._orders.workers) + coordinator.FINISHED_AHEAD)
+        self._lend(self._orders.most_tasks + coordinator.FINISHED_AHEAD)
 
     def _read(self, kind: str, *values: Any) -> None:
         if kind == "made":
@@ -161,13 +166,15 @@ class Inline:
             )
             self._started = started.pop_all()
 
-    def start(self, place: Any) -> None:
+    def start(self, place: Place) -> None:
         if self._stream is not None:
             self._stream.close()
         orders = self._orders
-        self._stream = Stream(
-            self._reader, orders.schedules(place), orders.sizes, self._run, self._wait, skip=orders.skip
-        )
+        self._stream = Stream(self._reader, place, orders.sizes, self._run, self._wait, skip=orders.skip)
+
+    def add(self, listed: Listed) -> None:
+        assert self._stream is not None
+        self._stream.ahead.add(listed)
 
     def move_to_gpu(self) -> None:
         self._on_gpu = True
@@ -200,12 +207,14 @@ class Inline:
             self._decoder = self.setup, BatchDecoder(self.setup.spec)
         future, steps = Future[Result](), self.setup.spec.user_steps
         with contextlib.ExitStack() as stack:
-            if steps is not None:  # They seed the global generators, so one thread may run them at a time.
+            # They seed the global generators, so one thread may run them at a time.
+            if steps or self.setup.spec.collator:
                 stack.enter_context(
                     holding(
                         _turn[0], self._timeout, "another thread, which runs a transform with num_workers=0"
                     )
                 )
+            if steps:
                 stack.enter_context(steps.generators_restored())
             future.set_result(process.run_task(self._decoder[1], self._reader.arena.mapping, held[1], task))
         return future

@@ -19,6 +19,7 @@ class Route:
             f'mode="{config.mode}"': config.mode != "RGB",
             "draft=True": config.draft,
             "sample_transform needs the pixels": config.sample_transform is not None,
+            "collate_fn needs the pixels": config.collate_fn is not None,
         }
         self.may_move = decode.has_kernels(self._device) and "image" in setup.spec.reads
         if not self.may_move:

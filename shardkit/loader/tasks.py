@@ -6,17 +6,19 @@ This runs in the coordinator, or in the training process if there are no workers
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from shardkit.errors import DamageError, OptionError, ShardkitError
-from shardkit.loader.order.schedule import SAMPLE_MASK, Schedule
-from shardkit.loader.reader import BatchRequest, Fetched, ReadAhead, Reader
+from shardkit.loader.order.places import Place
+from shardkit.loader.order.runs import SAMPLE_MASK
+from shardkit.loader.read_ahead import BatchRequest, ReadAhead
+from shardkit.loader.reader import Fetched, Reader
 from shardkit.loader.workers.messages import TASK_ROW, BatchFailure, Job, Result, Task
 from shardkit.processes.limits import largest_mapping
 from shardkit.processes.shared_memory import Bytes
@@ -75,12 +77,12 @@ class Made(NamedTuple):
 
 
 class Stream:
-    """The batches of some schedules, in order."""
+    """The batches from one place on, in order."""
 
     def __init__(
         self,
         reader: Reader,
-        schedules: Iterator[Schedule],
+        place: Place,
         sizes: Sizes,
         submit: Submit,
         wait: Wait,
@@ -88,11 +90,12 @@ class Stream:
         skip: bool,
     ) -> None:
         self.reader, self.sizes, self.skip, self._submit, self._wait = reader, sizes, skip, submit, wait
-        self._stop = threading.Event()
-        self._requests = ReadAhead(reader, schedules, self._stop).requests(self._await_read, sizes.most_whole)
+        self._seed, self._stop = place.seed, threading.Event()
+        self.ahead = ReadAhead(reader, place.schedules(), self._stop)
+        self._requests = self.ahead.requests(self._await_read, sizes.most_whole)
 
     def begin(self, offset: int, slot: Bytes, on_gpu: bool) -> Decoding | None:
-        """Hand out the next batch, which is to lie in this slot. None after the last."""
+        """Hand out the next batch, which is to lie in this slot. None if no more is scheduled."""
         if (request := next(self._requests, None)) is None:
             return None
         if not request.portion:
@@ -105,7 +108,7 @@ class Stream:
             portions.add(request)
             if request.last:
                 return portions.decoding
-            request = next(self._requests)
+            request = cast(BatchRequest, next(self._requests))
 
     def submit(
         self, job: Job, request: BatchRequest, offset: int, slot: Bytes, on_gpu: bool
@@ -113,7 +116,8 @@ class Stream:
         head = b"".join(request.rows)
         slot.data[: len(head)] = head
         return self._submit(
-            Task(offset, len(slot), len(request.rows), request.epoch, int(job), on_gpu), (request, slot)
+            Task(offset, len(slot), len(request.rows), self._seed, request.epoch, int(job), on_gpu),
+            (request, slot),
         )
 
     def collect(self, decoding: Decoding) -> Made:

@@ -17,7 +17,7 @@ from shardkit.transforms.known import flatten, name_of
 class Trial(WebLoader):
     def __init__(self, data: Data, **options: Any) -> None:
         super().__init__(data, shuffle=True, fields=("image",), world_size=1, **options)
-        self.catalog, self.workers = self._catalog, self._prefetcher.workers
+        self.catalog, self.workers = self._prefetcher.setup.catalog, self._prefetcher.workers
         self.is_foreign = advice.is_foreign(self._prefetcher.setup)
         self.steps = self._prefetcher.setup.describe(None)  # where each step of the transform runs
 

@@ -2,11 +2,10 @@
 
 import copy
 import dataclasses
-import functools
 import os
 import pickle
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import cloudpickle
 import torch
@@ -16,15 +15,10 @@ from shardkit.errors import OptionError, warn
 from shardkit.loader.advice import advice
 from shardkit.loader.config import LoaderConfig, Setup
 from shardkit.loader.epoch import EpochPass
-from shardkit.loader.order import epochs
-from shardkit.loader.order import schedule as order
-from shardkit.loader.order.ranks import Rank, find_rank
-from shardkit.loader.order.schedule import Batching
-from shardkit.loader.order.state import Cursor, Identity, Position, from_state, to_state
+from shardkit.loader.lightning import Sampler
+from shardkit.loader.ordering import Ordering
 from shardkit.loader.prefetch import Prefetcher
 from shardkit.loader.report import Report
-from shardkit.loader.sampler import Sampler
-from shardkit.loader.weights import select
 from shardkit.options import whole_number
 from shardkit.shards.dataset import Dataset, to_pickle
 from shardkit.shards.locate import Data
@@ -32,10 +26,9 @@ from shardkit.shards.subsets import open_data
 from shardkit.storage.urls import without_secrets
 
 _CONFIGURED = {field.name for field in dataclasses.fields(LoaderConfig)}
-_READ_ONLY = ("dataset", "batch_size", "drop_last", "num_workers")
+_READ_ONLY = ("dataset", "batch_size", "drop_last", "num_workers", "sampler", "batch_sampler")
 # What __init__ makes. A pickle holds the arguments instead, and makes these again on first use.
-_MADE = {"_arguments", "_batch_size", "_window", "_drop_last", "_rank", "_world_size", "_identity"}
-_MADE |= {"_chosen", "_catalog", "_selection", "_prefetcher", "_cursor"}
+_MADE = {"_arguments", "_ordering", "_prefetcher"}
 
 
 class WebLoader(PipelineStage):
@@ -46,13 +39,15 @@ class WebLoader(PipelineStage):
             `ConcatDataset` of those, or a list of any of these.
         batch_size: The samples in a batch, on each rank.
         shuffle: Whether each epoch has a new random order.
-        seed: Decides the order, and every random draw of the transform.
+        sampler, batch_sampler: Indices into `data`, or lists of them, as `DataLoader` takes them.
+        seed: Decides the order, and every random draw of the transform. By default it is drawn from `generator`.
         drop_last: Whether to leave out a last batch that is not full.
         weights: A number for each sample of `data`, or "balanced" for every class equally often.
         mix: A share of the epoch for each dataset in a list.
         epoch_size: The samples in an epoch, over all ranks. By default as many as `data` has.
         transform: What you would give `ImageFolder`.
         sample_transform: A function from a sample's dict to a dict. It runs in a worker, after `transform`.
+        collate_fn: A function from a list of samples to a batch. It runs in a worker.
         augment: An `Augment`, or any function of a batch of images. It runs on the device.
         batch_transform: A function from the finished batch to anything. It runs last, in this process.
         fields: The names to yield, as a tuple. By default a batch is a dict of all fields.
@@ -62,6 +57,7 @@ class WebLoader(PipelineStage):
         decode: "cpu", "device", or "auto" to move to the GPU once the loop has waited. The bytes are the same.
         draft: Whether to decode large JPEGs at a smaller scale, which changes pixels slightly.
         num_workers: The processes that decode; by default one a usable core. 0 works in the calling thread.
+        pin_memory, persistent_workers, prefetch_factor, worker_init_fn, generator: As `DataLoader` takes them.
         window: The blocks of 4 MiB that a shuffle mixes at a time.
         rank, world_size: This process's share. By default from the process group or the launcher.
         on_error: "raise", or "skip" to leave damaged samples out.
@@ -70,21 +66,22 @@ class WebLoader(PipelineStage):
         cache, cache_size: A local folder that keeps the blocks that were read, and its limit, such as "200GB".
     """
 
-    batch_sampler = None  # Lightning reads this from anything that has a sampler.
-
     def __init__(
         self,
         data: Data | Dataset | torch.utils.data.Dataset[Any] | Sequence[Any],
         batch_size: int = 1,
         *,
-        shuffle: bool = False,
-        seed: int = 0,
+        shuffle: bool | None = False,
+        sampler: Iterable[Any] | None = None,
+        batch_sampler: Iterable[Iterable[Any]] | None = None,
+        seed: int | None = None,
         drop_last: bool = False,
         weights: Any = None,
         mix: Sequence[float] | None = None,
         epoch_size: int | None = None,
         transform: Any = None,
         sample_transform: Callable[[dict[str, Any]], dict[str, Any]] | None = None,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
         augment: Callable[[Any], Any] | None = None,
         batch_transform: Callable[[Any], Any] | None = None,
         fields: Sequence[str] | None = None,
@@ -94,6 +91,11 @@ class WebLoader(PipelineStage):
         decode: str = "auto",
         draft: bool = False,
         num_workers: int | None = None,
+        pin_memory: bool = False,
+        persistent_workers: bool = True,
+        prefetch_factor: int | None = None,
+        worker_init_fn: Callable[[int], object] | None = None,
+        generator: torch.Generator | None = None,
         window: int = 128,
         rank: int | None = None,
         world_size: int | None = None,
@@ -106,15 +108,11 @@ class WebLoader(PipelineStage):
         self._arguments = {
             name: value for name, value in locals().items() if name not in ("self", "__class__")
         }
-        self._batch_size = whole_number("batch_size", batch_size, 1)
-        self._window = whole_number("window", window, 1) * bool(shuffle)
-        self._drop_last = bool(drop_last)
-        self._rank = None if rank is None else whole_number("rank", rank, 0)
-        self._world_size = None if world_size is None else whole_number("world_size", world_size, 1)
         workers = None if num_workers is None else whole_number("num_workers", num_workers, 0)
+        factor = 2 if prefetch_factor is None else whole_number("prefetch_factor", prefetch_factor, 1, 1024)
         if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 0):
             raise OptionError(f"timeout must be a number of seconds, not {timeout!r}.")
-        self._chosen = open_data(
+        chosen = open_data(
             data,
             storage_options=storage_options,
             cache=cache,
@@ -122,47 +120,41 @@ class WebLoader(PipelineStage):
             skip=on_error == "skip",
             apart=mix is not None,
         )
-        catalog, seed = self._chosen.catalog, whole_number("seed", seed)
-        self._selection = select(self._chosen, weights, mix, epoch_size, bool(shuffle))
-        self._identity = Identity(catalog.fingerprint, seed, bool(shuffle), self._selection.digest)
+        self._ordering = Ordering(chosen, self._arguments)
         given: dict[str, Any] = {name: self._arguments[name] for name in _CONFIGURED & self._arguments.keys()}
-        given["seed"] = self._identity.seed
-        self._catalog = catalog
-        setup, largest = Setup(catalog, LoaderConfig(**given)), min(self._batch_size, self._selection.size)
-        schedules = functools.partial(epochs.endless, self._selection, self._identity)
-        self._prefetcher = Prefetcher(setup, schedules, largest, workers, timeout or None)
+        setup = Setup(chosen.catalog, LoaderConfig(**given, dataset=chosen.dataset))
+        self._prefetcher = Prefetcher(
+            setup, workers, timeout or None, factor, persistent_workers or workers == 0
+        )
         self._prefetcher.close_with(self)
-        self._cursor = Cursor()
         for name, value in self.__dict__.pop("_set_early", {}).items():
             setattr(self, name, value)  # This warns where the loader's own answer differs.
-        if rank is not None and world_size is not None:
-            self._rank_and_batching()
 
     @property
     def classes(self) -> list[str]:
         """The class names, which `label` and `labels` index."""
-        return list(self._catalog.classes)
+        return list(self._ordering.chosen.catalog.classes)
 
     @property
     def epoch(self) -> int:
         """The epoch of the next batch."""
-        cursor = self._cursor
+        cursor = self._ordering.cursor
         return (cursor.next_start if cursor.pass_was_abandoned else cursor.current).epoch
 
     @property
     def dataset(self) -> Any:
         """`data` if it is a dataset, and otherwise an `sk.Dataset` of it. Its samples are not transformed."""
-        return vars(self).get("dataset", self._chosen.dataset)
+        return vars(self).get("dataset", self._ordering.chosen.dataset)
 
     @property
-    def batch_size(self) -> int:
-        """The samples in a full batch, on each rank."""
-        return self._batch_size
+    def batch_size(self) -> int | None:
+        """The samples in a full batch, on each rank. None with a `batch_sampler`."""
+        return self._ordering.batch_size if self.batch_sampler is None else None
 
     @property
     def drop_last(self) -> bool:
         """Whether a last batch that is not full is left out."""
-        return self._drop_last
+        return self._ordering.drop_last
 
     @property
     def num_workers(self) -> int:
@@ -170,19 +162,23 @@ class WebLoader(PipelineStage):
         return self._prefetcher.workers
 
     @property
-    def sampler(self) -> Sampler:
-        """It has `set_epoch`, and its `len` is this rank's samples in an epoch, before `drop_last`."""
-        return Sampler(self, lambda: len(self._share()))
+    def sampler(self) -> Any:
+        """Yours, or else one that has `set_epoch`, and whose `len` is this rank's samples before `drop_last`."""
+        given = self._arguments["sampler"]
+        return Sampler(self, self._ordering.own_samples) if given is None else given
+
+    @property
+    def batch_sampler(self) -> Any:
+        """The one that you gave, if any."""
+        return self._arguments["batch_sampler"]
 
     def __len__(self) -> int:
         """The batches that this rank makes in a whole epoch."""
-        return min(order.batch_count(self._selection.size, self._rank_and_batching()[1]), len(self._share()))
+        return self._ordering.batches()
 
     def __iter__(self) -> Iterator[Any]:
-        """The batches of one epoch: dicts, or tuples in the order of `fields`."""
-        return EpochPass(
-            self._prefetcher, self._cursor, self._identity, self._selection.size, self._rank_and_batching
-        )
+        """The batches of one epoch: dicts, tuples in the order of `fields`, or what `collate_fn` returns."""
+        return EpochPass(self, self._ordering, self._prefetcher)
 
     def run(self, *upstream: object) -> Iterator[Any]:
         """One epoch, as the first stage of a webdataset pipeline. It takes no `upstream` stage."""
@@ -197,26 +193,15 @@ class WebLoader(PipelineStage):
 
         Without `skip`, a position in that epoch that was just loaded or skipped to is kept.
         """
-        epoch, here = whole_number("epoch", epoch, 0), self._cursor.current
-        if len(here.progress) > 1 and epoch > here.epoch and self._cursor.was_advanced:
-            warn(
-                f"Epoch {here.epoch} was resumed with another batch size or number of ranks, and left with "
-                f"{order.samples_left(self._selection.size, here.progress):,} samples unserved. Lightning does "
-                "that, since it counts on from its saved batch number: change them at the end of an epoch."
-            )
-        if not whole_number("skip", skip, 0):
-            return self._cursor.set_epoch(epoch)
-        batching = self._rank_and_batching()[1]
-        whole_number("skip", skip, 0, order.batch_count(self._selection.size, batching) - 1)
-        self._cursor.move(Position(epoch, ((batching, int(skip)),)))
+        self._ordering.set_epoch(whole_number("epoch", epoch, 0), whole_number("skip", skip, 0))
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the last batch that was handed out: plain JSON, the same on all ranks."""
-        return to_state(self._cursor.current, self._identity)
+        """The position after the last batch that was handed out: plain JSON, which any rank can load."""
+        return self._ordering.state(self._ordering.cursor.current)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on from a saved `state`, with any number of ranks and any batch size."""
-        self._cursor.move(from_state(state, self._identity, self._selection.size))
+        self._ordering.load(state)
 
     def report(self) -> Report:
         """How long the loop has waited for batches, and for which stage."""
@@ -237,14 +222,14 @@ class WebLoader(PipelineStage):
     def __repr__(self) -> str:
         if "_pickled" in vars(self):
             return "WebLoader(unpickled, and not opened yet)"
-        try:
-            share = "rank {} of {}, from {}".format(*find_rank(self._rank, self._world_size))
-        except OptionError:  # A process group may yet be made.
-            share = "rank not known yet"
-        epoch = f"epoch_size={self._selection.size:,}, " if self._selection.digest else ""
+        ordering = self._ordering
+        epoch = f"epoch_size={ordering.selection.size:,}, " if ordering.selection.digest else ""
+        order = f"shuffle={ordering.shuffle}, {epoch}"
+        if ordering.sampler:
+            order = f"{ordering.sampler.name}={type(ordering.sampler.given).__name__}, "
         head = (
-            f"WebLoader({self._catalog.name}: {sum(self._chosen.sizes):,} samples, batch_size={self._batch_size}, "
-            f"shuffle={self._identity.shuffle}, {epoch}num_workers={self._prefetcher.workers}; {share})"
+            f"WebLoader({ordering.chosen.catalog.name}: {ordering.chosen.length():,} samples, "
+            f"batch_size={self.batch_size}, {order}num_workers={self._prefetcher.workers}; {ordering.describe_rank()})"
         )
         return "\n  ".join([head, *self._prefetcher.setup.describe(self._prefetcher.meter.looks())])
 
@@ -271,11 +256,17 @@ class WebLoader(PipelineStage):
         def __getattr__(self, name: str) -> Any:
             if name in (early := vars(self).get("_set_early", {})):
                 return early[name]
+            if (
+                name == "collate_fn"
+            ):  # Libraries copy it, with `dataset` and `batch_sampler`, into a DataLoader.
+                return _refuse_rebuilding
             if name not in _MADE or "_pickled" not in vars(self):
                 raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
             arguments, state = self._pickled
             opened = WebLoader(**pickle.loads(arguments))
+            seed = opened._ordering.seed  # One that was drawn must still give way to the ranks' common seed.
             opened.load_state_dict(state)
+            opened._ordering.seed = seed
             vars(self).update(vars(opened), _pickled=None, _opened=opened)  # Its end closes the workers.
             del self._pickled
             return getattr(self, name)
@@ -285,7 +276,8 @@ class WebLoader(PipelineStage):
         if "_pickled" in vars(self):  # If it came from the process that started this one, it has the secrets.
             given, state = pickle.loads(self._pickled[0]), self._pickled[1]
         else:
-            given, state = self._arguments, to_state(self._cursor.next_start, self._identity)
+            given = self._arguments | {"seed": self._ordering.seed, "generator": None}
+            state = self._ordering.state(self._ordering.cursor.next_start)
         safe = {
             "data": to_pickle(given["data"]),
             "storage_options": without_secrets(given["storage_options"]),
@@ -307,7 +299,7 @@ class WebLoader(PipelineStage):
             vars(other)["_pickled"] = vars(self)["_pickled"]
             return other
         vars(other).update({name: vars(self)[name] for name in _MADE})
-        other._cursor, other._prefetcher = self._cursor.copy(), self._prefetcher.another()
+        other._ordering, other._prefetcher = self._ordering.copy(), self._prefetcher.another()
         other._prefetcher.close_with(other)
         return other
 
@@ -317,20 +309,12 @@ class WebLoader(PipelineStage):
             name: value for name, value in vars(self).items() if name not in {*_MADE, "_pickled", "_opened"}
         }
 
-    def _share(self) -> range:
-        found = find_rank(self._rank, self._world_size)
-        return order.deal(self._selection.size, found.rank, found.ranks)
 
-    def _rank_and_batching(self) -> tuple[Rank, Batching]:
-        found = find_rank(self._rank, self._world_size)
-        batching = Batching(found.ranks, self._batch_size, self._window, self._drop_last)
-        samples = self._selection.size
-        if self._identity.shuffle and not order.fills_every_batch(samples, batching):
-            raise OptionError(
-                f"{samples:,} samples cannot give each of {found.ranks} ranks the same number of batches of "
-                f"{self._batch_size}, so training would hang. Pass drop_last=True, a larger batch or fewer ranks."
-            )
-        return found, batching
+def _refuse_rebuilding(samples: object) -> NoReturn:
+    raise OptionError(
+        "A DataLoader was built from a WebLoader's parts, and would serve samples with no transform. Use the "
+        "WebLoader itself. In place of Accelerate's skip_first_batches, call its set_epoch(epoch, skip=n)."
+    )
 
 
 def _restore(arguments: bytes, state: Mapping[str, Any], subclass: bytes = b"") -> WebLoader:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from shardkit.errors import OptionError, warn
+from shardkit.errors import OptionError
 from shardkit.loader.order.selection import Selection
 from shardkit.options import whole_number
 from shardkit.shards.columns import column
@@ -24,9 +24,7 @@ def select(chosen: Chosen, weights: Any, mix: Any, epoch_size: int | None, shuff
         weights, groups = _balanced(chosen, weights)
     elif weights is not None:
         weights = _checked("weights", weights, sum(chosen.sizes), "sample")
-    if weights is not None and not shuffle:
-        warn("Without shuffle=True, weights and mix give the same samples each epoch, with all repeats last.")
-    return Selection(chosen.catalog.counts, chosen.samples, weights, groups, size)
+    return Selection(chosen.catalog.counts, chosen.samples, weights, groups, size, shuffle)
 
 
 def _mixed(sizes: list[int], mix: Any) -> tuple[NDArray[Any], NDArray[Any]]:

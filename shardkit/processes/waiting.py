@@ -11,12 +11,16 @@ from shardkit.errors import ShardkitError, warn
 STALL_SECONDS = 60.0
 
 
+class StallError(ShardkitError):
+    """A wait ran out of time. What it waited for may still come."""
+
+
 def wait_patiently(wait: Callable[[float], bool], timeout: float | None, holdup: Callable[[], str]) -> None:
     start, patience = time.monotonic(), STALL_SECONDS
     while not wait(max(start + (limit := min(patience, timeout or math.inf)) - time.monotonic(), 0)):
         stall = f"No batch came for {limit:g} s. The loader is waiting for {holdup()}."
         if limit == timeout:
-            raise ShardkitError(f"{stall} If that is only slow, raise timeout=.")
+            raise StallError(f"{stall} If that is only slow, raise timeout=.")
         warn(f"{stall} timeout= turns this into an error.")
         patience *= 2
 

@@ -23,6 +23,28 @@ class Chosen(NamedTuple):
     catalog: Catalog
     samples: NDArray[np.int64] | None  # the catalog's number for each of `data`'s; None if they are the same
     sizes: list[int]  # of each dataset, if `data` is a list or a ConcatDataset; else of the whole
+    datasets: Sequence[Any] = ()  # the user's own, whose indices may change
+    spans: Mapping[tuple[str, str], range] = {}  # the catalog's numbers for each part
+
+    def length(self) -> int:
+        """The samples that `data` has now."""
+        return sum(map(_length, self.datasets)) if self.datasets else self.catalog.samples
+
+    def current(self) -> "Chosen":
+        """This one, unless a `Subset`'s indices have changed."""
+        if not self.datasets:
+            return self
+        pieces = [piece for dataset in self.datasets for piece in _numbers(dataset, self.spans)]
+        whole = all(isinstance(piece, range) for piece in pieces) and pieces == list(self.spans.values())
+        samples = None if whole else _joined(pieces)
+        if samples is not None and not len(samples):
+            raise OptionError(
+                f"data is a subset of {self.catalog.name} with no samples in it. Check its indices."
+            )
+        is_joined = self.datasets[0] is self.dataset and _is(self.dataset, "ConcatDataset")
+        sizes = list(map(_length, self.dataset.datasets if is_joined else self.datasets))
+        unchanged = sizes == self.sizes and np.array_equal(samples, self.samples)  # type: ignore[arg-type]
+        return self if unchanged else self._replace(samples=samples, sizes=sizes)
 
 
 def is_dataset(data: Any) -> bool:
@@ -65,23 +87,21 @@ def open_data(
     catalog = Catalog(with_cache(list(parts.values()), cache, cache_size), leaves[0].classes)
     ends = np.cumsum([part.counts.sum() for part in parts.values()]).tolist()
     spans = {key: range(start, end) for key, start, end in zip(parts, [0, *ends], ends)}
-    pieces = [piece for dataset in datasets for piece in _numbers(dataset, spans)]
-    whole = all(isinstance(piece, range) for piece in pieces) and pieces == list(spans.values())
-    samples = None if whole else _joined(pieces)
-    if samples is not None and not len(samples):
-        raise OptionError(f"data is a subset of {catalog.name} with no samples in it. Check its indices.")
     if entries is data:
         from torch.utils.data import ConcatDataset
 
         data = ConcatDataset([_numbered_by(catalog.classes, dataset) for dataset in datasets])
         data.classes = list(catalog.classes)
-    sizes = [len(x) for x in (data.datasets if _is(data, "ConcatDataset") else [data])]
-    return Chosen(data, catalog, samples, sizes)
+    return Chosen(data, catalog, None, [], datasets, spans).current()
 
 
 def _is(data: Any, name: str) -> bool:
     kind = getattr(sys.modules.get("torch.utils.data"), name, None)
     return kind is not None and isinstance(data, kind) and type(data).__getitem__ is kind.__getitem__
+
+
+def _length(data: Any) -> int:
+    return sum(map(_length, data.datasets)) if _is(data, "ConcatDataset") else len(data)
 
 
 def _is_torch_style(data: Any) -> bool:

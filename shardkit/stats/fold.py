@@ -18,9 +18,10 @@ from torchvision.transforms import v2
 from shardkit.errors import OptionError, ShardkitError
 from shardkit.executors import as_executor, ordered_map, parallelism
 from shardkit.loader.config import LoaderConfig, Setup
-from shardkit.loader.order import epochs
-from shardkit.loader.order import schedule as order
+from shardkit.loader.order.batching import deal
+from shardkit.loader.order.places import Due, InRuns
 from shardkit.loader.order.ranks import group_rank
+from shardkit.loader.order.runs import Ints
 from shardkit.loader.order.selection import Selection
 from shardkit.loader.prefetch import Prefetcher
 from shardkit.options import whole_number
@@ -84,7 +85,8 @@ class StatsJob:
         if limit is not None:
             self.samples = min(whole_number("limit", limit, 1), self.samples)
         # A limit draws single samples, since neighbours may be alike. Shuffled blocks keep several disks busy.
-        self._runs = Selection(self.catalog.counts, samples, size=self.samples).runs(0, 0, True)
+        selection = Selection(self.catalog.counts, samples, size=self.samples, shuffle=True)
+        self._runs = selection.rounds(0, 0).runs(0)  # An epoch that is no longer than its data is one round.
         options = {**options, "transform": _unscaled(options["transform"])}
         self._setup = setup = Setup(self.catalog, LoaderConfig(fields=("image",), for_stats=True, **options))
         fitting = max(_BATCH * _FEW_PIXELS // math.prod(setup.spec.empty_size), 1)
@@ -101,7 +103,7 @@ class StatsJob:
         advance: Callable[[int], object] = lambda images: None,
     ) -> Stats:
         rank, ranks = (group_rank() if distributed else None) or (0, 1)
-        groups, total = order.deal(self._groups, rank, ranks), Stats()
+        groups, total = deal(self._groups, rank, ranks), Stats()
         if executor is None:
             workers = None if num_workers is None else whole_number("num_workers", num_workers, 0)
             total = sum(self.fold(groups, workers, advance), total)
@@ -127,10 +129,10 @@ class StatsJob:
         marks = [self._batches * group // self._groups for group in range(groups.start, groups.stop + 1)]
         span = range(marks[0] * self._batch, min(marks[-1] * self._batch, self.samples))
         runs = next(self._runs.pieces([span]))
-        schedules = functools.partial(epochs.once, runs, self._batch)
+        places = (InRuns(0, runs, self._batch, done) for done in range(marks[-1] - marks[0] + 1))
         full_scale = 65535 if self._setup.spec.mode == "I;16" else 255
-        with contextlib.closing(Prefetcher(self._setup, schedules, self._batch, workers, None)) as prefetcher:
-            batches = (prefetcher.take(number, number + 1) for number in range(marks[-1] - marks[0]))
+        with contextlib.closing(Prefetcher(self._setup, workers)) as prefetcher:
+            batches = (prefetcher.take(Due(*pair)) for pair in itertools.pairwise(places))
             for first, stop in itertools.pairwise(marks):
                 stats = Stats()
                 for batch, images in itertools.islice(batches, stop - first):
@@ -159,7 +161,7 @@ def _opened(pickled: bytes) -> StatsJob:
 
 def _open(
     data: Data, storage_options: Mapping[str, Any] | None, *, skip: bool
-) -> tuple[Catalog, order.Ints | None]:
+) -> tuple[Catalog, Ints | None]:
     """The catalog, and the samples of it that a subset takes."""
     try:
         chosen = open_data(data, storage_options=storage_options, skip=skip)

@@ -46,7 +46,7 @@ def shards(tmp_path_factory):
 
 def loader(shards, steps=CROP, **options):
     options = {"shuffle": True, "num_workers": 0, "fields": ("image", "boxes"), **options}
-    return sk.WebLoader(shards, 8, transform=v2.Compose(steps), **options)
+    return sk.WebLoader(shards, 8, transform=v2.Compose(steps), **{"seed": 0} | options)
 
 
 def epoch(loader):

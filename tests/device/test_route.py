@@ -50,7 +50,7 @@ def shards(tmp_path_factory):
 
 
 def epoch(data, **options):
-    with sk.WebLoader(data, 4, **{"num_workers": 0, **options}) as loader:
+    with sk.WebLoader(data, 4, **{"seed": 0, "num_workers": 0, **options}) as loader:
         batches = [{name: value for name, value in batch.items() if name != "filename"} for batch in loader]
         return batches, loader.report()
 

@@ -3,8 +3,10 @@ import runpy
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+import shardkit as sk
 from tests.loader.conftest import COUNT, folder, shards  # noqa: F401
 from tests.loader.order.test_ranks import torchrun
 
@@ -60,3 +62,13 @@ def test_a_whole_recipe_trains(example, shards, name, place):  # noqa: F811
     output = example(name, shards, "--size=32", "--batch-size=30")
     assert place in output and "No step looks at the pixels." in output
     assert re.search(r"epoch 0: loss \d+\.\d+", output)
+
+
+def test_aspect_buckets_give_each_caption_once_with_its_size_and_crop(example, tmp_path):
+    sizes = [(40, 80), (42, 78), (60, 60), (90, 45), (64, 61)]
+    rows = [{"image": np.zeros((*size, 3), np.uint8), "text": f"{size[0]} by {size[1]}"} for size in sizes]
+    sk.write(rows, tmp_path / "shards")
+    lines = example("aspect_buckets.py", "shards", "--side=32", "--batch-size=2").splitlines()
+    numbers = [[*map(int, re.findall(r"\d+", line))] for line in lines]
+    assert sorted(row[:4] for row in numbers) == [[1, 3, 48, 24], [2, 3, 24, 48], [2, 3, 32, 32]]
+    assert all(row[4:6] == row[10:] and row[8:10] == row[2:4] for row in numbers)

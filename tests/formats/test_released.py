@@ -1,5 +1,6 @@
 """What a release wrote must open for ever. Never regenerate these fixtures: add a folder for a new version."""
 
+import functools
 import io
 import json
 import tarfile
@@ -122,8 +123,39 @@ def selecting_loaders():
     }
 
 
-def test_version_2_state_resumes_its_selection_with_the_same_order_and_crops():
+def test_version_2_state_with_weights_finishes_its_epoch_and_says_that_the_order_is_new():
     saved = json.loads((V1.parent / "v2/selection-state.json").read_text())
     for name, loader in selecting_loaders().items():
-        loader.load_state_dict(saved[name]["state"])
-        assert epoch_of(loader) == saved[name]["rest"] and epoch_of(loader) == saved[name]["next"]
+        with pytest.warns(match="new order") as warnings:
+            loader.load_state_dict(saved[name]["state"])
+            steps = len(list(loader)), len(list(loader))
+        assert len(warnings) == 1 and steps == (len(saved[name]["rest"]), len(saved[name]["next"]))
+
+
+def choosing_loaders():
+    """Those that the fixtures' subset-state.json were saved from, by name, as functions."""
+    data, options = sk.Dataset(V1 / "shards"), {"seed": 5, "num_workers": 0}
+    options["transform"] = v2.Compose([v2.RandomResizedCrop(16), v2.RandomHorizontalFlip()])
+    subset = torch.utils.data.Subset(data, [4, 0, 1, 2, 4, 5, 0])
+    cases = {
+        "shuffled subset": (subset, {"shuffle": True}),
+        "long epoch": (data, {"shuffle": True, "epoch_size": 17, "window": 2}),
+        "short epoch": (data, {"epoch_size": 5}),
+        "unshuffled subset": (subset, {}),
+        "weights": (data, {"weights": [3, 0, 1, 0.5, 2, 1], "epoch_size": 9, "window": 1}),
+        "sampler": (data, {"sampler": [3, 3, 1, 0, 5, 2, 4]}),
+    }
+    return {name: functools.partial(sk.WebLoader, x, 2, **own, **options) for name, (x, own) in cases.items()}
+
+
+@pytest.mark.parametrize("version", ["v2", "v3"])
+def test_states_of_subsets_resume_exactly_unless_their_order_is_new(version):
+    for name, saved in json.loads((V1.parent / version / "subset-state.json").read_text()).items():
+        loader = choosing_loaders()[name]()
+        if version == "v2" and name in ("unshuffled subset", "weights"):
+            with pytest.warns(match="new order"):
+                loader.load_state_dict(saved["state"])
+            assert len(list(loader)) == len(saved["rest"])
+        else:
+            loader.load_state_dict(saved["state"])
+            assert epoch_of(loader) == saved["rest"] and epoch_of(loader) == saved["next"]

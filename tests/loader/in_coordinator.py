@@ -46,7 +46,7 @@ def record_batches(patch, log):
 
 
 def portions(patch, size):
-    constant(patch, "shardkit.loader.reader", "PORTION_BYTES", size)
+    constant(patch, "shardkit.loader.read_ahead", "PORTION_BYTES", size)
     patch(tasks.Sizes, "most_whole", lambda *_: 0)
 
 

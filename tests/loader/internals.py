@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 from types import SimpleNamespace
 
 from shardkit.images import run
@@ -43,6 +44,10 @@ def coordinator_pid(loader):
     return loader._prefetcher._maker._crew.leader.pid
 
 
+def kill_coordinator(loader):
+    os.kill(coordinator_pid(loader), signal.SIGKILL)
+
+
 def coordinator_connection(loader):
     return loader._prefetcher._maker._crew.leader.connection
 
@@ -77,7 +82,7 @@ def remedies_of(loader):
 
 def read_one_epoch_only(monkeypatch):
     once = SimpleNamespace(count=lambda epoch: [epoch])
-    monkeypatch.setattr("shardkit.loader.order.epochs.itertools", once)
+    monkeypatch.setattr("shardkit.loader.order.places.itertools", once)
 
 
 def pretend_no_cores(monkeypatch):

@@ -32,8 +32,8 @@ class Recorder(lightning.LightningModule):
 
 
 def loaders(data):
-    train = sk.WebLoader(data, 16, shuffle=True, transform=v2.RandomResizedCrop(16), num_workers=1)
-    return train, sk.WebLoader(data, 16, transform=v2.Resize((16, 16)), num_workers=0)
+    train = sk.WebLoader(data, 16, shuffle=True, transform=v2.RandomResizedCrop(16), num_workers=1, seed=0)
+    return train, sk.WebLoader(data, 16, transform=v2.Resize((16, 16)), num_workers=0, seed=0)
 
 
 def trainer(**options):

@@ -98,8 +98,9 @@ def test_the_state_is_equal_after_json_and_after_torch_save(shards):
     assert state == loaded == json.loads(json.dumps(state)) == copy.deepcopy(state)
 
 
-def test_peeking_as_a_step_loop_warns(shards):
-    loader, fixed = make(shards), make(shards, shuffle=False, fields=("label",), transform=None)
+def test_peeking_as_a_step_loop_on_several_ranks_warns(shards):
+    loader = make(shards, rank=0, world_size=2)
+    fixed = make(shards, shuffle=False, fields=("label",), transform=None, rank=0, world_size=2)
     for _ in range(4):
         next(iter(loader)), next(iter(fixed)), next(iter(fixed))
     with pytest.warns(match="same batch each time"):

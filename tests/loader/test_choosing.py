@@ -48,7 +48,7 @@ def test_nested_subsets_give_the_samples_that_torch_gives(data, other):
         loader = make(subset)
         assert Counter(names(loader)) == Counter(subset[i]["filename"] for i in range(len(subset)))
         assert loader.dataset is subset and len(loader) == -(-len(subset) // 8)
-    assert indices(val, shuffle=False) == sorted(val.indices)
+    assert indices(val, shuffle=False) == val.indices
     assert indices([Subset(data, [4]), other], shuffle=False) == [4, *range(COUNT, COUNT + 10)]
 
 
@@ -75,7 +75,7 @@ def test_first_occurrences_keep_their_crops_and_repeats_get_others(data):
 @pytest.mark.parametrize("kept", [0, 1 << 28])
 def test_workers_and_resume_change_nothing(data, monkeypatch, kept):
     internals.patch_everywhere(
-        monkeypatch, in_coordinator.constant, "shardkit.loader.reader", "_KEPT_BYTES", kept
+        monkeypatch, in_coordinator.constant, "shardkit.loader.read_ahead", "_KEPT_BYTES", kept
     )
     options = {"weights": WEIGHTS, "epoch_size": 77, "window": 3}
     loader, states, batches = make(data, **options), [], []
@@ -179,13 +179,13 @@ def test_a_selection_that_cannot_be_right_is_refused(data, wrap, options, messag
         make(wrap(data) if wrap else data, **options)
 
 
-def test_balanced_needs_labels_and_unshuffled_weights_warn(data, tmp_path):
+def test_balanced_needs_labels_and_weights_need_no_shuffle(data, tmp_path):
     sk.write([np.zeros((8, 8, 3), np.uint8)] * 2, tmp_path / "bare")
     with pytest.raises(sk.ShardkitError, match='no field "label"'):
         make(tmp_path / "bare", weights="balanced")
-    with pytest.warns(match="shuffle=True"):
-        loader = make(data, weights=WEIGHTS, shuffle=False)
-    assert names(loader) == names(loader)
+    for options in {"weights": WEIGHTS}, {"weights": np.ones(COUNT)}, {"mix": [1], "epoch_size": 20}:
+        plain, shuffled = (make(data, shuffle=shuffle, **options) for shuffle in (False, True))
+        assert (first := names(plain)) == names(shuffled) and first != names(plain) == names(shuffled)
 
 
 def test_state_of_another_selection_is_refused(data):
@@ -195,7 +195,6 @@ def test_state_of_another_selection_is_refused(data):
         make(data, weights=WEIGHTS),
         make(data, epoch_size=30),
     ]
-    assert [loader.state_dict()["version"] for loader in loaders] == [1, 2, 2, 2]
     for one, another in itertools.permutations(loaders, 2):
         with pytest.raises(sk.ShardkitError, match="another selection"):
             one.load_state_dict(another.state_dict())

@@ -28,7 +28,9 @@ def blocks(tmp_path_factory):
 
 
 def load(data, **options):
-    return sk.WebLoader(data, **{"shuffle": True, "transform": v2.RandomCrop(2), "num_workers": 0, **options})
+    return sk.WebLoader(
+        data, **{"seed": 0, "shuffle": True, "transform": v2.RandomCrop(2), "num_workers": 0, **options}
+    )
 
 
 @pytest.mark.filterwarnings("ignore:.*ranks")

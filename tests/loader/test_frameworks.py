@@ -1,5 +1,6 @@
 """Lightning's real Trainer, Fabric and Accelerate."""
 
+import itertools
 import json
 import os
 import subprocess
@@ -7,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import shardkit as sk
 from tests.loader.conftest import COUNT, same
@@ -100,9 +102,13 @@ def test_lightning_cycles_a_shorter_loader_without_replays_and_resumes_it(shards
 def test_the_hugging_face_trainer_and_accelerate_on_two_ranks(shards, tmp_path):
     torchrun(2, Path(__file__).with_name("trainer_script.py"), shards, tmp_path)
     for rank in range(2):
-        unbroken, resumed, metrics, gathered = json.loads((tmp_path / f"{rank}.json").read_text())
+        unbroken, resumed, metrics, gathered, predicted = json.loads((tmp_path / f"{rank}.json").read_text())
         assert len(unbroken) == 12 and resumed == unbroken[6:]
-        assert (metrics["eval_rows"], metrics["eval_labels"]) == (COUNT, sum(n % 3 for n in range(COUNT)))
+        assert (metrics["eval_all_rows"], metrics["eval_all_labels"]) == (
+            COUNT,
+            sum(n % 3 for n in range(COUNT)),
+        )
+        assert metrics["eval_some_rows"] == 20 and predicted == sk.Dataset(shards).column("label").tolist()
         assert sorted(gathered) == list(range(COUNT))
 
 
@@ -111,6 +117,36 @@ def test_accelerates_own_skipping_never_serves_untransformed_samples(shards):
 
     with pytest.raises((TypeError, ValueError)):
         next(iter(skip_first_batches(make(shards), 2)))
+    with pytest.raises(sk.ShardkitError, match="no transform"):
+        next(
+            iter(
+                skip_first_batches(
+                    make(shards, 1, shuffle=False, batch_sampler=[[0], [1], [2]], num_workers=1), 2
+                )
+            )
+        )
+
+
+def test_accelerate_steps_an_epochs_last_accumulation_as_for_its_own_loader(shards):
+    from accelerate import Accelerator
+
+    def steps(loader):
+        accelerator, stepped = Accelerator(cpu=True, gradient_accumulation_steps=3), []
+        model, loader = accelerator.prepare(torch.nn.Linear(1, 1), loader)
+        for _ in itertools.chain(loader, loader):
+            next(iter(make(shards)))  # A pass that is left must not hide the outer one.
+            with accelerator.accumulate(model):
+                stepped.append(accelerator.sync_gradients)
+        return stepped
+
+    assert steps(make(shards)) == steps(torch.utils.data.DataLoader(range(COUNT), 8))
+
+
+def test_lightnings_variables_alone_make_no_rank(shards, monkeypatch):
+    """Its rank 0 has none before `fit`, and all ranks must have the same `len`."""
+    whole = len(make(shards))
+    monkeypatch.setenv("LOCAL_RANK", "1"), monkeypatch.setenv("WORLD_SIZE", "2")
+    assert len(make(shards)) == whole
 
 
 @pytest.mark.parametrize("options", [{}, {"epoch_size": 50}])

@@ -18,7 +18,7 @@ CROP = v2.Compose([v2.RandomResizedCrop(24), v2.RandomHorizontalFlip()])
 
 def make(shards, batch_size=8, **options):
     return sk.WebLoader(
-        shards, batch_size, **{"shuffle": True, "transform": CROP, "num_workers": 0, **options}
+        shards, batch_size, **{"seed": 0, "shuffle": True, "transform": CROP, "num_workers": 0, **options}
     )
 
 
@@ -239,7 +239,9 @@ def test_mixed_sizes_suggest_resize(shards, transform):
         ({"world_size": 2}, "both rank and world_size"),
         ({"batch_size": 100, "drop_last": True}, "leaves nothing"),
         ({"batch_size": 1, "rank": 0, "world_size": 2}, "same number of batches"),
-        ({"decode": "device", "sample_transform": dict}, "augment="),
+        ({"prefetch_factor": 0}, "prefetch_factor must be from 1"),
+        ({"generator": 0}, "torch.Generator"),
+        ({"collate_fn": "pad"}, "function of a list of samples"),
     ],
 )
 def test_bad_options_are_explained(shards, options, message):
@@ -253,10 +255,10 @@ def test_steps_after_several_views_reach_them_all(shards):
     assert [(view.dtype, bool(view.max() <= 1)) for view in views] == [(torch.float32, True)] * 2
 
 
-def test_one_batch_epochs_advance_in_a_counted_loop_but_ranks_can_still_peek(shards):
+def test_one_batch_epochs_advance_in_a_counted_loop(shards):
     alone, ranked = make(shards, 100), make(shards, 100, rank=0, world_size=2)
     assert not same([next(iter(alone))], [next(iter(alone))]) and alone.epoch == 2
-    assert same([next(iter(ranked))], [next(iter(ranked))]) and ranked.epoch == 0
+    assert not same([next(iter(ranked))], [next(iter(ranked))]) and ranked.epoch == 2
 
 
 def test_cutting_a_reshaped_epoch_short_warns(shards):

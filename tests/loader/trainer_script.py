@@ -30,7 +30,7 @@ class Model(torch.nn.Module):
 
 
 def loader(**options):
-    return sk.WebLoader(shards, 8, transform=v2.RandomResizedCrop(8), num_workers=0, **options)
+    return sk.WebLoader(shards, 8, transform=v2.RandomResizedCrop(8), num_workers=0, **{"seed": 0} | options)
 
 
 def fit(checkpoint=None):
@@ -42,7 +42,10 @@ def fit(checkpoint=None):
             out, num_train_epochs=3, save_steps=6, eval_strategy="epoch", **options
         ),
         train_dataset=loader(shuffle=True, weights="balanced", batch_transform=manual["to_inputs"]),
-        eval_dataset=loader(batch_transform=manual["to_inputs"]),
+        eval_dataset={
+            "all": loader(batch_transform=manual["to_inputs"]),
+            "some": loader(batch_transform=manual["to_inputs"], epoch_size=20),
+        },
         compute_metrics=lambda seen: {"rows": len(seen.predictions), "labels": int(seen.label_ids.sum())},
     )
     trainer.train(checkpoint)
@@ -54,7 +57,8 @@ unbroken, resumed = fit(), fit(str(out / "checkpoint-6"))
 accelerator, gathered = resumed.accelerator, []
 for (index,) in loader(fields=("index",)):
     gathered += accelerator.gather_for_metrics(index.tolist(), use_gather_object=True)
-results = [unbroken.model.trained, resumed.model.trained, resumed.evaluate(), gathered]
+predicted = resumed.predict(loader(batch_transform=manual["to_inputs"])).label_ids.tolist()
+results = [unbroken.model.trained, resumed.model.trained, resumed.evaluate(), gathered, predicted]
 (out / f"{accelerator.process_index}.json").write_text(json.dumps(results))
 accelerator.wait_for_everyone()
 torch.distributed.destroy_process_group()

@@ -35,7 +35,9 @@ def remote(local, s3_server, bucket):
 
 
 def loader(data, **options):
-    return sk.WebLoader(data, 16, **{"shuffle": True, "transform": CROP, "num_workers": 0} | options)
+    return sk.WebLoader(
+        data, 16, **{"seed": 0, "shuffle": True, "transform": CROP, "num_workers": 0} | options
+    )
 
 
 def plain(batches):

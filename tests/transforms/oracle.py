@@ -100,7 +100,9 @@ def expected(files, transform, mode="RGB", batch_size=1):
 def loaded(files, transform, mode="RGB", batch_size=1, num_workers=0, **options):
     """The same from shardkit. A batch of several must be all the files, and is put in the same order."""
     options |= {"transform": transform, "mode": mode, "num_workers": num_workers}
-    with sk.WebLoader(files.shards, batch_size, fields=("filename", "image"), **options) as loader:
+    with sk.WebLoader(
+        files.shards, batch_size, fields=("filename", "image"), **{"seed": 0} | options
+    ) as loader:
         batches = sorted(loader, key=lambda batch: batch[0])
     return [images if batch_size == 1 else reordered(images, np.argsort(names)) for names, images in batches]
 

@@ -45,7 +45,7 @@ def scenes(tmp_path_factory):
 
 
 def rows(data, **options):
-    for batch in sk.WebLoader(data, 5, num_workers=0, **options):
+    for batch in sk.WebLoader(data, 5, num_workers=0, **{"seed": 0} | options):
         yield from (dict(zip(batch, row)) for row in zip(*batch.values(), strict=True))
 
 

@@ -74,7 +74,9 @@ def patches(tmp_path_factory):
 def samples(data, transform, fields=EVERYTHING, **options):
     """In the order of the scenes' numbers."""
     fields = ("filename", "image", *fields)
-    with sk.WebLoader(data, 1, transform=transform, fields=fields, num_workers=0, **options) as loader:
+    with sk.WebLoader(
+        data, 1, transform=transform, fields=fields, num_workers=0, **{"seed": 0} | options
+    ) as loader:
         found = [{name: value[0] for name, value in zip(fields, batch)} for batch in loader]
     assert len(found) == len(SIZES)
     return sorted(found, key=lambda sample: sample["filename"])

@@ -67,7 +67,7 @@ def square(tmp_path):
 
 
 def first_batch(shards, **options):
-    return next(iter(sk.WebLoader(shards, 4, num_workers=0, **options)))
+    return next(iter(sk.WebLoader(shards, 4, num_workers=0, **{"seed": 0} | options)))
 
 
 def noise():

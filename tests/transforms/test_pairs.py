@@ -39,7 +39,7 @@ def scenes(tmp_path_factory, request):
 
 
 def samples(data, fields, **options):
-    for batch in sk.WebLoader(data, 1, fields=fields, num_workers=0, **options):
+    for batch in sk.WebLoader(data, 1, fields=fields, num_workers=0, **{"seed": 0} | options):
         yield [value[0] for value in batch]
 
 

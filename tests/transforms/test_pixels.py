@@ -78,7 +78,9 @@ def random_steps(rng):
 
 def check(shards, folder, transform, oracle, batch_size=16, **options):
     seen = 0
-    for batch in sk.WebLoader(shards, batch_size, transform=transform, num_workers=0, **options):
+    for batch in sk.WebLoader(
+        shards, batch_size, transform=transform, num_workers=0, **{"seed": 0} | options
+    ):
         for image, name in zip(batch["image"], batch["filename"], strict=True):
             expected = finished(oracle(as_pillow(folder / name), seen))
             torch.testing.assert_close(image, expected, atol=0, rtol=0)

@@ -32,7 +32,7 @@ Pair = collections.namedtuple("Pair", "weak strong")
 
 def both(shards, folder, transform, *, batch_size=30, **options):
     """The loader's first batch, and the batch that a DataLoader would make of the same files."""
-    loader = sk.WebLoader(shards, batch_size, transform=transform, **{"num_workers": 0} | options)
+    loader = sk.WebLoader(shards, batch_size, transform=transform, **{"seed": 0, "num_workers": 0} | options)
     with loader:
         batch = next(iter(loader))
     samples = []

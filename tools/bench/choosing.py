@@ -21,7 +21,7 @@ from PIL import Image
 from torch.utils.data import Subset
 
 import shardkit as sk
-from shardkit.loader.order import schedule as order
+from shardkit.loader.order.batching import Batching
 from shardkit.loader.order.selection import Selection
 from shardkit.storage.local import LocalFolder
 from tools.bench.datasets import find_jpegs
@@ -98,9 +98,7 @@ def planning(samples: int) -> None:
     for name, select in cases.items():
         tracemalloc.start()
         start, selection = time.perf_counter(), select()
-        next(
-            order.schedule(selection.runs(0, 0, True), 0, 0, order.Batching(1, 256, 128, False), 0, 0).batches
-        )
+        next(selection.rounds(0, 0).schedule(0, 0, Batching(1, 256, 128, False), 0, 0).batches)
         seconds, peak = time.perf_counter() - start, tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         print(

@@ -20,7 +20,10 @@ from torchvision.transforms import v2
 
 import shardkit as sk
 from shardkit.draws import permutation
-from shardkit.loader.order import schedule as order
+from shardkit.loader.order.batching import Batching, Progress
+from shardkit.loader.order.places import InEpochs
+from shardkit.loader.order.selection import Selection
+from shardkit.loader.order.state import Position
 from tools.bench.datasets import find_jpegs, repeat
 from tools.bench.workloads import BATCH, WORKLOADS
 
@@ -117,10 +120,8 @@ def shuffle_quality(_: Path) -> None:
     samples, classes, size = 1_281_167 // IMAGES_A_BLOCK * IMAGES_A_BLOCK, 1000, 256
     sorted_labels = np.arange(samples) * classes // samples
     stored = sorted_labels[permutation(0, 0, "write", samples)]
-    runs = order.undealt(np.full(samples // IMAGES_A_BLOCK, IMAGES_A_BLOCK), 0, 0, True, ())
-    batches = [
-        batch for batch, _ in order.schedule(runs, 0, 0, order.Batching(1, size, 128, True), 0, 0).batches
-    ]
+    rounds = Selection(np.full(samples // IMAGES_A_BLOCK, IMAGES_A_BLOCK), shuffle=True).rounds(0, 0)
+    batches = [batch for batch, _ in rounds.schedule(0, 0, Batching(1, size, 128, True), 0, 0).batches]
     ideal = np.random.default_rng(0).permutation(samples)[: len(batches) * size].reshape(-1, size)
     for title, labels, which in (
         ("a full permutation", sorted_labels, ideal),
@@ -133,16 +134,12 @@ def shuffle_quality(_: Path) -> None:
 def planning(_: Path) -> None:
     counts, geometry = (
         np.full(100_000_000 // IMAGES_A_BLOCK, IMAGES_A_BLOCK),
-        order.Batching(1024, 256, 128, False),
+        Batching(1024, 256, 128, False),
     )
 
-    def plan(progress: order.Progress) -> None:
-        sum(
-            1
-            for _ in order.schedule(
-                order.undealt(counts, 0, 0, True, progress), 0, 0, geometry, 511, 0
-            ).batches
-        )
+    def plan(progress: Progress) -> None:
+        place = InEpochs(0, 0, Selection(counts, shuffle=True), Position(0, tuple(progress)), 511, geometry)
+        sum(1 for _ in next(place.schedules()).batches)
 
     for title, progress in (
         ("an epoch", []),

@@ -100,9 +100,9 @@ def loaded(
     options = {"num_workers": 0, "transform": compose(steps) if steps else None} | options
     torch.manual_seed(0)
     seen: list[Any] = []
-    with sk.WebLoader(data, batch_size, **options) as loader:
+    with sk.WebLoader(data, batch_size, **{"seed": 0} | options) as loader:
         if stop:
-            with sk.WebLoader(data, batch_size, **options) as first:
+            with sk.WebLoader(data, batch_size, **{"seed": 0} | options) as first:
                 first.set_epoch(3)
                 seen += itertools.islice(first, stop)
                 seen.append(saved(first))

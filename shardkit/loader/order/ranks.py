@@ -32,7 +32,7 @@ def find_rank(rank: int | None, world_size: int | None) -> Rank:
     if world_size == 1 and rank is None:
         rank = 0
     if rank is None or world_size is None:
-        found = _surrounding_rank()
+        found = job_rank()
         if found is None and (rank or world_size):
             raise OptionError("No process group or launcher was found, so give both rank and world_size.")
         found = found or Rank(0, 1, "the default")
@@ -57,20 +57,18 @@ def group_rank() -> tuple[int, int] | None:
 
 def ranks_on_node() -> int | None:
     """A guess for launchers that do not say, such as Lightning's and mp.spawn: one rank a GPU."""
-    found = _surrounding_rank()
+    found = job_rank()
     if found is None or launcher_ranks_on_node():
         return None
     return min(found.ranks, torch.cuda.device_count() or found.ranks)
 
 
-def _surrounding_rank() -> Rank | None:
+def job_rank() -> Rank | None:
+    """Lightning's own variables do not count, since its rank 0 has none before the process group exists."""
     if group := group_rank():
         return Rank(*group, "the process group")
     for origin, names in _LAUNCHERS.items():
         rank, size = (os.environ.get(name, "") for name in names)
         if rank.isdecimal() and size.isdecimal():
             return Rank(int(rank), int(size), origin)
-    size, local = os.environ.get("WORLD_SIZE", ""), os.environ.get("LOCAL_RANK", "")
-    if size.isdecimal() and local.isdecimal() and os.environ.get("NODE_RANK", "0") == "0":
-        return Rank(int(local), int(size), "LOCAL_RANK and WORLD_SIZE")  # Lightning sets no RANK.
     return None

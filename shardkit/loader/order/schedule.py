@@ -1,218 +1,126 @@
-"""Decides which samples each rank serves, and when. Saved states depend on these results never changing."""
+"""Decides what one rank reads and serves, and when. Saved states depend on these results never changing."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from shardkit.draws import hashes, permutation
-
-Ints = NDArray[np.int64]
-# A sample's number here has its occurrence in the epoch in the bits above these, so each repeat has its own draws.
-SAMPLE_BITS = 36
-SAMPLE_MASK = (1 << SAMPLE_BITS) - 1
-SCATTERED = 1 << 62
-_KEY_BITS = 24
-_RUNS_A_STEP = 32
-
-
-class Batching(NamedTuple):
-    """Everything besides the seed and the epoch that decides which samples a batch holds."""
-
-    ranks: int
-    batch_size: int
-    window: int  # in blocks; 0 keeps the stored order
-    drop_last: bool
-
-
-@dataclass(frozen=True)
-class Runs:
-    """A sequence of reads, each of some samples of one block."""
-
-    block: Ints
-    start: Ints  # the first sample's number, or SCATTERED plus an occurrence and an index into `scattered`
-    count: Ints
-    number: Ints  # where the run stands in its rank's epoch
-    scattered: Ints  # the numbers of samples that are not neighbours, as a selection or a resume leaves them
-
-    def __len__(self) -> int:
-        return len(self.block)
-
-    def __getitem__(self, which: slice | NDArray[np.intp]) -> "Runs":
-        return Runs(
-            self.block[which], self.start[which], self.count[which], self.number[which], self.scattered
-        )
-
-    @property
-    def total(self) -> int:
-        return int(self.count.sum())
-
-    def samples(self) -> Ints:
-        numbers = np.repeat(self.start - np.cumsum(self.count) + self.count, self.count) + np.arange(
-            self.total
-        )
-        if len(self.scattered):
-            indirect = numbers >= SCATTERED
-            entries = numbers[indirect] - SCATTERED
-            numbers[indirect] = self.scattered[entries & SAMPLE_MASK] + (entries & ~SAMPLE_MASK)
-        return numbers
-
-    def pieces(self, spans: Sequence[range]) -> Iterator["Runs"]:
-        """The runs that hold each span of positions. A run on a boundary is split."""
-        ends = np.cumsum(self.count)
-        for span in spans:
-            if not span:
-                yield self[:0]
-                continue
-            first, last = ends.searchsorted([span.start, span.stop - 1], "right")
-            runs = self[first : last + 1]
-            start, count = runs.start, runs.count.copy()
-            if before := span.start - (ends[first] - count[0]):
-                start = start.copy()  # Only where needed, since a weighted epoch can have very many runs.
-                start[0] += before
-            count[0] -= before
-            count[-1] -= ends[last] - span.stop
-            yield replace(runs, start=start, count=count, number=np.arange(len(runs)))
-
-
-def stored_runs(counts: Ints) -> Runs:
-    numbers = np.arange(len(counts))
-    return Runs(numbers, np.cumsum(counts) - counts, counts, numbers, numbers[:0])
-
-
-def join(parts: Sequence[Runs]) -> Runs:
-    starts, tables, offsets, size = [], [], {}, 0
-    for part in parts:
-        if id(part.scattered) not in offsets:
-            offsets[id(part.scattered)] = size
-            tables.append(part.scattered)
-            size += len(part.scattered)
-        starts.append(part.start + (part.start >= SCATTERED) * offsets[id(part.scattered)])
-    block, count, number = (
-        np.concatenate(column) for column in zip(*((p.block, p.count, p.number) for p in parts))
-    )
-    return Runs(block, np.concatenate(starts), count, number, np.concatenate(tables))
-
-
-def deal(samples: int, rank: int, ranks: int) -> range:
-    return range(samples * rank // ranks, samples * (rank + 1) // ranks)
-
-
-def batch_count(samples: int, batching: Batching) -> int:
-    step = batching.ranks * batching.batch_size
-    return samples // step if batching.drop_last else -(-samples // step)
-
-
-def fills_every_batch(samples: int, batching: Batching) -> bool:
-    """Whether even the rank with the fewest samples has one for each batch."""
-    return samples // batching.ranks >= batch_count(samples, batching)
-
-
-def served(own: int, batches: int, batch_size: int, done: int) -> int:
-    """How many of a rank's `own` samples its first `done` of `batches` hold."""
-    if done == batches - 1 > 0 and own == done * batch_size:
-        return own - batch_size // 2  # The last batch would be empty, so it takes half of the one before.
-    return min(own, done * batch_size)
-
-
-class Shuffle:
-    """A rank's samples in order. Each gets a random key within `window` of its run's number."""
-
-    def __init__(self, runs: Runs, seed: int, epoch: int, window: int) -> None:
-        window = min(window, 1 << 63 - _KEY_BITS)  # A wider one gives the same order, but its keys overflow.
-        self._runs, self._seed, self._epoch, self._window = runs, seed, epoch, window
-        # So few blocks would all be read for the first batch anyway, so they get a full permutation.
-        self._stride = 0 if len(runs) <= window // 4 else 1 << _KEY_BITS
-
-    def remaining(self, consumed: int) -> Runs:
-        """What is left after `consumed` samples. Only the runs within a window of that point need keys."""
-        runs = self._runs
-        if not consumed:
-            return runs
-        middle = int(np.cumsum(runs.count).searchsorted(consumed))
-        low, high = max(middle - self._window, 0), middle + self._window + 1
-        near = runs[low:high]
-        samples, owners, keys = self._keyed(near)
-        left = np.sort(np.lexsort((samples, keys))[consumed - runs[:low].total :])
-        counts = np.bincount(owners[left], minlength=len(near))
-        partial = Runs(near.block, SCATTERED + np.cumsum(counts) - counts, counts, near.number, samples[left])
-        return join([partial[np.flatnonzero(counts)], runs[high:]])
-
-    def stream(self, runs: Runs) -> Iterator[tuple[Ints, Ints]]:
-        """The samples of `remaining(...)` in order, and the run of each, some at a time."""
-        held = [np.empty(0, np.int64)] * 3
-        for first in range(0, len(runs), _RUNS_A_STEP):
-            stop = first + _RUNS_A_STEP
-            samples, owners, keys = self._keyed(runs[first:stop])
-            merged = [np.concatenate(pair) for pair in zip(held, (samples, owners + first, keys))]
-            order = np.lexsort((merged[0], merged[2]))
-            samples, owners, keys = (column[order] for column in merged)
-            final = len(keys) if stop >= len(runs) else keys.searchsorted(runs.number[stop] * self._stride)
-            yield samples[:final], owners[:final]
-            held = [samples[final:], owners[final:], keys[final:]]
-
-    def _keyed(self, runs: Runs) -> tuple[Ints, Ints, Ints]:
-        samples, owners = runs.samples(), np.repeat(np.arange(len(runs)), runs.count)
-        noise = hashes(self._seed, self._epoch, "window", samples) >> np.uint64(64 - _KEY_BITS)
-        return samples, owners, runs.number[owners] * self._stride + noise.astype(np.int64) * self._window
+from shardkit.loader.order.batching import Batching, batch_sizes, deal, unserved_span
+from shardkit.loader.order.runs import SAMPLE_MASK, WHOLE, Ints, Runs, Shuffle, bulk_of, join
 
 
 class Schedule(NamedTuple):
-    """The rest of one rank's epoch."""
+    """Some of one rank's batches, of one epoch."""
 
     epoch: int
-    runs: Runs  # what to read, in order
-    batches: Iterator[tuple[Ints, Ints]]  # each batch's samples, and the run of each
-    reach: int = 1  # how many times further than usual to read ahead
+    reads: Iterator[tuple[Ints, int]]  # the samples of each read, and their bulk, in order
+    batches: Iterator[tuple[Ints, Ints]]  # each batch's samples, and the read of each
+    counts_repeats: bool = True  # whether a high occurrence means that a sample comes often
 
 
-Progress = Sequence[tuple[Batching, int]]  # the batches that each rank handed out, batching by batching
+class Listed(NamedTuple):
+    """Batches whose samples come in just this order."""
+
+    epoch: int
+    batches: Sequence[Ints]
+
+    def schedule(self, counts: Ints, firsts: Ints, threads: int) -> Schedule:
+        """A block's samples are one read. Several blocks may share one, if each thread still has a read."""
+        samples = np.concatenate(self.batches)
+        blocks, first, inverse, wanted = np.unique(
+            firsts.searchsorted(samples & SAMPLE_MASK, "right") - 1, True, True, True
+        )
+        order, bulks = first.argsort(), bulk_of(wanted, counts[blocks])
+        widths = np.maximum(bulks, -(-WHOLE * threads // max(len(blocks), 1)))[order]
+        read_of = np.empty_like(order)
+        read_of[order] = np.unique((widths.cumsum() - widths) // WHOLE, return_inverse=True)[1]
+        owners = read_of[inverse]
+        reads = np.split(samples[owners.argsort(kind="stable")], np.bincount(owners).cumsum()[:-1])
+        ends = np.cumsum([len(batch) for batch in self.batches[:-1]], dtype=np.int64)
+        return Schedule(
+            self.epoch,
+            zip(reads, np.bincount(read_of, bulks).astype(np.int64).tolist()),
+            zip(self.batches, np.split(owners, ends)),
+            counts_repeats=False,
+        )
 
 
-def undealt(counts: Ints, seed: int, epoch: int, shuffle: bool, progress: Progress) -> Runs:
-    """The runs that no rank has served, of an epoch that is every sample once."""
-    runs = stored_runs(counts)
-    if shuffle:
-        runs = runs[permutation(seed, epoch, "blocks", len(runs))]
-    return unserved(runs, seed, epoch, progress)
+class Rounds(NamedTuple):
+    """An epoch over all ranks, in parts that are planned one at a time. Only a huge one has more than one."""
+
+    edges: Ints  # the position at which each round starts, and the end of the last
+    runs: Callable[[int], Runs]
+
+    @classmethod
+    def of(cls, runs: Runs) -> "Rounds":
+        return cls(np.array([0, runs.total]), lambda _: runs)
+
+    @property
+    def total(self) -> int:
+        return int(self.edges[-1])
+
+    def unserved(self, seed: int, epoch: int, batching: Batching, done: int) -> "Rounds":
+        """What is left once each rank has handed out `done` batches."""
+        shares = [deal(self.total, rank, batching.ranks) for rank in range(batching.ranks)]
+        marks = [unserved_span(self.total, batching, rank, done).start for rank in range(batching.ranks)]
+        starts = np.array([share.start for share in shares])
+        served, ranks = marks - starts, starts.searchsorted(self.edges, "right") - 1
+        before = (served.cumsum() - served)[ranks] + np.minimum(self.edges - starts[ranks], served[ranks])
+
+        def runs(number: int) -> Runs:
+            pieces = self.pieces(number, shares, marks)
+            return join(
+                [x for runs, n in pieces for x in Shuffle(runs, seed, epoch, batching.window).remaining(n)]
+            )
+
+        return Rounds(self.edges - before, runs)
+
+    def pieces(self, number: int, shares: list[range], marks: list[int]) -> Iterator[tuple[Runs, int]]:
+        """What each share has of one round, and how many of those samples lie before its mark."""
+        low, high = self.edges[number : number + 2].tolist()
+        spans = [range(max(share.start, low) - low, min(share.stop, high) - low) for share in shares]
+        for runs, span, mark in zip(self.runs(number).pieces(spans), spans, marks):
+            if span:
+                yield runs, min(max(mark - low - span.start, 0), len(span))
+
+    def schedule(self, seed: int, epoch: int, batching: Batching, rank: int, done: int) -> Schedule:
+        """A rank's share, from its batch `done` on."""
+        share, rest = deal(self.total, rank, batching.ranks), unserved_span(self.total, batching, rank, done)
+        numbers = np.flatnonzero(np.diff(self.edges.clip(rest.start, rest.stop))).tolist()
+
+        @functools.lru_cache(2)  # Reading may have reached the next round.
+        def planned(number: int) -> tuple[Shuffle, Runs]:
+            ((runs, served),) = self.pieces(number, [share], [rest.start])
+            shuffle = Shuffle(runs, seed, epoch, batching.window)
+            return shuffle, join(shuffle.remaining(served))
+
+        def reads() -> Iterator[tuple[Ints, int]]:
+            for _, runs in map(planned, numbers):
+                for run, bulk in enumerate(bulk_of(runs.count, runs.full).tolist()):
+                    yield runs[run : run + 1].samples(), bulk
+
+        def samples() -> Iterator[tuple[Ints, Ints]]:
+            earlier = 0
+            for shuffle, runs in map(planned, numbers):
+                yield from ((some, owners + earlier) for some, owners in shuffle.stream(runs))
+                earlier += len(runs)
+
+        return Schedule(epoch, reads(), _cut(samples(), batch_sizes(self.total, batching, rank, done)))
 
 
-def unserved(runs: Runs, seed: int, epoch: int, progress: Progress) -> Runs:
-    """What `progress` leaves of an epoch's runs."""
-    for batching, done in progress:
-        total, batches = runs.total, batch_count(runs.total, batching)
-        spans = [deal(total, rank, batching.ranks) for rank in range(batching.ranks)]
-        left = []
-        for span, piece in zip(spans, runs.pieces(spans)):
-            consumed = served(len(span), batches, batching.batch_size, done)
-            left.append(Shuffle(piece, seed, epoch, batching.window).remaining(consumed))
-        runs = join(left)
-    return runs
-
-
-def samples_left(samples: int, progress: Progress) -> int:
-    """`undealt(...).total`, without the work."""
-    for batching, done in progress:
-        batches = batch_count(samples, batching)
-        fewer, with_more = divmod(samples, batching.ranks)
-        samples -= with_more * served(fewer + 1, batches, batching.batch_size, done)
-        samples -= (batching.ranks - with_more) * served(fewer, batches, batching.batch_size, done)
-    return samples
-
-
-def schedule(runs: Runs, seed: int, epoch: int, batching: Batching, rank: int, done: int) -> Schedule:
-    """A rank's share of `runs`, from its batch `done` on."""
-    span, batches = deal(runs.total, rank, batching.ranks), batch_count(runs.total, batching)
-    shuffle = Shuffle(next(runs.pieces([span])), seed, epoch, batching.window)
-
-    def mark(batch: int) -> int:
-        return served(len(span), batches, batching.batch_size, batch)
-
-    left = shuffle.remaining(mark(done))
-    sizes = (mark(batch + 1) - mark(batch) for batch in range(done, batches))
-    return Schedule(epoch, left, _cut(shuffle.stream(left), sizes))
+def in_order(samples: Ints, epoch: int, sizes: Iterator[int], together: int) -> Iterator[Listed]:
+    """These samples as batches of these sizes, about `together` samples at a time."""
+    batches: list[Ints] = []
+    first = 0
+    for start, stop in itertools.pairwise(itertools.accumulate(sizes, initial=0)):
+        batches.append(samples[start:stop])
+        if stop - first >= together:
+            yield Listed(epoch, batches)
+            batches, first = [], stop
+    if batches:
+        yield Listed(epoch, batches)
 
 
 def _cut(chunks: Iterator[tuple[Ints, Ints]], sizes: Iterator[int]) -> Iterator[tuple[Ints, Ints]]:

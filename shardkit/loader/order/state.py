@@ -7,11 +7,18 @@ from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol
 
-from shardkit.errors import ShardkitError
-from shardkit.loader.order.schedule import Batching, batch_count, samples_left
+from shardkit.errors import ShardkitError, warn
+from shardkit.loader.order.batching import Batching, batch_count, samples_left
 
-# Only a state with a selection says 2, so that release 0.1.0 refuses those and still loads the others.
-STATE_VERSION = 2
+STATE_VERSION = 3
+
+
+class Drawn(NamedTuple):
+    """What one rank's sampler has given in an epoch."""
+
+    rank: int
+    epoch: int | None  # the sampler's own, if that is known
+    digest: str | None  # of the batches that were handed out, if that is known
 
 
 class Position(NamedTuple):
@@ -23,6 +30,7 @@ class Position(NamedTuple):
 
     epoch: int = 0
     progress: tuple[tuple[Batching, int], ...] = ()
+    drawn: Drawn | None = None
 
     def under(self, batching: Batching) -> tuple[tuple[tuple[Batching, int], ...], int]:
         """The progress under earlier batchings, and the batches that were handed out under this one."""
@@ -34,11 +42,9 @@ class Position(NamedTuple):
         earlier, done = self.under(batching)
         return batch_count(samples_left(samples, earlier), batching) - done
 
-    def after_batch(self, samples: int, batching: Batching) -> "Position":
-        if self.batches_left(samples, batching) <= 1:
-            return Position(self.epoch + 1)
+    def after_batch(self, batching: Batching, *, last: bool) -> "Position":
         earlier, done = self.under(batching)
-        return Position(self.epoch, (*earlier, (batching, done + 1)))
+        return Position(self.epoch + 1) if last else Position(self.epoch, (*earlier, (batching, done + 1)))
 
 
 class Identity(NamedTuple):
@@ -47,7 +53,9 @@ class Identity(NamedTuple):
     fingerprint: str
     seed: int
     shuffle: bool
-    selection: str | None = None  # its digest
+    selection: str | None  # its digest
+    order: str | None  # as `Selection` has it
+    sampler: bool
 
 
 class Pass(Protocol):
@@ -68,14 +76,15 @@ class Cursor:
     | `set_epoch` or `load_state_dict`      | that position   | that position   |
     | A pass handed out one batch (a peek)  | after it, while | as before it    |
     |                                       | the pass lives  |                 |
-    | A pass handed out more, or ended      | after them      | the next epoch  |
+    | A pass handed out more, failed, ended | after them      | the next epoch  |
+    | or was a lone rank's second peek      |                 |                 |
     """
 
     def __init__(self) -> None:
         self._position = Position()
         self._mover: weakref.ref[Pass] | None = None  # the pass that brought the position here, if one did
         self._peeker: weakref.ref[Pass] | None = None
-        self.peeks = 0  # since the position last changed
+        self.peeks = 0  # the passes in a row that have handed out one batch
         self.advances = 0  # how often a pass has moved the position
 
     def copy(self) -> "Cursor":
@@ -116,9 +125,13 @@ class Cursor:
         self.advances += by is not None
         self._mover = None if by is None else weakref.ref(by)
 
-    def peek(self, by: Pass) -> None:
-        self._peeker = weakref.ref(by)
-        self.peeks += 1
+    def peek(self, by: Pass, *, alone: bool) -> None:
+        """On several ranks no peek counts, since the others may not have made it."""
+        if (peeks := self.peeks) and alone and self._live_peeker() is None:
+            self.move(by.position, by)
+        else:
+            self._peeker = weakref.ref(by)
+        self.peeks = peeks + 1
 
     def _live_peeker(self) -> Pass | None:
         return self._peeker() if self._peeker else None
@@ -151,13 +164,25 @@ def _teach_yaml() -> None:
 
 
 def to_state(position: Position, identity: Identity) -> dict[str, Any]:
+    """torch.distributed.checkpoint loads only the keys that this gives, and needs each in the checkpoint.
+
+    So a loader's keys are those that it had in earlier versions, and the fingerprint names the optional ones.
+    """
     _teach_yaml()
-    return _State(
-        version=STATE_VERSION if identity.selection else 1,
-        **{name: value for name, value in identity._asdict().items() if value is not None},
-        epoch=position.epoch,
-        progress=[{**batching._asdict(), "batches": done} for batching, done in position.progress],
-    )
+    state = _State(version=STATE_VERSION, fingerprint=identity.fingerprint, seed=identity.seed)
+    state.update(shuffle=identity.shuffle, epoch=position.epoch)
+    state.update(progress=[{**batching._asdict(), "batches": done} for batching, done in position.progress])
+    if selection := _selection(identity):
+        state["selection"] = selection
+    if identity.sampler:
+        state["sampler"] = list(position.drawn or ())
+    state["fingerprint"] += "".join(f" {key}" for key in ("selection", "sampler") if key in state)
+    return state
+
+
+def saved_seed(state: Mapping[str, Any]) -> int | None:
+    seed = state.get("seed") if isinstance(state, Mapping) else None
+    return seed if type(seed) is int else None
 
 
 def from_state(state: Mapping[str, Any], identity: Identity, samples: int) -> Position:
@@ -167,33 +192,54 @@ def from_state(state: Mapping[str, Any], identity: Identity, samples: int) -> Po
                 f"The saved loader state has version {version}, and this shardkit reads up to {STATE_VERSION}. "
                 "Upgrade shardkit."
             )
-        for name in ("fingerprint", "seed", "shuffle"):
-            if state[name] != (current := getattr(identity, name)):
-                what = (
-                    "another dataset, with fingerprint "
-                    if name == "fingerprint"
-                    else f"a loader with {name}="
-                )
-                raise ShardkitError(
-                    f"The saved state is from {what}{state[name]}, and this loader has {current}. Resume with "
-                    "the same data, seed and shuffle, or call set_epoch to start an epoch afresh."
-                )
-        if (version > 1) != bool(identity.selection) or state.get("selection") != identity.selection:
-            raise ShardkitError(
-                "The saved state is from a loader with another selection. Resume with the same subset, weights, "
-                "mix and epoch_size (random_split needs a seeded generator), or call set_epoch to start afresh."
-            )
+        _check_identity(state, identity, version)
         progress: list[tuple[Batching, int]] = []
         for step in state["progress"]:
             sizes = _number(step["ranks"], 1), _number(step["batch_size"], 1), _number(step["window"], 0)
             batching, done = Batching(*sizes, bool(step["drop_last"])), _number(step["batches"], 1)
-            if done >= batch_count(samples_left(samples, progress), batching):
+            if not identity.sampler and done >= batch_count(samples_left(samples, progress), batching):
                 raise ValueError(f"{done} batches are past the end of the epoch")
             progress.append((batching, done))
-        return Position(_number(state["epoch"], 0), tuple(progress))
+        drawn = Drawn(*state["sampler"]) if state.get("sampler") else None
+        position = Position(_number(state["epoch"], 0), tuple(progress), drawn)
     except (KeyError, TypeError, ValueError) as error:
         cause = f"it has no {error}" if isinstance(error, KeyError) else error
         raise ShardkitError(f"This is not a state that WebLoader.state_dict returned: {cause}.") from None
+    if version < 3 and identity.order:
+        warn(
+            "This state is from an earlier release, which had another order for these weights, this epoch_size or "
+            "this unshuffled subset. The run goes on in the new order, with the same number of steps."
+            + " So the rest of this epoch may repeat some samples, and miss others."
+            * bool(progress)
+        )
+    return position
+
+
+def _check_identity(state: Mapping[str, Any], identity: Identity, version: int) -> None:
+    fingerprint, *optional = str(state["fingerprint"]).split(" ")
+    state = {**state, "fingerprint": fingerprint}
+    for name in ("fingerprint", "seed", "shuffle"):
+        if state[name] != (current := getattr(identity, name)):
+            what = "another dataset, with fingerprint " if name == "fingerprint" else f"a loader with {name}="
+            raise ShardkitError(
+                f"The saved state is from {what}{state[name]}, and this loader has {current}. Resume with "
+                "the same data, seed and shuffle, or call set_epoch to start an epoch afresh."
+            )
+    if ("sampler" in optional) != identity.sampler:
+        raise ShardkitError(
+            f"The saved state is from a loader with {'no' if identity.sampler else 'a'} sampler. Resume with the "
+            "same arguments, or call set_epoch to start an epoch afresh."
+        )
+    selection = identity.selection if version < 3 else _selection(identity)
+    if state.get("selection") != selection or (version == 2 or "selection" in optional) != bool(selection):
+        raise ShardkitError(
+            "The saved state is from a loader with another selection. Resume with the same subset, weights, "
+            "mix and epoch_size (random_split needs a seeded generator), or call set_epoch to start afresh."
+        )
+
+
+def _selection(identity: Identity) -> str | None:
+    return " ".join(filter(None, (identity.selection, identity.order))) or None
 
 
 def _number(value: Any, least: int) -> int:

@@ -18,7 +18,7 @@ from shardkit.images.unconverted import Planned, Unconverted, Unstacked
 from shardkit.loader.workers.messages import PackedView, Placed, Slot
 from shardkit.nested import CONTAINERS, items_of, rebuilt
 
-_NUMBERS = {Kind.CLASS: np.int64, Kind.INT: np.int64, Kind.FLOAT: np.float32, Kind.BOOL: np.bool_}
+_NUMBERS = {Kind.CLASS: np.int64, Kind.INT: np.int64, Kind.FLOAT: np.float64, Kind.BOOL: np.bool_}
 _AS_THEY_ARE = (Kind.TEXT, Kind.VALUE, Kind.OBJECT_VALUE)
 # Smaller tensors travel in the message. Users keep labels for long, and that must not hold a batch's slot.
 _LARGE = 1 << 14
@@ -28,9 +28,10 @@ class MixedSizesError(OptionError):
     def __init__(self, row: int, what: str, shape: Sequence[int], first: Sequence[int]) -> None:
         sizes = ["x".join(map(str, size)) for size in (shape, first)]
         fix = (
-            "Add a step that fixes the size to transform, such as v2.Resize((224, 224)), or use batch_size=1."
+            "Add a step that fixes the size to transform, such as v2.Resize((224, 224)), or use batch_size=1 "
+            "or a collate_fn."
             if what in ("image", "mask")
-            else "Give it one shape, or wrap it in a list to keep it from being stacked."
+            else "Give it one shape, pad it in a collate_fn, or wrap it in a list to keep it from being stacked."
         )
         super().__init__(f"Its {what} is {sizes[0]} and another in the batch is {sizes[1]}. {fix}")
         self.row = row
@@ -70,9 +71,9 @@ def collate(name: str, kind: Kind | None, values: list[Any], slot: Slot, stack: 
         return _stacked(name, values, slot, kind is Kind.IMAGE and _has_channels_first(values[0]))
     if (values or kind in _NUMBERS) and all(isinstance(value, numbers.Real | np.bool_) for value in values):
         array = np.array(values)
-        if kind in _NUMBERS and (kind is Kind.FLOAT or array.dtype.kind != "f" or not values):
+        if kind in _NUMBERS and (not values or array.dtype.kind != "f"):
             return array.astype(_NUMBERS[kind])
-        return array.astype(np.float32) if array.dtype.kind == "f" else array
+        return array
     return values
 
 
@@ -185,6 +186,11 @@ def _single(value: Any, slot: Slot, image: bool) -> Any:
     placed, out = allocate(slot, array.shape, array.dtype, image and array.ndim >= 3)
     out[...] = array
     return placed._replace(dtype=dtype)
+
+
+def place_tensor(tensor: Any, slot: Slot) -> Any:
+    """One that `collate_fn` made. It stays channels_last if it is."""
+    return _single(tensor, slot, tensor.ndim == 4 and not tensor.is_contiguous() and tensor.stride(1) == 1)
 
 
 def _drawn(masks: MovedRuns, slot: Slot) -> Any:

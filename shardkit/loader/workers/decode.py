@@ -24,7 +24,7 @@ from shardkit.images.run import variants
 from shardkit.images.source import JpegSource, Source, render_all
 from shardkit.images.unconverted import Unconverted
 from shardkit.images.view import View
-from shardkit.loader.order.schedule import SAMPLE_MASK
+from shardkit.loader.order.runs import SAMPLE_MASK
 from shardkit.loader.workers import packing
 from shardkit.loader.workers.collate import MixedSizesError, allocate, collate, placed_array
 from shardkit.loader.workers.handover import hand_over, take_over
@@ -70,7 +70,7 @@ class BatchDecoder:
         portion, epoch = task.job == Job.PORTION, task.epoch
         start, result, spec = perf_counter(), Result(), self._spec
         self._seconds.update(dict.fromkeys(_PHASES, 0.0))
-        seeds = hashes(spec.seed, epoch, "sample", rows[:, 3])
+        seeds = hashes(task.seed, epoch, "sample", rows[:, 3])
         draws = uniforms(seeds, self._draws)
         if (
             self._raw
@@ -95,7 +95,8 @@ class BatchDecoder:
                     render_all(
                         views, None if task.on_gpu else functools.partial(output.room_for_view, len(samples))
                     )
-                samples.append(item.take())
+                index, seed, sample = item.number & SAMPLE_MASK, item.seed, item.take()
+                samples.append(spec.collator.prepared(sample, index, seed) if spec.collator else sample)
                 kept.append(row)
             except DamageError as error:
                 result.damage.append((row, str(error)))
@@ -256,6 +257,8 @@ class BatchDecoder:
 
     def _collate(self, samples: list[dict[str, Any]], output: Output, slot: Slot) -> dict[str, Any]:
         spec, batch = self._spec, {}
+        if spec.collator:
+            return spec.collator.batch(samples, slot)
         names = list(samples[0] if samples else {**spec.reads, **dict.fromkeys(spec.gives or ())})
         if self.has_user_steps and any(sample.keys() != samples[0].keys() for sample in samples):
             raise OptionError("sample_transform must give every sample the same keys.")

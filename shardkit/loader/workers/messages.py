@@ -28,6 +28,7 @@ class Task(NamedTuple):
     offset: int  # of the batch's slot
     size: int
     samples: int
+    seed: int
     epoch: int
     job: int
     on_gpu: bool = False  # whether to pack the programs for the GPU, and not to run them

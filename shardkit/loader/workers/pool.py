@@ -26,6 +26,7 @@ class _Assignment:
 @dataclass
 class _Worker:
     pid: int
+    number: int  # One that replaces another takes its number.
     connection: Any
     assignments: deque[_Assignment] = field(default_factory=deque)  # the first is the one that it is on
 
@@ -56,8 +57,13 @@ class Pool:
             (f"worker process {pid}, to decode and transform a batch" for pid in self.busy()), "a free worker"
         )
 
-    def add(self, pid: int, connection: Any) -> None:
-        self._workers[pid] = _Worker(pid, connection)
+    def add(self, pid: int, connection: Any, workers: int, seed: int) -> None:
+        number = min(
+            set(range(len(self._workers) + 1)) - {worker.number for worker in self._workers.values()}
+        )
+        self._workers[pid] = _Worker(pid, number, connection)
+        with contextlib.suppress(OSError):  # It has died, which the next wait shows.
+            connection.send_bytes(pickle.dumps((number, workers, seed)))
         self._dispatch()
 
     def submit(self, task: Task, held: object) -> Future[Result]:

@@ -18,16 +18,15 @@ from shardkit.processes.shared_memory import Bytes, Mapping
 
 def serve(connection: Any, read_buffer: int, batches: int, spec: WorkerSpec | int) -> None:
     """The numbers are descriptors: of the two arenas, and of a file with the pickled spec."""
-    reads, made, decoder = Mapping(read_buffer), Mapping(batches), None
+    reads, made = Mapping(read_buffer), Mapping(batches)
     with contextlib.suppress(EOFError, OSError):
+        decoder = _started(spec, *pickle.loads(connection.recv_bytes()))
         while True:
             task = Task(*pickle.loads(connection.recv_bytes()))
+            if isinstance(decoder, Result):
+                connection.send_bytes(pickle.dumps(decoder))
+                continue
             try:
-                if decoder is None:
-                    decoder = BatchDecoder(
-                        pickle.loads(Mapping(spec).covering(1)) if isinstance(spec, int) else spec
-                    )
-                    gc.freeze()  # Each full collection would otherwise walk all that torch's import made.
                 if decoder.has_user_steps:  # They may open images themselves.
                     load_plugins()
                 slot = (reads if task.job == Job.PORTION else made).array(task.offset, task.size)
@@ -35,12 +34,31 @@ def serve(connection: Any, read_buffer: int, batches: int, spec: WorkerSpec | in
                 if task.job != Job.PORTION:  # The coordinator passes it on unread, and so needs no torch.
                     result.batch = _pickled(result.batch)
             except Exception:
-                doing = "make or send a batch" if decoder else "load transform or sample_transform"
-                message = f"A worker could not {doing}:\n\n{traceback.format_exc().rstrip()}"
-                result = Result(failure=BatchFailure(None, message))
+                result = _failure("make or send a batch")
             with contextlib.suppress(AttributeError, OSError, ValueError):  # A worker's end flushes nothing.
                 sys.stdout.flush()
             connection.send_bytes(pickle.dumps(result))
+
+
+def _started(spec: WorkerSpec | int, number: int, workers: int, seed: int) -> BatchDecoder | Result:
+    """A decoder, or the answer to every task."""
+    doing = "load your transform and functions"
+    try:
+        loaded: WorkerSpec = pickle.loads(Mapping(spec).covering(1)) if isinstance(spec, int) else spec
+        decoder = BatchDecoder(loaded)
+        if loaded.init:
+            doing = "run worker_init_fn"
+            loaded.init.run(number, workers, seed)
+    except Exception:
+        return _failure(doing)
+    gc.freeze()  # Each full collection would otherwise walk all that torch's import made.
+    return decoder
+
+
+def _failure(doing: str) -> Result:
+    return Result(
+        failure=BatchFailure(None, f"A worker could not {doing}:\n\n{traceback.format_exc().rstrip()}")
+    )
 
 
 def _pickled(batch: Any) -> bytes:

@@ -15,6 +15,8 @@ from shardkit.shards.format.record import Layout
 from shardkit.transforms import crops
 
 if TYPE_CHECKING:
+    from shardkit.loader.workers.collator import Collator
+    from shardkit.loader.workers.init import WorkerInit
     from shardkit.transforms.run import UserSteps
 
 _PLANES = {Kind.MASK: 1, Kind.OBJECT_MASKS: 12, Kind.PAIR: 4}  # how many a sample is likely to have
@@ -24,7 +26,6 @@ _PLANES = {Kind.MASK: 1, Kind.OBJECT_MASKS: 12, Kind.PAIR: 4}  # how many a samp
 class WorkerSpec:
     """Everything that a worker knows. It holds no storage and no secret."""
 
-    seed: int
     layouts: list[tuple[Layout, bool]]  # for each part, and whether its samples have checksums
     reads: Mapping[str, Kind]  # the fields to take from a sample
     gives: frozenset[str] | None  # the fields to put in a batch; None for all that the user's steps leave
@@ -39,6 +40,8 @@ class WorkerSpec:
     skip: bool  # whether damaged samples are left out
     flip: Flip = None
     whites: Mapping[int, int] = field(default_factory=dict)  # by part, the 16-bit value that becomes 255
+    collator: "Collator | None" = None
+    init: "WorkerInit | None" = None
     pillow: PillowSettings = field(default_factory=PillowSettings)
 
     def likely_bytes(self) -> int:

@@ -15,7 +15,7 @@ from shardkit.shards.foreign.layout import infer_layout
 from shardkit.shards.foreign.tar import BrokenTarError, Tar, concurrency_of
 from shardkit.shards.format.index import Rows, checksum
 from shardkit.shards.format.manifest import ImageSummary
-from shardkit.shards.format.part import Allocate, FetchBuffer, Members, read_rows
+from shardkit.shards.format.part import Allocate, FetchBuffer, KeptRows, Members, read_rows
 from shardkit.shards.format.record import Layout
 from shardkit.storage.folder import ReplacedError
 from shardkit.storage.parallel import in_parallel
@@ -51,12 +51,17 @@ class ForeignPart:
         self.fingerprint = xxhash.xxh3_128_hexdigest(b"".join(index.blocks.tobytes() for index in indexes))
         self.concurrency = concurrency_of([index.tar for index in indexes])
         self._firsts = np.cumsum([0] + [len(index.blocks) for index in indexes])
+        self._rows = KeptRows(self._read_rows)
+
+    def _read_rows(self, block: int) -> Rows:
+        index, inner = self.locate(block)
+        return index.rows(inner)
 
     def fetch(self, block: int, members: Members, allocate: Allocate) -> Rows:
-        index, inner = self.locate(block)
+        index, _ = self.locate(block)
         buffer = FetchBuffer(allocate)
         try:
-            rows = read_rows(index.tar.folder, index.tar.name, index.rows(inner)[members], buffer)
+            rows = read_rows(index.tar.folder, index.tar.name, self._rows(block, members)[0], buffer)
         except DamageError:
             _refuse_if_replaced(index)
             raise

@@ -20,6 +20,7 @@ from shardkit.storage.folder import Folder, ReplacedError
 Allocate = Callable[[int], memoryview]
 Members = NDArray[np.int64]  # samples by their place in a block, ascending
 REPAIR_ADVICE = "Copy or write the dataset again; `shardkit verify` lists all damage."
+_KEPT_BYTES = 128 << 20  # of index rows, which is 5 million samples
 
 
 class Part(Protocol):
@@ -58,6 +59,23 @@ class FetchBuffer:
         return self.view[offset : offset + length]
 
 
+class KeptRows:
+    """The index rows of blocks that are read a few samples at a time, as by a random sampler."""
+
+    def __init__(self, read: Callable[[int], Rows]) -> None:
+        self._read, self._bytes = read, 0
+        self._kept: dict[int, Rows] = {}
+
+    def __call__(self, block: int, members: Members) -> tuple[Rows, bool]:
+        """These members' rows, and whether they were read earlier, so that the files may have changed since."""
+        if (rows := self._kept.get(block)) is not None:
+            return rows[members], True
+        rows = self._read(block)
+        if 2 * len(members) < len(rows) and self._bytes < _KEPT_BYTES:
+            self._kept[block], self._bytes = rows, self._bytes + rows.nbytes
+        return rows[members], False
+
+
 class NativePart:
     """A folder that `shardkit write` made."""
 
@@ -77,14 +95,20 @@ class NativePart:
         self.counts = self.blocks["count"].astype(np.int64)
         self._block_firsts = np.cumsum(self.counts) - self.counts
         self._shard_firsts = np.cumsum([0] + [shard.nsamples for shard in manifest.shards])
+        self._rows = KeptRows(self.rows)
 
     def fetch(self, block: int, members: Members, allocate: Allocate) -> Rows:
         shard = self.manifest.shards[self.blocks["shard"][block]]
+        buffer = FetchBuffer(allocate)
         try:
-            return read_rows(self.folder, shard.url, self.rows(block)[members], allocate)
+            rows, are_old = self._rows(block, members)
+            rows = read_rows(self.folder, shard.url, rows, buffer)
         except DamageError:
             self._check_not_replaced()
             raise
+        if are_old and checksum(buffer.sample(*(last := rows[-1].item())[:2])) != last[2]:
+            self._check_not_replaced()
+        return rows
 
     def describe(self, block: int, member: int) -> str:
         shard = self.manifest.shards[self.blocks["shard"][block]]
@@ -119,6 +143,10 @@ class NativePart:
 
 def read_rows(folder: Folder, name: str, rows: Rows, allocate: Allocate) -> Rows:
     """Read ascending ranges of a file, joining near ones. Returns the rows, with offsets in the buffer."""
+    if len(rows) == 1:  # A random order asks this for each sample.
+        offset, length, expected = rows[0].item()
+        folder.read_into(name, offset, allocate(length))
+        return np.array([(0, length, expected)], rows.dtype)
     starts, moved = rows["offset"].astype(np.int64), rows.copy()
     ends = starts + rows["length"].astype(np.int64)
     skips = starts - np.concatenate([[0], ends[:-1]])  # the bytes before each row that are not read

@@ -6,18 +6,23 @@ import numpy as np
 import pytest
 
 from shardkit.draws import hashes, uniforms
-from shardkit.loader.order import schedule as order
-from shardkit.loader.order.schedule import Batching
+from shardkit.loader.order import batching as order
+from shardkit.loader.order.batching import Batching
+from shardkit.loader.order.schedule import Listed
+from shardkit.loader.order.selection import Selection
 
 
 def batches_of(counts, seed, batching, rank, earlier=(), done=0, epoch=0):
-    runs = order.undealt(counts, seed, epoch, batching.window > 0, earlier)
-    schedule = order.schedule(runs, seed, epoch, batching, rank, done)
-    batches = list(schedule.batches)
+    rounds = Selection(counts, shuffle=batching.window > 0).rounds(seed, epoch)
+    for old, count in earlier:
+        rounds = rounds.unserved(seed, epoch, old, count)
+    schedule = rounds.schedule(seed, epoch, batching, rank, done)
+    batches, reads = list(schedule.batches), [samples.tolist() for samples, _ in schedule.reads]
     block_of = np.repeat(np.arange(len(counts)), counts)
+    assert all(len(set(block_of[read])) == 1 for read in reads)
     for samples, owners in batches:
-        assert np.array_equal(schedule.runs.block[owners], block_of[samples])
-    return [samples.tolist() for samples, _ in batches], schedule.runs.samples().tolist()
+        assert all(sample in reads[owner] for sample, owner in zip(samples, owners))
+    return [samples.tolist() for samples, _ in batches], [sample for read in reads for sample in read]
 
 
 def random_case(rng):
@@ -104,3 +109,19 @@ def test_draws_are_uniform_and_unrelated():
     draws = uniforms(hashes(0, 0, "sample", np.arange(20_000)), 4)
     assert np.abs(np.corrcoef([*draws[1:].T, draws[:-1, 0]]) - np.eye(5)).max() < 0.03
     assert np.abs(np.sort(draws[:, 0]) - np.linspace(0, 1, 20_000)).max() < 0.015
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_a_listed_order_is_kept_and_read_a_block_at_a_time_as_it_is_needed(seed):
+    rng, (counts, _) = np.random.default_rng(seed), random_case(random.Random(seed))
+    batches = np.array_split(rng.permutation(counts.sum())[: rng.integers(1, 200)], rng.integers(1, 9))
+    schedule = Listed(0, batches).schedule(counts, counts.cumsum() - counts, int(rng.choice([1, 4, 64])))
+    reads, (samples, owners) = [read for read, _ in schedule.reads], zip(*schedule.batches)
+    assert [batch.tolist() for batch in samples] == [batch.tolist() for batch in batches]
+    samples, owners = np.concatenate(samples), np.concatenate(owners)
+    assert [read.tolist() for read in reads] == [
+        samples[owners == n].tolist() for n in range(owners.max() + 1)
+    ]
+    assert list(dict.fromkeys(owners.tolist())) == list(range(len(reads)))
+    block_of = np.repeat(np.arange(len(counts)), counts)
+    assert len(set(zip(block_of[samples], owners))) == len(set(block_of[samples]))

@@ -45,7 +45,7 @@ def compared(monkeypatch):
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             try:
-                batches = list(sk.WebLoader(data, 12, num_workers=0, **options))
+                batches = list(sk.WebLoader(data, 12, num_workers=0, **{"seed": 0} | options))
             except sk.ShardkitError as error:
                 return f"{type(error).__name__}: {error}"
         rows = [batch.items() if isinstance(batch, dict) else enumerate(batch) for batch in batches]
@@ -148,7 +148,7 @@ def test_damage_is_reported_as_for_single_samples(data, tmp_path, compared, on_e
 
 def test_workers_and_an_install_with_no_extension_give_the_same(data, monkeypatch):
     def images(workers):
-        loader = sk.WebLoader(data["RGB"], 12, transform=v2.RandomCrop(12, 4), num_workers=workers)
+        loader = sk.WebLoader(data["RGB"], 12, transform=v2.RandomCrop(12, 4), num_workers=workers, seed=0)
         return torch.cat([batch["image"] for batch in loader])
 
     expected = images(1)

@@ -1,4 +1,4 @@
-"""`loader.sampler`, which is where loops count samples and where Lightning sets the epoch."""
+"""The `loader.sampler` of a loader that was given none. Loops count samples there, and Lightning sets the epoch."""
 
 import inspect
 import math
