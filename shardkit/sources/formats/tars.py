@@ -116,7 +116,7 @@ def _extension(member: str) -> str:
 
 def read_dataset(dataset: Any, scratch: Path) -> Source:
     """A `Dataset`, or a Subset or ConcatDataset of those. Its samples keep their bytes."""
-    _, catalog, samples, _ = open_data(dataset)
+    _, catalog, samples, *_ = open_data(dataset)
     reader = TarReader(scratch, Choices())
     for part in catalog.parts:
         reader.adopt(part)
