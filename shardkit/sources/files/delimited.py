@@ -33,7 +33,7 @@ def parse_delimited(
     limit = csv.field_size_limit(2**31 - 1)
     try:
         delimiter = declared[1] if declared else _delimiter(text[:200_000])
-        text = re.sub(r" +(?=[\r\n]|$)", "", text) if delimiter == " " else text
+        text = re.sub(r" +(?=[\r\n]|$)", "", text.replace("\xa0", " ")) if delimiter == " " else text
         rows = _rows(text, delimiter, is_image)
     finally:
         csv.field_size_limit(limit)
@@ -44,6 +44,8 @@ def parse_delimited(
     rows = [row for row in rows[0 if at is None else at + 1 :] if row[1] != header]
     if "#" in text:
         rows = [row for row in rows if not _is_comment(row[1], is_image)]
+    if not rows and any(map(is_image_name, header)):
+        raise Fault("it has no rows. Export it again.")
     widths = {len(cells) for _, cells in rows[:_HEAD]}
     if delimiter == " " and widths == {len(header) + 1}:  # CelebA and R give the first column no name.
         header = header and ["filename", *header]

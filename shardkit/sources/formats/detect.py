@@ -9,7 +9,7 @@ from shardkit.errors import OptionError, ShardkitError, some
 from shardkit.sources.collected import Collected
 from shardkit.sources.files.listing import ending, is_yaml, list_folder
 from shardkit.sources.files.naming import spelled, split_of_file, stem_of
-from shardkit.sources.files.text import Fault, SeveralDocuments, parse_json, read_text
+from shardkit.sources.files.text import Fault, SeveralDocuments, lines_of, parse_json, read_text
 from shardkit.sources.formats import FORMATS, coco, labelme, lists, others, sidecars, table, voc, yolo
 from shardkit.sources.interpret.keys import is_image_key, pick
 
@@ -216,7 +216,7 @@ def _format_of(collected: Collected, file: str, *, unasked: bool) -> str | None:
         if not (name := lists.format_of(collected, file, head)):
             return "yolo" if yolo.sniff(head) and not yolo.is_about_all(file) else None
         # A list of a few images, such as the damaged ones, is not the dataset.
-        is_whole = split_of_file(os.path.basename(file)) or 2 * text.count("\n") + 2 >= len(
+        is_whole = split_of_file(os.path.basename(file)) or 2 * len(lines_of(text)) >= len(
             collected.matcher.listing.images
         )
         return name if is_whole or not unasked or collected.options.format else None

@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from shardkit.errors import ShardkitError, counted, some
 from shardkit.sources.files.listing import ending
-from shardkit.sources.files.text import Fault
+from shardkit.sources.files.text import Fault, lines_of
 from shardkit.sources.values.columns import to_number
 
 # What to say of a tool's files, and the words that only they hold.
@@ -38,7 +38,7 @@ class OtherTool(Fault):
 def refuse_tool(extension: str, head: str) -> None:
     """`head` is the first text of a file."""
     if extension == "txt":
-        first = head.lstrip().partition("\n")[0].split()
+        first = lines_of(head.lstrip())[0].split()
         kinds = "".join("w" if to_number(word) is None else "n" for word in first[:20])
         if kinds in ("w" + 14 * "n", "w" + 15 * "n") and "." in first[1] and not ending(first[0]):
             raise OtherTool(f"it is {_KITTI}.")

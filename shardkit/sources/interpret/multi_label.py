@@ -1,5 +1,6 @@
 """Reads several labels an image: as names, or as a flag for each class."""
 
+import functools
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -9,14 +10,14 @@ from shardkit.sources.collected import Annotation, Collected
 from shardkit.sources.files.text import Fault, parse_cell, shown
 from shardkit.sources.interpret.keys import pick
 from shardkit.sources.values.classes import class_name
-from shardkit.sources.values.columns import is_missing
+from shardkit.sources.values.columns import is_missing, read_number
 
 # Each holds a list of names in `extra`, and becomes a vector with a 1 for each of those classes.
 MULTI_HOT, UNCERTAIN = "multi_hot", "uncertain"
 LABEL_SET_KEYS = ("labels", "label", "tags", "classes", "categories")
 
 _SEPARATORS = ("|", ";", ",", "\t")
-_FLAGS = {"0": "0", "1": "1", "-1": "-1", "+1": "1", "false": "0", "true": "1", "": ""}
+_TRUTH = {"false": 0, "true": 1}
 
 
 def split_labels(value: Any, separator: str | None = None) -> list[str]:
@@ -71,8 +72,9 @@ def take_label_sets(collected: Collected, keys: list[str]) -> None:
 def take_vectors(collected: Collected) -> None:
     """No list of classes repeats a number or has -1, so lists such as [0, 1, 0] are a flag for each class."""
     rows = [annotation.extra for annotation in collected.good() if MULTI_HOT in annotation.extra]
-    values, widths = {name for row in rows for name in row[MULTI_HOT]}, {len(row[MULTI_HOT]) for row in rows}
-    if not values or not values <= _FLAGS.keys() or (max(widths) < 3 and "-1" not in values):
+    values = {_flag(name) for row in rows for name in row[MULTI_HOT]}
+    widths = {len(row[MULTI_HOT]) for row in rows}
+    if not values or None in values or (max(widths) < 3 and "-1" not in values):
         return
     for annotation in collected.good():
         if len(flags := annotation.extra.get(MULTI_HOT, ())) not in (0, max(widths)):
@@ -80,7 +82,7 @@ def take_vectors(collected: Collected) -> None:
     collected.numbers = {str(at): at for at in range(max(widths))}
     collected.classes, has_doubt = collected.classes or list(collected.numbers), {"0", "-1"} <= values
     for row in rows:
-        _set_flags(row, {str(at): _FLAGS[flag] for at, flag in enumerate(row[MULTI_HOT])}, has_doubt)
+        _set_flags(row, {str(at): _flag(flag) for at, flag in enumerate(row[MULTI_HOT])}, has_doubt)
 
 
 def take_attributes(collected: Collected, keys: list[str]) -> None:
@@ -101,10 +103,15 @@ def take_attributes(collected: Collected, keys: list[str]) -> None:
         )
 
 
+@functools.lru_cache(maxsize=64)
+def _read_flag(cell: str | float | None) -> str | None:
+    number = read_number(_TRUTH.get(cell.lower(), cell) if isinstance(cell, str) else cell, "")
+    return "" if number is None else str(int(number)) if number in (0, 1, -1) else None
+
+
 def _flag(cell: Any) -> str | None:
-    return _FLAGS.get(
-        "" if is_missing(cell) else cell if cell in ("0", "1", "-1") else class_name(cell).lower()
-    )
+    """One of "1", "0", "-1" and "" for a blank; or None for a cell that is no flag."""
+    return _read_flag(cell) if isinstance(cell, str | int | float | None) else None
 
 
 def _flag_columns(annotations: list[Annotation], keys: list[str]) -> dict[str, set[str | None]]:

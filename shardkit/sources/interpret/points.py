@@ -12,7 +12,7 @@ from shardkit.sources.collected import Annotation, Collected
 from shardkit.sources.files.text import Fault, shown
 from shardkit.sources.interpret.boxes import box_keys
 from shardkit.sources.interpret.keys import pick
-from shardkit.sources.values.columns import is_missing, to_number
+from shardkit.sources.values.columns import read_number
 
 _NO_POINT = (0.0, 0.0, 0.0)
 _UNNAMED = "object"  # the class of points that lie in no shape
@@ -67,12 +67,9 @@ def take_landmarks(collected: Collected, keys: list[str]) -> list[str]:
 
 
 def _coordinate(cell: Any, decimal: str) -> float:
-    number = math.nan if is_missing(cell) or cell in ("NA", "NaN", "nan") else cell
-    if not isinstance(
-        number := to_number(number, decimal) if isinstance(number, str) else number, int | float
-    ):
+    if not isinstance(number := read_number(cell, decimal), int | float | None):
         raise Fault(f"the coordinate {shown(cell)} is not a number. Fix it.")
-    return number
+    return math.nan if number is None else number
 
 
 def merge_skeletons(collected: Collected, by_class: dict[str, list[str]]) -> None:

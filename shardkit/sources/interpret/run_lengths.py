@@ -90,7 +90,7 @@ def _shape(cell: str, size: tuple[int, int], along_rows: bool) -> Shape:
 def _add_backgrounds(collected: Collected) -> None:
     """Where no row is empty, the table lists only the images that show something."""
     listed = [annotation for annotation in collected.good() if annotation.boxes is not None]
-    if listed and all(a.boxes and not a.extra for a in listed) and not collected.only_annotated:
+    if listed and all(a.boxes for a in listed) and not collected.only_annotated:
         folders, known = folders_of(annotation.image for annotation in listed), collected.known_images()
         bare = [i for i in collected.matcher.listing.images if folder_of(i) in folders and i not in known]
         collected.annotations += [Annotation(image, listed[0].file, "no row", boxes=[]) for image in bare]

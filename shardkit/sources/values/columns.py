@@ -30,6 +30,7 @@ _WITH_POINT = re.compile(rf"[+-]?[1-9][0-9]{{0,2}}(?:(?:,|{_THOUSANDS})[0-9]{{3}
 _WITH_COMMA = re.compile(
     rf"[+-]?(?:[0-9]*,[0-9]+(?:[eE][+-]?[0-9]+)?|[1-9][0-9]{{0,2}}(?:(?:\.|{_THOUSANDS})[0-9]{{3}})+(?:,[0-9]+)?)"
 )
+_TO_ASCII = str.maketrans("−－＋．０１２３４５６７８９", "--+.0123456789")
 _ID_NAME = re.compile(r"(?i:(?:.*[_ .-])?(?:id|uid|code|name|key|caption|text))|.*[a-z]I[dD]")
 _INT64 = range(-(1 << 63), 1 << 63)
 
@@ -76,7 +77,7 @@ def to_number(text: str, decimal: str = "") -> int | float | None:
         return int(text)
     if _PLAIN.fullmatch(text):
         return None if decimal == "," and _TWO_READINGS.fullmatch(text) else float(text)
-    if text != (tidy := text.strip().replace("−", "-")):
+    if text != (tidy := text.strip().translate(_TO_ASCII)):
         return to_number(tidy, decimal)
     point, comma = _WITH_POINT.fullmatch(text), _WITH_COMMA.fullmatch(text)
     if point and comma and "," in text:
@@ -120,7 +121,7 @@ def _convert(key: str, value: Any, kind: Kind, decimal: str, missing_is_nan: boo
         if (truth := _STATED_TRUTH.get(str(value).strip().lower())) is None:
             raise _wrong(key, f"{shown(value)}, not true or false", "text")
         return truth
-    if (number := _read_number(value, decimal)) is None:
+    if (number := read_number(value, decimal)) is None:
         if missing_is_nan:
             return math.nan
         raise _wrong(key, "missing" if is_missing(value) else shown(value), "float?", " to load it as NaN")
@@ -193,7 +194,7 @@ def _infer(key: str, values: list[Any], notation: Notation) -> tuple[Kind, list[
         return Kind.ARRAY if is_ragged else Kind.TENSOR, values
     if types <= {str} and not are_cells:
         return Kind.TEXT, gaps_as_none if notation.text_cells else values
-    read = {value: _read_number(value, notation.decimal) for value in set(values) if isinstance(value, str)}
+    read = {value: read_number(value, notation.decimal) for value in set(values) if isinstance(value, str)}
     numbers = [read.get(value, value) for value in gaps_as_none]
     is_padded = any(map(_ZERO_PADDED.fullmatch, read))
     if (is_padded and are_cells) or (is_id_name(key) and (is_padded or str in map(type, numbers))):
@@ -219,7 +220,7 @@ def _kind_of_numbers(numbers: list[Any], notation: Notation) -> Kind:
     return Kind.INT if large and not any(number % 1 for number in numbers) else Kind.FLOAT
 
 
-def _read_number(value: Any, decimal: str) -> Any:
+def read_number(value: Any, decimal: str) -> Any:
     """The value as a number, None if it is missing, or unchanged if it is no number."""
     if not isinstance(value, str):
         return value if value == value else None

@@ -37,6 +37,7 @@ def table(root, *cells, **options):
         CLEAN.replace("0.5", '"0,5"').replace("-1234.25", '"-1234,25"'),
         CLEAN.replace("-1234.25", '"−1,234.25"'),
         CLEAN.replace("007", '="007"'),
+        CLEAN.replace("0.5", "０．５"),
         CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n", "\r"),
         CLEAN.replace("\n", ",,\n"),
@@ -54,7 +55,7 @@ def table(root, *cells, **options):
         ("\ufeff" + CLEAN).encode("utf-16-be"),
         CLEAN.replace(",", "\t").encode("utf-32"),
     ],
-    ids=range(27),
+    ids=range(28),
 )
 def test_every_spelling_gives_the_clean_result(tmp_path, text):
     source = read(tmp_path, text)
@@ -156,7 +157,7 @@ def test_problems_come_together_with_their_lines(tmp_path):
         ("key,x\nq,1\n", {}, "--image-column"),
         ("left,right\na.jpg,b.jpg\n", {}, "'left' and 'right'.*--image-column"),
         ("filename,label\na.jpg,0.5\n", {}, "--field label:float"),
-        ("filename,x\n", {}, "no rows"),
+        ("filename,x\n", {"name": "t.csv"}, "no rows"),
         (CLEAN, {"label_column": "kind"}, "--label-column kind"),
         (CLEAN, {"image_column": "kind"}, "--image-column kind"),
         (CLEAN, {"field_types": {"kind": "int"}}, "--field kind"),

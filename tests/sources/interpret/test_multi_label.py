@@ -90,7 +90,7 @@ SIGNED = ["a.jpg  1 -1  1", "b.jpg -1  1 -1", "c.jpg -1 -1 -1"]
     ],
 )
 def test_attributes_of_one_and_minus_one(tmp_path, file, lines, classes, options):
-    make(tmp_path, [f"img_align_celeba/{name}" for name in VECTORS], {file: "\r\n".join(lines)})
+    make(tmp_path, [f"img_align_celeba/{name}" for name in VECTORS], {file: "\r".join(lines)})
     source = open_source(tmp_path, annotations=file, **options)
     assert vectors(source) == VECTORS and "uncertain" not in source.fields
     assert source.classes == classes or (classes is None and len(source.classes) == 3)
@@ -99,7 +99,7 @@ def test_attributes_of_one_and_minus_one(tmp_path, file, lines, classes, options
 def test_chexpert(tmp_path):
     header = "Path,Sex,Age,AP/PA,No Finding,Edema,Fracture"
     paths = [f"{split}/patient{n}/study1/view1.jpg" for n, split in enumerate(("train", "train", "valid"))]
-    cells = ["Female,68,AP,1.0,,", "Male,41,,,-1.0,1.0", "Male,7,PA,0.0,1.0,0.0"]
+    cells = ["Female,68,AP,1.0,,", "Male,41,,NaN,−1.0,1.0E+00", "Male,7,PA,0.0,1.0,0.0"]
     rows = [f"CheXpert-v1.0-small/{path},{rest}" for path, rest in zip(paths, cells)]
     make(tmp_path, paths, {"train.csv": "\n".join([header, *rows[:2]]), "valid.csv": f"{header}\n{rows[2]}"})
     with pytest.raises(sk.ShardkitError, match=r"blanks.*--multi-label"):
