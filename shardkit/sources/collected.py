@@ -39,6 +39,7 @@ class Annotation:
     split: str | None = None
     filename: str | None = None  # the sample's name, if it is not to be made from the path
     data: bytes | FileRange | None = None  # the encoded image, where the file embeds it
+    members: dict[str, Any] | None = None  # see `Sample`
     rejected: bool = False
 
 

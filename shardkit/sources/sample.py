@@ -2,10 +2,11 @@
 
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from shardkit.errors import ShardkitError
 from shardkit.fields.kinds import Kind
 from shardkit.fields.legend import CategoryId, Flip, Legend
 from shardkit.fields.move import Frame
@@ -105,6 +106,16 @@ class Source:
         if Kind.KEYPOINTS in self.fields_of(split).values():
             return legend._replace(keypoint_names=self.keypoint_names, flip=self.flip)
         return legend
+
+    def change_values(self, split: str, change: Callable[[Sample], dict[str, Any]]) -> None:
+        """Give each sample the values that `change` returns. One for which it raises becomes a problem."""
+        samples, self.splits[split] = self.splits[split], (kept := list[Sample]())
+        for sample in samples:
+            try:
+                kept.append(replace(sample, values=sample.values | change(sample)))
+            except ShardkitError as error:
+                where = sample.image if isinstance(sample.image, str) else sample.filename
+                self.problems.append(Problem(where, str(error)))
 
     def fields_of(self, split: str) -> dict[str, Kind]:
         return {name: kind for name, kind in self.fields.items() if name not in self.absent.get(split, ())}

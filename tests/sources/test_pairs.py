@@ -35,11 +35,13 @@ def test_python_rows_keep_their_pairs_through_a_repack(tmp_path):
     rows = [{"image": picture(n), "big": picture(n, 3), "z": depth(n)} for n in range(3)]
     summary = sk.write(rows, tmp_path / "a", pairs={"x3": "big", "depth": "z"})
     assert summary.fields == {"image": "image", "filename": "text", "x3": "pair", "depth": "pair"}
-    sk.write(tmp_path / "a", tmp_path / "b", pairs={"large": "x3"}, encoding="raw")
-    for folder, large in ("a", "x3"), ("b", "large"):
+    sk.write(tmp_path / "a", tmp_path / "b", pairs={"x3": "big"}, encoding="raw")
+    with pytest.raises(sk.ShardkitError, match="keeps the pairs that it has"):
+        sk.write(tmp_path / "a", tmp_path / "c", pairs={"large": "x3"})
+    for folder in "ab":
         assert main(["verify", str(tmp_path / folder)]) == 0
         for name, sample in by_name(tmp_path / folder).items():
-            assert np.array_equal(pixels_of(sample[large]), picture(int(name), 3))
+            assert np.array_equal(pixels_of(sample["x3"]), picture(int(name), 3))
             assert sample["depth"].dtype == torch.int32
             assert np.array_equal(sample["depth"], depth(int(name)))
 

@@ -12,7 +12,6 @@ from shardkit.errors import DamageError
 # Where a sample has several, the first of these is its image.
 _USUAL = ("jpg", "jpeg", "jfif", "image", "img")
 IMAGES = (*_USUAL, "png", "webp", "avif", "jp2", "tif", "tiff", "bmp", "gif", "ppm", "pgm", "pbm")
-MASK = "mask.png"
 MOST_FIELDS = 256
 # Where all its images have roles, the first of these is its image.
 INPUTS = ("image", "img", "input", "in", "source", "src", "lr", "lq", "noisy", "rgb", "left", "before")
@@ -47,11 +46,6 @@ def is_word(text: str) -> bool:
 def is_named(extension: str, stated: Container[str]) -> bool:
     """Whether the user has named this member, by its extension or its role."""
     return extension in stated or (role(extension) or extension) in stated
-
-
-def may_pair(extension: str) -> bool:
-    """Whether a further member is an image to resample. Class ids are not: blending them would make new ones."""
-    return ending(extension) in (*IMAGES, "npy") and not _CLASS_MAP.search(role(extension))
 
 
 def holds_ids(extension: str) -> bool:

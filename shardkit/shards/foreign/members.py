@@ -95,11 +95,6 @@ def bands_of(picture: bytes | memoryview) -> str:
     return _PILLOW_BANDS.get(pillow.open_image(picture).mode, "colour")
 
 
-def is_class_map(png: bytes | memoryview) -> bool:
-    """Whether a PNG is grey or has a palette."""
-    return png[:4] == b"\x89PNG" and bands_of(png) != "colour"
-
-
 def cls_value(body: bytes | memoryview) -> Label | None:
     """The number in a .cls member, or else its text."""
     with contextlib.suppress(ValueError):

@@ -5,11 +5,11 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
 
-_WORDS = "trainval|training|train|validation|valid|val|testing|test"
+from shardkit.shards.splits import SPLITS, splits_in, without_splits
+
 _SPLIT_FOLDER = re.compile(
-    rf"(?:(?:seg|images?|imgs?)[_ -])?({_WORDS})(?:[_ -]?(?:\d{{4}}|set|data|images?|imgs?))?"
+    rf"(?:(?:seg|images?|imgs?)[_ -])?({'|'.join(SPLITS)})(?:[_ -]?(?:\d{{4}}|set|data|images?|imgs?))?"
 )
-_SPLIT_WORD = re.compile(rf"(?:(?<![A-Za-z])|(?<=[a-z])(?=[TV]))((?i:{_WORDS}))(?![a-z])")
 _IMAGE_FOLDER = re.compile(r"(?:.*[_ -])?(?:jpeg|png)?(?:images?|imgs?)|leftimg8bit")
 _MASK_FOLDER = re.compile(
     r"mask|label|annotation|seg|gt|gt(?:fine|coarse)|ground[_ -]?truth|segmentation(?:class|object)?(?:aug)?"
@@ -57,8 +57,8 @@ class SplitNames:
     def __init__(self, folders: Iterable[str] = ()) -> None:
         alike: dict[str, dict[str, str]] = defaultdict(dict)
         for name in {name for folder in folders for name in folder.split("/")}:
-            if len(words := _SPLIT_WORD.findall(name)) == 1:
-                alike[without_split(name).lower()][name] = words[0].lower()
+            if len(words := splits_in(name)) == 1:
+                alike[without_splits(name).lower()][name] = words[0]
         groups = (group for group in alike.values() if len(set(map(family, group.values()))) > 1)
         self._by_name = {name: split for group in groups for name, split in group.items()}
         self.of: Callable[[str], str | None] = functools.lru_cache(maxsize=4096)(self._of)
@@ -75,20 +75,15 @@ class SplitNames:
 split_of_folder = SplitNames().of
 
 
-def without_split(name: str) -> str:
-    return _SPLIT_WORD.sub("", name).strip("_- ")
-
-
 def split_of_file(path: str) -> str | None:
     """The split in a file's own name: "val" for `instances_val2017.json`."""
-    words = set(_SPLIT_WORD.findall(stem_of(path).lower()))
+    words = set(splits_in(stem_of(path)))
     return words.pop() if len(words) == 1 else None
 
 
-@functools.cache
 def family(split: str | None) -> str | None:
     """One name for `val`, `valid` and `validation`, and so on."""
-    return split and next((name for name in ("train", "val", "test") if split.startswith(name)), split)
+    return "train" if split == "trainval" else SPLITS.get(split or "", split)
 
 
 def is_image_folder(name: str) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -74,4 +74,7 @@ class LoadedSamples(Sequence[Sample]):
             return LoadedSamples(self._samples[index])
         sample = self._samples[index]
         loaded = {name: value.load() for name, value in sample.values.items() if isinstance(value, Spooled)}
-        return replace(sample, values=sample.values | loaded)
+        members: Any = sample.members and {
+            x: cast(Spooled, body).load() for x, body in sample.members.items()
+        }
+        return replace(sample, values=sample.values | loaded, members=members)

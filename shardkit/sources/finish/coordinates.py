@@ -1,10 +1,11 @@
 """Finds fields that hold coordinates and cannot follow their image, and refuses a resize that would strand them."""
 
-import math
 import re
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
+
+import numpy as np
 
 from shardkit.errors import OptionError, ShardkitError, some
 from shardkit.fields.kinds import Kind
@@ -22,15 +23,12 @@ _NAMED = re.compile(r"(?i)point|landmark|joints|kpts|corner|polygon|segmentation
 _NUMBERS = (Kind.INT, Kind.FLOAT, Kind.OBJECT_INT, Kind.OBJECT_FLOAT, Kind.VALUE, Kind.OBJECT_VALUE)
 _FREE_FORM = (Kind.VALUE, Kind.OBJECT_VALUE, Kind.ARRAY, Kind.TENSOR, Kind.TEXT)
 _SAMPLES_TO_SCAN = 500
+_AS_KEYPOINTS = "Pass --keypoints to move them. "
 
 
 def check_coordinates(source: Source, options: SourceOptions) -> None:
     """Giving a field a type says that it is to be stored as it is."""
-    samples = [
-        own[at]
-        for own in source.splits.values()
-        for at in range(0, len(own), len(own) // _SAMPLES_TO_SCAN + 1)
-    ]
+    samples = [s for own in source.splits.values() for s in own[:: len(own) // _SAMPLES_TO_SCAN + 1]]
     typed = {plain_key(name) for name in options.stated_types}
     for names, fix in _groups(source, samples):
         if not typed.isdisjoint(map(plain_key, names)):
@@ -41,25 +39,22 @@ def check_coordinates(source: Source, options: SourceOptions) -> None:
                 f"Coordinates in {listed} would not follow the resize. {fix}Pass --field {names[0]}:keep to "
                 "store them as they are, or leave out --resize."
             )
-        source.notes.append(
-            f"{listed} is stored as it is: coordinates do not follow crops or flips. {fix}"[:-2]
-        )
+        note = f"{listed} is stored as it is: coordinates do not follow crops or flips. {fix}"
+        source.notes.append(note.removesuffix(". "))
 
 
 def _groups(source: Source, samples: list[Sample]) -> Iterator[tuple[list[str], str]]:
     """Fields that give coordinates together, each with a way to make them move if there is one."""
     numeric = [name for name, kind in source.fields.items() if kind in _NUMBERS]
-    box = box_keys(tuple(numeric))
-    columns = [name for pair in point_columns(numeric).values() for name in pair]
-    for names, fix in ((box[0], ""),) if box else ((columns, "Pass --keypoints to move them. "),):
+    box = (box_keys(tuple(numeric)) or [[]])[0]
+    points = [name for pair in point_columns(numeric).values() for name in pair if name not in box]
+    for names, fix in ((box, ""), (points, _AS_KEYPOINTS)):
         if _are_pixels([sample.values.get(name) for sample in samples for name in names]):
-            yield names, fix
-    for name, kind in source.fields.items():
-        if kind in _FREE_FORM and any(_holds_coordinates(name, s.values.get(name)) for s in samples):
-            yield [name], "Pass --keypoints to move them. " * (name.lower() in POINT_KEYS)
-        elif kind in _FREE_FORM and any(
-            _is_map(sample, name) for sample in samples[:: len(samples) // 8 + 1]
-        ):
+            yield list(names), fix
+    for name in (name for name, kind in source.fields.items() if kind in _FREE_FORM):
+        if any(_holds_coordinates(name, sample.values.get(name)) for sample in samples):
+            yield [name], _AS_KEYPOINTS * (name.lower() in POINT_KEYS)
+        elif any(_is_map(sample, name) for sample in samples[:: len(samples) // 8 + 1]):
             yield [name], f"If it is an image of whole numbers, pass --pair {name}={name} to move it. "
 
 
@@ -72,12 +67,8 @@ def _are_pixels(value: Any) -> bool:
 def _holds_coordinates(name: str, value: Any) -> bool:
     """Whether there are several numbers under a key that is named for coordinates, at any depth."""
     if _NAMED.search(name):
-        is_array = hasattr(value, "shape") and value.shape and math.prod(value.shape) < 1 << 16
-        value = (
-            (value.load() if isinstance(value, Spooled) else value).tolist()
-            if is_array
-            else parse_cell(value)
-        )
+        value = value.load() if isinstance(value, Spooled) else parse_cell(value)
+        value = value.ravel()[:1000].tolist() if isinstance(value, np.ndarray) else value
         return _are_pixels(value) or (isinstance(value, dict) and "counts" in value)
     if isinstance(value, dict):
         names = [str(key) for key in value]
@@ -92,10 +83,7 @@ def _is_map(sample: Sample, name: str) -> bool:
     value: Any = sample.values.get(name)
     rows = isinstance(value, list) and value and isinstance(value[0], list)
     shape = (len(value), len(value[0])) if rows else tuple(getattr(value, "shape", ()))
-    with suppress(ShardkitError, OSError):  # The writer reports images that cannot be read.
-        return (
-            len(shape) > 1
-            and max(shape) >= 16
-            and any(size in (shape[:2], shape[-2:]) for size in image_sizes(sample.image))
-        )
+    if len(shape) > 1 and max(shape) >= 16:
+        with suppress(ShardkitError, OSError):  # The writer reports images that cannot be read.
+            return any(size in (shape[:2], shape[-2:]) for size in image_sizes(sample.image))
     return False

@@ -190,6 +190,7 @@ class Assembly:
                     name = os.fsencode(name).decode(errors="backslashreplace")
                 image = annotation.data or self.collected.matcher.path(annotation.image)
                 samples.append(Sample(name, image, values, annotation.size, annotation.relative))
+                samples[-1].members = annotation.members
         return samples
 
 

@@ -13,7 +13,7 @@ from shardkit.fields.legend import flip_by_names
 from shardkit.nested import leaves
 from shardkit.sources.files.text import Fault, parse_cell
 from shardkit.sources.options import SourceOptions
-from shardkit.sources.sample import Problem, Sample, Source
+from shardkit.sources.sample import Sample, Source
 
 _VISIBLE = 2  # COCO's flag for a point that can be seen; 1 is one that is covered
 _LARGEST_FRACTION = 2  # A point may lie outside its image.
@@ -23,56 +23,47 @@ _FORMS = f"Give each object its points as (J, 3) of x, y and visibility, or as (
 
 
 def with_keypoints(source: Source, options: SourceOptions) -> Source:
-    wanted, kind = options.keypoints, source.fields.get("keypoints")
-    if kind is Kind.KEYPOINTS and (isinstance(wanted, bool) or tuple(wanted) == source.keypoint_names):
+    wanted, kind, has_boxes = options.keypoints, source.fields.get("keypoints"), "boxes" in source.fields
+    names, flip = source.keypoint_names, source.flip
+    if kind is Kind.KEYPOINTS and (isinstance(wanted, bool) or tuple(wanted) == names):
         return source
-    if not wanted and (
-        kind not in _MAY_BE_POINTS or "keypoints" in options.stated_types or _are_none(source)
-    ):
+    may_be_points = kind in _MAY_BE_POINTS and "keypoints" not in options.stated_types
+    if not wanted and (not may_be_points or _are_none(source)):
         return replace(source, keypoint_names=(), flip=None)
-    if "keypoints" not in source.fields:
+    if kind is None:
         raise OptionError(
             f'--keypoints: {source.description} has no "keypoints". Its fields are {some(source.fields, 20)}.'
         )
-    names, flip, notes = source.keypoint_names, source.flip, list(source.notes)
     if not isinstance(wanted, bool):
-        names = tuple(wanted)
-        flip = flip if len(names) == len(source.keypoint_names) and flip else flip_by_names(names)
+        names, flip = tuple(wanted), flip if len(wanted) == len(names) and flip else flip_by_names(wanted)
     names = names or tuple(map(str, range(_count(source))))
-    flip = (0,) if len(names) == 1 else flip
-    has_boxes, problems, splits, largest = "boxes" in source.fields, list(source.problems), {}, 0.0
-    absent = {split: set(source.absent.get(split, ())) for split in source.splits}
-    for split, samples in source.splits.items():
-        if "boxes" in absent[split] or "keypoints" in absent[split]:
-            absent[split] |= {"keypoints"} if has_boxes else {"keypoints", "boxes"}
-            splits[split] = samples
-            continue
-        splits[split] = kept = list[Sample]()
-        for sample in samples:
-            try:
-                points = _points(sample, len(names), has_boxes)
-            except Fault as fault:
-                where = sample.image if isinstance(sample.image, str) else sample.filename
-                problems.append(Problem(where, fault.cause))
-                continue
-            objects = {"keypoints": points} if has_boxes else _boxed(points)
-            kept.append(replace(sample, values=sample.values | objects))
-            largest = max(largest, 0 if sample.relative_boxes else points[..., :2].max(initial=0))
+    source.keypoint_names, source.flip, largest = names, (0,) if len(names) == 1 else flip, 0.0
+
+    def objects(sample: Sample) -> dict[str, Any]:
+        nonlocal largest
+        points = _points(sample, len(names), has_boxes)
+        largest = max(largest, 0 if sample.relative_boxes else points[..., :2].max(initial=0))
+        return {"keypoints": points} if has_boxes else _boxed(points)
+
+    for split in source.splits:
+        if (absent := source.absent.setdefault(split, set())) & {"boxes", "keypoints"}:
+            absent |= {"keypoints"} if has_boxes else {"keypoints", "boxes"}
+        else:
+            source.change_values(split, objects)
     if 0 < largest <= 1:
         raise OptionError(
-            f"The keypoints all lie between 0 and 1. Multiply them by the image's size, {_OR_KEEP}."
+            f"The keypoints lie between 0 and 1. Multiply them by the image's size, {_OR_KEEP}."
         )
-    notes.append(f"{counted(len(names), 'keypoint')} an object: {some(names, 6)}")
+    source.fields |= {"boxes": Kind.BOXES, "keypoints": Kind.KEYPOINTS}
+    source.notes.append(f"{counted(len(names), 'keypoint')} an object: {some(names, 6)}")
     if not has_boxes:
-        notes.append("The source has no boxes, so each object got one around its keypoints")
-    if flip is None:
-        notes.append(
+        source.notes.append("The source has no boxes, so each object got one around its keypoints")
+    if source.flip is None:
+        source.notes.append(
             "Nothing says which keypoints are left and right, so a flip swaps none. If some are, give them names "
             "such as left_eye and right_eye, or put flip_idx in YOLO's data.yaml"
         )
-    fields = source.fields | {"boxes": Kind.BOXES, "keypoints": Kind.KEYPOINTS}
-    changed = replace(source, splits=splits, fields=fields, absent=absent, notes=notes, problems=problems)
-    return replace(changed, keypoint_names=names, flip=flip)
+    return source
 
 
 def _are_none(source: Source) -> bool:

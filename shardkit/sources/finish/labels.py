@@ -2,7 +2,6 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,7 +13,7 @@ from shardkit.sources.collected import Collected
 from shardkit.sources.files.listing import IMAGE_ENDINGS, ending
 from shardkit.sources.files.text import Fault, shown
 from shardkit.sources.interpret.multi_label import MULTI_HOT, UNCERTAIN, label_set
-from shardkit.sources.sample import MaskMaker, Problem, Sample, Source
+from shardkit.sources.sample import MaskMaker, Sample, Source
 from shardkit.sources.values.classes import (
     are_numbers,
     by_position,
@@ -134,29 +133,25 @@ def renumber(source: Source, names: list[str]) -> Source:
             raise Fault(f"its class {name} is not among the {len(names)} of --classes. Add it there.")
         return found
 
-    problems = list(source.problems)
-    splits: dict[str, Sequence[Sample]] = {}
-    for split, samples in source.splits.items():
-        splits[split] = kept = list[Sample]()
-        for sample in samples:
-            values = dict(sample.values)
-            try:
-                if "label" in values:
-                    values["label"] = number(values["label"])
-                if "labels" in values:
-                    values["labels"] = list(map(number, values["labels"]))
-                for name in values.keys() & vectors:
-                    old, values[name] = values[name], np.zeros(len(names), "<f4")
-                    values[name][list(map(number, np.flatnonzero(old).tolist()))] = old[old != 0]
-            except Fault as fault:
-                problems.append(
-                    Problem(sample.image if isinstance(sample.image, str) else sample.filename, fault.cause)
-                )
-                continue
-            if moves_masks and values.get("mask"):
-                values["mask"] = _RenumberedMask(values["mask"], tuple(new))
-            kept.append(replace(sample, values=values))
-    return replace(source, splits=splits, classes=names, notes=notes, problems=problems)
+    def renumbered(sample: Sample) -> dict[str, Any]:
+        old, values = sample.values, dict[str, Any]()
+        if "label" in old:
+            values["label"] = number(old["label"])
+        if "labels" in old:
+            values["labels"] = list(map(number, old["labels"]))
+        for name in old.keys() & vectors:
+            values[name], present = np.zeros(len(names), "<f4"), np.flatnonzero(old[name]).tolist()
+            values[name][list(map(number, present))] = old[name][present]
+        if moves_masks and old.get("mask"):
+            values["mask"] = _RenumberedMask(old["mask"], tuple(new))
+        return values
+
+    changed = replace(
+        source, splits=dict(source.splits), classes=names, notes=notes, problems=source.problems[:]
+    )
+    for split in source.splits:
+        changed.change_values(split, renumbered)
+    return changed
 
 
 def _new_numbers(classes: list[str], names: list[str]) -> list[int | None]:

@@ -9,15 +9,17 @@ from shardkit.errors import OptionError, ShardkitError, some
 from shardkit.sources.collected import Collected
 from shardkit.sources.files.listing import ending, is_yaml, list_folder
 from shardkit.sources.files.naming import spelled, split_of_file, stem_of
-from shardkit.sources.files.text import Fault, SeveralDocuments, lines_of, parse_json, read_text
+from shardkit.sources.files.text import Fault, SeveralDocuments, fatal_in, lines_of, parse_json, read_text
 from shardkit.sources.formats import FORMATS, coco, labelme, lists, others, sidecars, table, voc, yolo
 from shardkit.sources.interpret.keys import is_image_key, pick
 
 _FILES_TO_TRY = 8
 _HEAD = 1 << 18
 _LARGE = 1 << 23
+_UNREAD, _EMPTY = "unread", "empty"  # beside the formats, for files that none takes
 _READ = {extension for format in FORMATS.values() for extension in format.endings}
 _TO_IGNORE = "To write the images alone, pass --format flat or --format folders."
+_STARTS_AS_COCO = re.compile(r'(?s)\s*\{.*?"(?:images|annotations)"\s*:\s*\[\s*\{')
 _NAMED_LIKE_ANNOTATIONS = re.compile(r"(?i)label|annot|train|val|test|data|target|truth|_classes")
 _ABOUT_THE_DATASET = re.compile(
     r"(?i).*submission.*|dataset[-_](?:info|infos|dict|metadata)|state|_?info|notes|meta|package|shardkit|sizes"
@@ -63,27 +65,22 @@ def _choose(collected: Collected) -> tuple[str | None, list[str]]:
     files = [os.path.join(listing.root, path) for path in listing.others]
     collected.outside = [matcher.relative(file) for file in files] if given else []
     found, faults = _sort(collected, files)
-    unread = found.pop(None, [])
+    unread = found.pop(_UNREAD, [])
     if format:  # If none seems to be of the format, its reader says what is wrong with those that could be.
-        could = [f for f in files if ending(f) in FORMATS[format].endings and not yolo.is_about_all(f)]
-        if chosen := found.get(format) or could or [f for f in files if ending(f) in FORMATS[format].endings]:
-            _refuse_broken(collected, chosen, faults)
-            return format, chosen
-        wanted = (
-            f".{FORMATS[format].endings[0]} files under {listing.root} to read as {FORMATS[format].title}"
-        )
-        raise ShardkitError(f"no {wanted}. Pass --annotations.")
-    # Lists, captions and Parquet often lie beside a dataset's real annotations, so they come second.
-    first = {
-        name: [f for f in own if name == "yolo" or ending(f) not in ("txt", "parquet")]
-        for name, own in found.items()
-    }
-    if not any(first.values()) and any(f.endswith("SegmentationClass/") for f in listing.folders):
+        title, endings = FORMATS[format].title, FORMATS[format].endings
+        could = [file for file in files if ending(file) in endings]
+        if not could:
+            raise ShardkitError(
+                f"no .{endings[0]} files under {listing.root} to read as {title}. Pass --annotations."
+            )
+        chosen = found.get(format) or [file for file in could if not yolo.is_about_all(file)] or could
+        _refuse_broken(collected, chosen, faults)
+        return format, chosen
+    first = {name: kept for name, own in found.items() if (kept := [f for f in own if _comes_first(name, f)])}
+    if not first and any(folder.endswith("SegmentationClass/") for folder in listing.folders):
         return "voc", []
-    if len(readings := {name: own for name, own in first.items() if own} or found) > 1:
-        titles = [
-            f"{FORMATS[name or ''].title} ({matcher.relative(own[0])})" for name, own in readings.items()
-        ]
+    if len(readings := first or found) > 1:
+        titles = [f"{FORMATS[name].title} ({matcher.relative(own[0])})" for name, own in readings.items()]
         flags = " or ".join(f"--format {name}" for name in readings)
         raise ShardkitError(
             f"{listing.root} could be read as {' or as '.join(titles)}. Pass {flags}, or --annotations."
@@ -97,106 +94,98 @@ def _choose(collected: Collected) -> tuple[str | None, list[str]]:
         )
     rest = {*unread, *faults}.union(*found.values()).difference(chosen)
     if format in ("yolo", "voc"):  # These read their own lists.
-        rest = {file for file in rest if ending(file) != "txt" or not split_of_file(os.path.basename(file))}
+        rest = {file for file in rest if ending(file) != "txt" or not _names_a_split(file)}
     if rest:
         names = some(map(matcher.relative, sorted(rest)))
         collected.note(f"Not read: {names}. If one holds annotations, pass it as --annotations")
     return format, chosen
 
 
+def _comes_first(format: str, file: str) -> bool:
+    """Lists, captions and Parquet often lie beside a dataset's real annotations, so they give way."""
+    return format == "yolo" or ending(file) not in ("txt", "parquet")
+
+
+def _names_a_split(file: str) -> bool:
+    return bool(split_of_file(os.path.basename(file)))
+
+
 def _refuse_broken(collected: Collected, chosen: list[str], faults: dict[str, Fault]) -> None:
     """Refuse a file that cannot be read, if there is no other or if it belongs with the chosen ones."""
-    names = set(map(os.path.basename, chosen))
-    endings = set(map(ending, names))
+    paths, names, endings = set(chosen), set(map(os.path.basename, chosen)), set(map(ending, chosen))
     for file, fault in faults.items():
         is_foreign = isinstance(fault, others.OtherTool)
         if not chosen and collected.matcher.listing.images and not (is_foreign and collected.mask_files):
             raise ShardkitError(f"{fault.fatal(file)} {_TO_IGNORE}")
-        of_a_split = split_of_file(os.path.basename(file)) and ending(file) in endings
-        if (is_foreign or not collected.options.format or file not in chosen) and (
-            os.path.basename(file) in names
-            or (of_a_split and not is_foreign and not isinstance(fault, _NoImages))
-        ):
+        of_a_split = _names_a_split(file) and ending(file) in endings and type(fault) is Fault
+        is_left_to_reader = file in paths and not is_foreign
+        if (of_a_split or os.path.basename(file) in names) and not is_left_to_reader:
             raise fault.fatal(file)
 
 
-def _sort(collected: Collected, files: list[str]) -> tuple[dict[str | None, list[str]], dict[str, Fault]]:
-    """The files by the format that each seems to have, and the faults of those that cannot be read.
-
-    Under None are those that no format takes, and that may still hold annotations.
-    """
-    groups, faults = defaultdict(list), dict[str, Fault]()
-    found: dict[str | None, list[str]] = defaultdict(list)
+def _sort(collected: Collected, files: list[str]) -> tuple[dict[str, list[str]], dict[str, Fault]]:
+    """The files by the format that each seems to have, and the faults of those that cannot be read."""
+    groups, found, faults = defaultdict(list), defaultdict[str, list[str]](list), dict[str, Fault]()
     for file in files:
-        groups[os.path.dirname(file), ending(file)].append(file)
+        if ending(file) in _READ:
+            groups[os.path.dirname(file), ending(file)].append(file)
+        elif ending(file) in others.DATA_ENDINGS:
+            found[_UNREAD].append(file)
     for (_, extension), group in groups.items():
-        if extension not in _READ:
-            found[None] += group if extension in others.DATA_ENDINGS else []
-            continue
-        own = [
-            file for file in group if extension in ("json", "xml", "txt") and collected.matcher.beside(file)
-        ]
+        own = list(filter(collected.matcher.beside, group)) if extension in ("json", "xml", "txt") else []
+        shared = _UNREAD
         try:
-            shared = _format_of_sidecars(collected, own) if own else None
-            found[shared] += own
+            found[shared := _format_of_sidecars(collected, own)] += own
         except others.OtherTool as fault:
             faults |= dict.fromkeys(own, fault)
         for file in sorted(set(group) - set(own)):
             try:
-                if _ABOUT_THE_DATASET.fullmatch(stem_of(os.path.basename(file))):
-                    found[None] += [file] if extension in FORMATS["table"].endings else []
-                elif name := _format_of(collected, file, unasked=True):
-                    found[name if name != "yolo" or (own and shared == "yolo") else None].append(file)
-                elif (
-                    extension != "txt" or not yolo.is_about_all(file) or split_of_file(os.path.basename(file))
-                ):
-                    found[None].append(file)
+                if not _ABOUT_THE_DATASET.fullmatch(stem_of(os.path.basename(file))):
+                    name = _format_of(collected, file, unasked=True)
+                    found[name if name and (name != "yolo" or shared == "yolo") else _UNREAD].append(file)
+                elif extension in FORMATS["table"].endings:
+                    found[_UNREAD].append(file)
             except Fault as fault:
-                if (
-                    extension != "txt"
-                    and 2 * len(own) >= len(group)
-                    and not isinstance(fault, others.OtherTool)
-                ):
+                if extension != "txt" and 2 * len(own) >= len(group) and type(fault) is Fault:
                     found[shared].append(file)  # It is one of those, and costs only its own image.
                 else:
                     faults[file] = fault
-    empty = found.pop("empty", [])  # Empty files alone are no evidence of either.
-    found["yolo" if found["yolo"] else "captions"] += empty if found["yolo"] or found["captions"] else []
+    empty = found.pop(_EMPTY, [])  # Empty files alone are no evidence of either.
+    if name := next((name for name in ("yolo", "captions") if found[name]), None):
+        found[name] += empty
+    found[_UNREAD] = [f for f in found[_UNREAD] if _names_a_split(f) or not yolo.is_about_all(f)]
     return {name: sorted(own) for name, own in found.items() if own}, faults
 
 
-def _format_of_sidecars(collected: Collected, files: list[str]) -> str | None:
+def _format_of_sidecars(collected: Collected, files: list[str]) -> str:
     """Files that are named after images, and share a folder and an ending, get one format from a few of them."""
+    if files and ending(files[0]) == "txt":
+        files = [file for file in files if os.path.isfile(file) and os.path.getsize(file) > 2]
+    if not files:
+        return _EMPTY
     extension, texts, seen = ending(files[0]), [], []
-    if extension == "txt" and not (
-        files := [f for f in files if os.path.isfile(f) and os.path.getsize(f) > 2]
-    ):
-        return "empty"
     for file in files[:: len(files) // _FILES_TO_TRY + 1]:
         with suppress(Fault):  # The reader reports it.
             texts.append(read_text(file))
+            seen.append(_format_of_json(texts[-1]) if extension == "json" else None)
     for text in texts:
         others.refuse_tool(extension, text[:_HEAD])
-        with suppress(Fault):
-            seen.append(_format_of_json(text) if extension == "json" else None)
     if extension == "json":
         return next((name for name in ("labelme", "coco") if name in seen), "json")
     if extension == "xml":
-        return "voc" if any(map(voc.sniff, texts)) else None
+        return "voc" if any(map(voc.sniff, texts)) else _UNREAD
     if "labels" in collected.matcher.relative(files[0]).split("/") or any(map(yolo.sniff, texts)):
         return "yolo"
     text = "".join(texts)
-    return "captions" if sum(map(str.isalpha, text)) > sum(map(str.isdigit, text)) else None
+    return "captions" if sum(map(str.isalpha, text)) > sum(map(str.isdigit, text)) else _UNREAD
 
 
 def _format_of_named(collected: Collected, file: str) -> str:
     """The format of a file that the user named."""
     others.refuse_ending(file)
     options = collected.options
-    try:
+    with fatal_in(file):
         name = _format_of(collected, file, unasked=False)
-    except Fault as fault:
-        raise fault.fatal(file) from None
     if options.format and (options.format, name) != ("json", "table"):  # People say "json" for a table too.
         return options.format
     if name == "list" and (options.label_column or options.image_column or options.field_types):
@@ -216,23 +205,16 @@ def _format_of(collected: Collected, file: str, *, unasked: bool) -> str | None:
         if not (name := lists.format_of(collected, file, head)):
             return "yolo" if yolo.sniff(head) and not yolo.is_about_all(file) else None
         # A list of a few images, such as the damaged ones, is not the dataset.
-        is_whole = split_of_file(os.path.basename(file)) or 2 * len(lines_of(text)) >= len(
-            collected.matcher.listing.images
-        )
+        is_whole = _names_a_split(file) or 2 * len(lines_of(text)) >= len(collected.matcher.listing.images)
         return name if is_whole or not unasked or collected.options.format else None
     name = _format_of_json(text) if extension == "json" else "table"
     return None if name == "table" and unasked and not _names_images(collected, file, text) else name
 
 
 def _format_of_json(text: str) -> str | None:
-    if len(text) > _LARGE:  # Look for telling keys, so that a large file is parsed only once, by its reader.
-        head = text[:_HEAD]
-        if (
-            re.search(r'"(?:images|annotations)"\s*:\s*\[\s*\{', head)
-            and '"image_id"' in text
-            and head.lstrip()[0] == "{"
-        ):
-            return "coco"
+    # A large file is known by its keys, so that it is parsed only once, by its reader.
+    if len(text) > _LARGE and _STARTS_AS_COCO.match(text, 0, _HEAD) and '"image_id"' in text:
+        return "coco"
     try:
         document = parse_json(text)
     except SeveralDocuments:
@@ -247,9 +229,8 @@ def _names_images(collected: Collected, file: str, text: str) -> bool:
     """Whether a column of the table names images. Raises `Fault` if one seems meant to, and none does."""
     if len(text) > _HEAD and ending(file) != "json":
         with suppress(Fault):  # The cut may fall inside a quoted cell.
-            if table.image_columns(
-                collected, table.parse_table(collected, file, text[:_HEAD].rpartition("\n")[0])
-            ):
+            start = table.parse_table(collected, file, text[:_HEAD].rpartition("\n")[0])
+            if table.image_columns(collected, start):
                 return True
     whole = table.parse_table(collected, file, text)
     keys = whole.keys()
@@ -263,9 +244,8 @@ def _names_images(collected: Collected, file: str, text: str) -> bool:
             collected.matcher.find(str(row[key]), file)
         except Fault as fault:
             raise _NoImages(f"{fault.cause} No other row's image is there either.", where) from None
-    if ending(file) == "json" or not (
-        _NAMED_LIKE_ANNOTATIONS.search(os.path.basename(file)) or pick(keys, ("id",))
-    ):
+    is_meant = _NAMED_LIKE_ANNOTATIONS.search(os.path.basename(file)) or pick(keys, ("id",))
+    if ending(file) == "json" or not is_meant:
         return False
     if not whole.rows:
         raise Fault("it has no rows. Export it again.")

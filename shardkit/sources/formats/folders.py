@@ -3,6 +3,7 @@
 from collections import defaultdict
 
 from shardkit.errors import ShardkitError, counted, some
+from shardkit.shards.splits import without_splits
 from shardkit.sources.collected import Annotation, Collected
 from shardkit.sources.files import naming
 from shardkit.sources.files.naming import family, folder_of, folders_of, is_image_folder, name_of
@@ -39,7 +40,6 @@ def _read_folders(collected: Collected, format: str | None) -> None:
     splits = _split_folders(collected, top, images, format)
     if not splits and format is None and top and not is_image_folder(name_of(top[:-1])):
         top = ""
-    rests = {folder: naming.without_split(name_of(folder[:-1])) for _, folder in splits}
     name_classes = len({split for split, _ in splits}) < len(splits)  # as in trainA, trainB, testA and testB
     classes: set[str] = set()
     unlabelled = []
@@ -49,7 +49,11 @@ def _read_folders(collected: Collected, format: str | None) -> None:
         children = _children(folder, inside)
         loose = children.pop("", [])
         if not children and format != "flat" and name_classes and not naming.split_named(name_of(start[:-1])):
-            folder, children, loose = top, {rests[start]: loose}, []
+            folder, children, loose = (
+                top,
+                {without_splits(name_of(start[:-1])).replace("*", "").strip("_- "): loose},
+                [],
+            )
         if format == "flat" or not children:
             collected.annotations += [Annotation(image, split=split) for image in inside]
             unlabelled.append(split)

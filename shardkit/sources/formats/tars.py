@@ -25,7 +25,6 @@ from shardkit.shards.locate import (
 )
 from shardkit.shards.subsets import open_data
 from shardkit.sources.files.tar_reader import TarReader
-from shardkit.sources.interpret.pairs import name_pairs
 from shardkit.sources.options import SourceOptions
 from shardkit.sources.sample import Problem, Sample, Source
 from shardkit.storage.urls import local_path
@@ -107,7 +106,9 @@ def read_tars(
             "--keypoints: this dataset was written without it, so a resize or an EXIF turn may have left its "
             "keypoints behind. Write it from its source again."
         )
-    return name_pairs(result, options.paired) if native else result
+    if native and (new := [name for name in options.paired if result.fields.get(name) is not Kind.PAIR]):
+        raise OptionError(f"--pair {new[0]}: a written dataset keeps the pairs that it has. Leave it out.")
+    return result
 
 
 def _extension(member: str) -> str:

@@ -11,14 +11,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardkit.errors import ShardkitError, counted, some
-from shardkit.fields.legend import flip_by_names, is_flip
+from shardkit.fields.legend import Flip, flip_by_names, is_flip
 from shardkit.sources.collected import Annotation, Collected
 from shardkit.sources.files import naming
 from shardkit.sources.files.listing import ending, is_yaml
 from shardkit.sources.files.naming import folder_of, name_of, split_of_folder, stem_of
 from shardkit.sources.files.text import Fault, fatal_in, lines_of, parse_yaml, read_lines, read_text, shown
 from shardkit.sources.interpret.boxes import LARGEST_FRACTION, to_corners
-from shardkit.sources.interpret.points import name_keypoints
 from shardkit.sources.values.classes import (
     are_numbers,
     is_class_file,
@@ -43,9 +42,8 @@ class Config(NamedTuple):
     splits: dict[str, list[str]]  # folders of images, or files that list them
     base: str  # the `path` key
     keypoints: int  # numbers for each object
-    points: int = 0  # that those numbers make
-    flip: Any = None  # `flip_idx`, as it is written
-    point_names: Any = None  # `kpt_names`, as it is written
+    keypoint_names: tuple[str, ...] = ()
+    flip: Flip = None
 
 
 def read_config(file: str) -> Config | None:
@@ -64,20 +62,17 @@ def read_config(file: str) -> Config | None:
             if paths := [path.strip().replace("\\", "/") for path in paths if path not in ("", "~", "null")]:
                 splits[split] = paths
         shape = document.get("kpt_shape") or ["0", "0"]
-        if not isinstance(shape, list) or len(shape) != 2 or not all(str(n).isdecimal() for n in shape):
+        if (
+            not isinstance(shape, list)
+            or len(shape) != 2
+            or not all(re.fullmatch(r"\d{1,5}", str(n)) for n in shape)
+        ):
             raise Fault("kpt_shape is not two whole numbers. Write it as [17, 3].")
-        base = document.get("path")
-        classes = numbered_names(listed) if listed else {}
-        base, (points, each) = base if isinstance(base, str) else "", map(int, shape)
+        points, each = map(int, shape)
+        base = base if isinstance(base := document.get("path"), str) else ""
+        names, flip = _describe_keypoints(document, points) if points else ((), None)
         return Config(
-            file,
-            classes,
-            splits,
-            base,
-            points * each,
-            points,
-            document.get("flip_idx"),
-            document.get("kpt_names"),
+            file, numbered_names(listed) if listed else {}, splits, base, points * each, names, flip
         )
 
 
@@ -93,11 +88,8 @@ def sniff(text: str) -> bool:
 
 
 def read(collected: Collected, files: list[str]) -> None:
-    matcher, given, collected.notation = (
-        collected.matcher,
-        collected.options.annotations,
-        Notation(numbers_may_be_missing=True),
-    )
+    matcher, given = collected.matcher, collected.options.annotations
+    collected.notation = Notation(numbers_may_be_missing=True)
     given_config = str(given) if is_yaml(given) else None
     files, tag, other_tags = _one_label_set(collected, files, given_config)
     config = read_config(given_config) if given_config else _find_config(collected, tag, other_tags)
@@ -120,8 +112,8 @@ def read(collected: Collected, files: list[str]) -> None:
     elif not are_numbers(wanted):
         collected.classes, classes, origin = wanted, dict(enumerate(wanted)), "--classes"
     keypoints = (config and config.keypoints) or _undeclared_keypoints(collected, files, bool(config or tag))
-    if config and config.points:
-        _describe_keypoints(collected, config)
+    if config:
+        collected.keypoint_names, collected.flip = config.keypoint_names, config.flip
     for file in files:
         with collected.reading(file):
             annotation = Annotation(matcher.find_beside(file), file, relative=True)
@@ -186,28 +178,19 @@ def _find_config(collected: Collected, tag: str, other_tags: set[str]) -> Config
     return None
 
 
-def _describe_keypoints(collected: Collected, config: Config) -> None:
+def _describe_keypoints(document: dict[str, Any], count: int) -> tuple[tuple[str, ...], Flip]:
     """`kpt_names` lists the points of each class. They share one list here, so classes that differ get numbers."""
-    listed = (
-        list(config.point_names.values()) if isinstance(config.point_names, dict) else [config.point_names]
-    )
-    names = {tuple(map(str, own)) for own in listed if isinstance(own, list)}
-    if any(len(own) != config.points for own in names):
-        raise ShardkitError(
-            f"{config.file}: kpt_names must name the {config.points} points of kpt_shape. Fix it."
-        )
-    name_keypoints(collected, min(names) if len(names) == 1 else map(str, range(config.points)))
-    if len(flips := set(map(flip_by_names, names))) == 1:
-        collected.flip = flips.pop()
-    if config.flip:
-        numbers = config.flip if isinstance(config.flip, list) else ()
-        flip = tuple(int(number) if str(number).isdecimal() else -1 for number in numbers)
-        if not is_flip(flip, config.points):
-            raise ShardkitError(
-                f"{config.file}: flip_idx must list each number from 0 to {config.points - 1} once. Fix it."
-            )
-        if collected.flip is None or flip != tuple(range(config.points)):  # Exporters write 0, 1, 2 unasked.
-            collected.flip = flip
+    by_class = listed.values() if isinstance(listed := document.get("kpt_names"), dict) else [listed]
+    lists = {tuple(map(str, own)) for own in by_class if isinstance(own, list)}
+    if any(len(own) != count for own in lists):
+        raise Fault(f"kpt_names must name the {count} points of kpt_shape. Fix it.")
+    flip = flips.pop() if len(flips := set(map(flip_by_names, lists))) == 1 else None
+    if numbers := document.get("flip_idx"):
+        stated = tuple(int(number) if str(number).isdecimal() else -1 for number in numbers)
+        if not isinstance(numbers, list) or not is_flip(stated, count):
+            raise Fault(f"flip_idx must list each number from 0 to {count - 1} once. Fix it.")
+        flip = flip if flip and stated == tuple(range(count)) else stated  # Exporters write 0, 1, 2 unasked.
+    return lists.pop() if len(lists) == 1 else tuple(map(str, range(count))), flip
 
 
 def _undeclared_keypoints(collected: Collected, files: list[str], declared: bool) -> int:

@@ -4,19 +4,15 @@ import os
 import re
 from collections import defaultdict
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from shardkit.errors import OptionError, ShardkitError, counted, some
-from shardkit.fields.kinds import Kind
 from shardkit.fields.pairs import multiple_of
 from shardkit.sources.collected import Annotation, Collected
 from shardkit.sources.files.listing import list_folder, opened
 from shardkit.sources.files.naming import folder_of, spelled, split_of_folder, stem_of
 from shardkit.sources.files.text import Fault
 from shardkit.sources.interpret.keys import keys_in
-from shardkit.sources.sample import Source
 
 # Words that say which image of a sample a file is. KITTI's cameras are image_2 and image_3.
 _ROLE = re.compile(
@@ -113,34 +109,6 @@ def attach_pairs(collected: Collected, folders: dict[str, list[str]]) -> None:
                 f"--pair {name}={where}: nothing there goes with an image such as {collected.good()[0].image}. "
                 "Give each pair its image's name."
             )
-
-
-def name_pairs(source: Source, wanted: dict[str, str]) -> Source:
-    """A dataset that shardkit wrote has its pairs already, so there the option only renames them."""
-    if not (wanted := {name: at for name, at in wanted.items() if source.fields.get(name) is not Kind.PAIR}):
-        return source
-    found, names = [name for name, kind in source.fields.items() if kind is Kind.PAIR], {}
-    for name, member in wanted.items():
-        own = next((own for own in (member.lstrip("."), stem_of(member.lstrip("."))) if own in found), None)
-        if own is None:
-            raise OptionError(
-                f"--pair {name}={member}: the samples' further images are {some(found) or 'none'}."
-            )
-        names[own] = name
-
-    def renamed(values: dict[str, Any]) -> dict[str, Any]:
-        return {names.get(name, name): value for name, value in values.items()}
-
-    if len(fields := renamed(source.fields)) < len(source.fields):
-        raise OptionError(
-            f"--pair: the source has the fields {some(source.fields, 20)}. Choose another name."
-        )
-    splits = {
-        split: [replace(s, values=renamed(s.values)) for s in samples]
-        for split, samples in source.splits.items()
-    }
-    absent = {split: {names.get(name, name) for name in lacking} for split, lacking in source.absent.items()}
-    return replace(source, fields=fields, splits={**splits}, absent=absent)
 
 
 def _from_column(collected: Collected, name: str, key: str) -> None:

@@ -12,26 +12,19 @@ import numpy as np
 
 from shardkit.errors import DamageError, OptionError, some
 from shardkit.fields.kinds import Kind, free_name
-from shardkit.shards.foreign.keys import (
-    IMAGES,
-    KNOWN_ROLES,
-    MASK,
-    ending,
-    image_among,
-    is_named,
-    is_word,
-    may_pair,
-    role,
-    split_names,
-)
-from shardkit.shards.foreign.members import ExtensionStats, decoded, is_class_map, kind_of, label_in
+from shardkit.images.codecs import image_size
+from shardkit.shards.foreign import keys
+from shardkit.shards.foreign.keys import IMAGES, ending, is_named, role
+from shardkit.shards.foreign.members import ExtensionStats, cls_value, decoded, kind_of, label_in
+from shardkit.sources.collected import Collected
 from shardkit.sources.files.text import Fault
-from shardkit.sources.interpret.rows import RowReader
+from shardkit.sources.interpret.rows import MEMBERS, RowReader
 from shardkit.sources.values.arrays import as_array, is_image, is_tensor
 
 _PARSED = ("json", "jsn", "mp", "msg", "msgpack")
 _DECODED_MASKS = "decode() changes the ids of palette and 16-bit masks; to keep those, leave it out"
-_NAMES = {"cls": "label", "txt": "text", "txt.gz": "text"}
+_LABELS = ("cls", "label")  # `rename` may have been over a .cls member.
+_NAMES = {"txt": "text", "txt.gz": "text"}
 
 
 def from_webdataset(source: Any) -> bool:
@@ -66,9 +59,9 @@ def _samples(item: Mapping[Any, Any]) -> Mapping[str, dict[str, Any]]:
         raise OptionError("This pipeline gives batches. Leave out batched().")
     members = {str(name): value for name, value in item.items() if not str(name).startswith("__")}
     roles = set(map(role, members))
-    if not all(is_word(name) for name in roles if name):
-        splits = split_names([f"k.{extension}" for extension in members])
-    elif len(roles) == 1 and not roles <= {"", *KNOWN_ROLES}:
+    if not all(keys.is_word(name) for name in roles if name):
+        splits = keys.split_names([f"k.{extension}" for extension in members])
+    elif len(roles) == 1 and not roles <= {"", *keys.KNOWN_ROLES}:
         splits = [(f"k.{role(name)}", name[len(role(name)) + 1 :]) for name in members]
     else:
         return {key: members}
@@ -85,26 +78,25 @@ def _row(key: str, members: dict[str, Any], reader: RowReader) -> dict[str, Any]
         image = next((name for name in members if is_named(name, (wanted,))), None)
     else:
         unpaired = [name for name in members if not is_named(name, options.paired.values())]
-        image = image_among(unpaired, [name for name in members if ending(name) == "npy"])
+        image = keys.image_among(unpaired, [name for name in members if ending(name) == "npy"])
     if image is None:
         raise Fault(f"there is no image, only {some(members, 8)}. Name its member with image_column")
-    row = {wanted or "image": _image(image, members.pop(image)), "filename": f"{key}.{image}"}
-    if role(image) and not collected.annotations:  # The first sample's further images are the pairs.
-        own = [role(x) for x in members if role(x) and _is_pair(x, members[x], image)]
-        unnamed = [
-            name
-            for name in own
-            if not any(is_named(x, options.paired.values()) for x in members if role(x) == name)
-        ]
-        options = options._replace(
-            pairs={free_name(name, ("text",)): name for name in unnamed} | options.paired
-        )
+    main = members.pop(image)
+    row = {wanted or "image": _image(image, main), "filename": f"{key}.{image}"}
+    pictures = [
+        x for x in members if ending(x) in (*IMAGES, "npy") and not is_named(x, options.paired.values())
+    ]
+    if mask := next((x for x in pictures if keys.holds_ids(x) or _has_palette(members[x])), None):
+        row["mask"] = _mask(mask, members.pop(mask), collected)
+    if not collected.annotations:  # The first sample's further images are the pairs.
+        found = [x for x in pictures if x != mask and _is_pair(x, members[x], image, main)]
+        names = [role(x) or x for x in found] if role(image) else found
+        options = options._replace(pairs={free_name(x, ("text",)): x for x in names} | options.paired)
     for where in options.paired.values():
         for extension in [x for x in members if is_named(x, (where,)) and ending(x) in (*IMAGES, "npy")][:1]:
             row[where] = _image(extension, members.pop(extension))
     members.pop("seek", None)
-    if not isinstance(members.get(MASK, b""), bytes) and _DECODED_MASKS not in collected.notes:
-        collected.note(_DECODED_MASKS)
+    row[MEMBERS] = {x: body for x, body in members.items() if isinstance(body, bytes) and x not in _LABELS}
     for extension, value in members.items():
         name, kind, value = _field(extension, value, members)
         row[name] = value
@@ -119,39 +111,37 @@ def _row(key: str, members: dict[str, Any], reader: RowReader) -> dict[str, Any]
 
 
 def _image(extension: str, value: Any) -> Any:
-    return (
-        decoded(extension, Kind.ARRAY, value)
-        if ending(extension) == "npy" and isinstance(value, bytes)
-        else value
-    )
+    is_array = ending(extension) == "npy" and isinstance(value, bytes)
+    return decoded(extension, Kind.ARRAY, value) if is_array else value
 
 
-def _is_pair(extension: str, value: Any, image: str) -> bool:
+def _has_palette(value: Any) -> bool:
+    return isinstance(value, bytes) and value.startswith(b"\x89PNG") and value[25:26] == b"\3"
+
+
+def _mask(extension: str, value: Any, collected: Collected) -> Any:
+    if isinstance(value, bytes):
+        return decoded(extension, Kind.ARRAY, value)
+    if _DECODED_MASKS not in collected.notes:
+        collected.note(_DECODED_MASKS)
+    return np.moveaxis(as_array(value), 0, -1) if is_tensor(value) and value.ndim == 3 else value
+
+
+def _is_pair(extension: str, value: Any, image: str, main: Any) -> bool:
+    """Beside an image with a role any picture is a pair, and beside KEY.jpg one of its size."""
     if ending(extension) == "npy":
-        return may_pair(extension) and ending(image) == "npy" and _image(extension, value).dtype == np.uint8
-    has_palette = isinstance(value, bytes) and value[:4] == b"\x89PNG" and value[25:26] == b"\3"
-    return may_pair(extension) and not has_palette
+        return ending(image) == "npy" and bool(role(image)) and _image(extension, value).dtype == np.uint8
+    sizes = [image_size(x, upright=False) if isinstance(x, bytes) else np.shape(x) for x in (value, main)]
+    return not keys.holds_ids(extension) and (bool(role(image)) or sizes[0] == sizes[1])
 
 
 def _field(extension: str, value: Any, members: Mapping[str, Any]) -> tuple[str, Kind | None, Any]:
     """A member's name as a field, its kind unless its values must tell, and its value."""
-    is_raw = isinstance(value, bytes)
-    if extension == MASK and (not is_raw or is_class_map(value)):
-        return (
-            "mask",
-            None,
-            np.moveaxis(as_array(value), 0, -1) if is_tensor(value) and value.ndim == 3 else value,
-        )
-    if extension == "label" and is_raw:  # a .cls member that `rename` has been over
-        extension = "cls"
-    name = _NAMES.get(extension, extension)
-    name = extension if name != extension and name in members and members[name] is not value else name
-    kind = kind_of(extension, ExtensionStats(1), 1)
-    if kind is Kind.INT:
-        try:
-            return name, None, decoded(extension, kind, value) if is_raw else value
-        except DamageError:
-            return free_name(extension, ()), Kind.TEXT, decoded(extension, Kind.TEXT, value)
+    is_raw, kind = isinstance(value, bytes), kind_of(extension, ExtensionStats(1), 1)
+    if extension in _LABELS or kind is Kind.INT:
+        name = "label" if extension == "cls" and "label" not in members else extension
+        return name, None, cls_value(value) if is_raw else value
+    name = extension if _NAMES.get(extension) in members else _NAMES.get(extension, extension)
     if is_raw:
         return free_name(name, ()), kind, decoded(extension, kind, value)
     if ending(extension) in IMAGES and is_image(value):

@@ -19,6 +19,8 @@ from shardkit.sources.sample import FileRange
 from shardkit.sources.values import arrays
 from shardkit.sources.values.shapes import bounds, parse_shape
 
+MEMBERS = "__members__"  # the key of the bytes that a sample of a tar keeps for other readers
+
 
 class RowReader:
     def __init__(self, collected: Collected, spool: Spool) -> None:
@@ -37,7 +39,9 @@ class RowReader:
                 f"it has no {key or 'image'!r}, only {', '.join(map(repr, item)) or 'nothing'}. "
                 "Name the key that holds the image with image_column"
             )
-        annotation = Annotation(where, where, pairs={})
+        annotation = Annotation(where, where)
+        if members := item.pop(MEMBERS, None):
+            annotation.members = {extension: self._spool.hold(body) for extension, body in members.items()}
         if isinstance(image := self._image(item.pop(key)), str):
             annotation.image = image.replace(os.sep, "/")
         else:

@@ -42,6 +42,16 @@ def test_a_pipeline_gives_what_its_tar_gives(tar, dest, decoding):
     assert_same(by_name(dest), by_name(tar))
 
 
+def test_a_pipelines_maps_and_pictures_move_and_its_members_stay(tmp_path, dest):
+    Image.fromarray(np.full((24, 32), 3, np.uint8)).save(mask := io.BytesIO(), "PNG")
+    members = {"jpg": picture(0), "seg.png": mask.getvalue(), "sharp.png": picture(1, "PNG"), "cls": b"oak"}
+    tar = written(tmp_path / "a.tar", [{"__key__": "a", "json": {"by": "me"}, **members}])
+    summary = sk.write(pipeline(tar), dest, resize=12)
+    assert (summary.fields, summary.classes) == (sk.Dataset(tar).fields, ["oak"])
+    assert sk.Dataset(dest)[0]["mask"].tolist() == [[3] * 16] * 12
+    assert next(iter(pipeline(dest / "shard-000000.tar").decode()))["json"] == {"by": "me"}
+
+
 def test_a_pipeline_may_filter_and_add_and_its_pickles_stay_bytes(tmp_path, dest):
     tar = written(tmp_path / "a.tar", [{"__key__": f"{n}", "jpg": picture(n), "pyd": [n]} for n in range(3)])
     chosen = pipeline(tar).select(lambda x: x["__key__"] != "1").map(lambda x: x | {"weight": 0.5})
