@@ -53,6 +53,7 @@ class Collected:
     classes: list[str] | None = None  # where the source lists them
     numbers: dict[str, int] | None = None  # each label's place in `classes`, where labels are not their names
     names_masks: bool = False  # the masks' ids are places in `classes`
+    has_doubt: bool = False  # a flag of -1 is known to mean uncertain
     numbered_colours: bool = False  # the masks' ids were made up here, so no list names them
     notation: Notation = field(default_factory=Notation)
     notes: list[str] = field(default_factory=list)

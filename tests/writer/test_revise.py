@@ -223,6 +223,45 @@ def test_vectors_of_labels_grow_with_their_classes(revise, tmp_path, dest):
     }
 
 
+def test_uncertain_flags_stay_uncertain(revise, tmp_path, dest):
+    write_table(tmp_path, dest, "filename,x,y,z\na.jpg,1,-1,0\nb.jpg,-1,0,-1\n", multi_label=True)
+    fixed = revise("filename,w,y\na.jpg,-1,1\n", multi_label=True)
+    assert {s["filename"]: [s["multi_hot"].tolist(), s["uncertain"].tolist()] for s in sk.Dataset(fixed)} == {
+        "a.jpg": [[1, 1, 0, 0], [0, 0, 0, 1]],
+        "b.jpg": [[0, 0, 0, 0], [1, 0, 1, 0]],
+    }
+
+
+def test_attributes_change_in_their_columns_and_in_the_vector(revise, tmp_path, dest):
+    write_table(tmp_path, dest, "filename,x,y,z\na.jpg,1,-1,1\nb.jpg,-1,1,-1\n")
+    with pytest.raises(sk.ShardkitError, match="--multi-label"):
+        revise("filename,x,y\na.jpg,-1,1\n")
+    [sample] = (
+        s
+        for s in sk.Dataset(revise("filename,x,y\na.jpg,-1,1\n", multi_label=True))
+        if s["filename"] == "a.jpg"
+    )
+    assert (sample["multi_hot"].tolist(), [sample[name] for name in "xyz"]) == ([0, 1, 1], [-1, 1, 1])
+
+
+def test_a_resize_cannot_leave_old_coordinates_behind(revise, tmp_path, dest):
+    write_table(tmp_path, dest, "filename,label,nose_x,nose_y\na.jpg,cat,20,30\n")
+    with pytest.raises(sk.ShardkitError, match="would not follow the resize"):
+        revise("filename,label\na.jpg,dog\n", resize=24)
+
+
+def test_an_image_with_no_new_mask_keeps_its_own(tmp_path, dest):
+    ones = np.ones((48, 64), np.uint8)
+    sk.write(
+        [{"image": picture(0), "filename": f"{name}.png", "mask": ones} for name in ("good/a", "bad/b")], dest
+    )
+    sk.write(dest, tmp_path / "fixed", masks=make(tmp_path / "masks", files={"b.png": ones * 2}))
+    assert {name: class_map(s).min() for name, s in by_name(tmp_path / "fixed").items()} == {
+        "good/a.png": 1,
+        "bad/b.png": 2,
+    }
+
+
 def test_a_data_frame_revises_a_subset(tmp_path, dest):
     sk.write([{"image": picture(n), "label": "a", "soft": np.zeros(2, "f4")} for n in range(3)], dest)
     dataset = sk.Dataset(dest)
@@ -321,6 +360,16 @@ def test_a_dataset_that_records_no_origins_is_not_guessed_at(revise, shrunk, des
     assert by_name(revise(sized.format("a.jpg")))["a.jpg"]["boxes"] == [[2, 4, 6, 10]]
     with pytest.raises(sk.ShardkitError, match="are for a 48x64 image"):
         revise(sized.format("b.jpg"))
+
+
+@pytest.mark.parametrize(("annotated_on", "columns"), [("shards", 4), ("upright", 1)])
+def test_runs_of_pixels_need_their_image_named(revise, dest, annotated_on, columns):
+    sk.write([{"image": picture(0), "filename": "a.jpg"}], dest, resize=24)
+    table = "filename,EncodedPixels\na.jpg,1 96\n"
+    with pytest.raises(sk.ShardkitError, match="--annotated-on shards"):
+        revise(table)
+    mask = class_map(by_name(revise(table, annotated_on=annotated_on))["a.jpg"])
+    assert mask[:, :columns].all() and not mask[:, columns:].any()
 
 
 def test_an_image_with_no_yolo_file_keeps_its_objects(revise, shrunk, dest):

@@ -80,7 +80,8 @@ def take_vectors(collected: Collected) -> None:
         if len(flags := annotation.extra.get(MULTI_HOT, ())) not in (0, max(widths)):
             collected.reject(annotation, f"it has {len(flags)} flags, and others have {max(widths)}. Fix it.")
     collected.numbers = {str(at): at for at in range(max(widths))}
-    collected.classes, has_doubt = collected.classes or list(collected.numbers), {"0", "-1"} <= values
+    collected.classes = collected.classes or list(collected.numbers)
+    has_doubt = collected.has_doubt or {"0", "-1"} <= values
     for row in rows:
         _set_flags(row, {str(at): _flag(flag) for at, flag in enumerate(row[MULTI_HOT])}, has_doubt)
 
@@ -125,7 +126,7 @@ def _flag_columns(annotations: list[Annotation], keys: list[str]) -> dict[str, s
 
 def _take_flags(collected: Collected, flags: dict[str, set[str | None]], keep_columns: bool) -> None:
     # Beside 1 alone, -1 is no. Beside 0 or a blank, as in CheXpert, it is neither yes nor no.
-    has_doubt = any("-1" in values and values & {"0", ""} for values in flags.values())
+    has_doubt = collected.has_doubt or any("-1" in values and values & {"0", ""} for values in flags.values())
     names = {key: class_name(key) for key in flags}
     for row in (annotation.extra for annotation in collected.good()):
         if cells := {names[k]: _flag(row[k] if keep_columns else row.pop(k)) for k in flags if k in row}:

@@ -11,6 +11,7 @@ from shardkit.sources.files.matcher import ImageMatcher
 from shardkit.sources.files.text import Fault
 from shardkit.sources.options import SourceOptions
 from shardkit.sources.sample import UNRECORDED, Sample, Source, read_image
+from shardkit.sources.values.shapes import ClassMask
 
 
 class StoredImages(ImageMatcher):
@@ -37,6 +38,7 @@ class StoredImages(ImageMatcher):
         )  # YOLO's labels lie around its YAML.
         super().__init__(root, listing=Listing(listing.root, sorted(self.samples), listing.others))
         self._disk, self.top = ImageMatcher(root, anywhere=True), name
+        self._annotated_on = options.annotated_on or ""
         self.only_numbers = True  # whether every name that was looked for could be a sample's index
 
     def path(self, relative: str) -> str:
@@ -53,7 +55,9 @@ class StoredImages(ImageMatcher):
 
     def sizes(self, image: str) -> list[tuple[int, int]]:
         frames = self._frames(self.samples[image][0])
-        return [frames[name][:2] for name in ("upright", "shards", "stored") if name in frames]
+        # A reader that must choose takes the first or the last.
+        order = (self._annotated_on, "upright", "shards", "stored", self._annotated_on)
+        return [frames[name][:2] for name in order if name in frames]
 
     def copies(self, image: str) -> list[Sample]:
         """The samples of this name. Several must hold one image, as those with a caption each do."""
@@ -64,10 +68,12 @@ class StoredImages(ImageMatcher):
             )
         return samples
 
-    def drawn_on(self, sample: Sample, update: Sample, annotated_on: str | None) -> Frame:
+    def drawn_on(self, sample: Sample, update: Sample) -> Frame:
         """The image that an update's boxes and masks are measured on: the source's, or the one in the shards."""
         frames, stated = self._frames(sample), update.stated_size
-        size = frames["shards"][:2]
+        size, annotated_on = frames["shards"][:2], self._annotated_on
+        if isinstance(update.values.get("mask"), ClassMask) and not annotated_on:
+            stated = None  # Runs of pixels have no size of their own.
         if not update.values.get("boxes") and "mask" not in update.values:
             return frames["shards"]
         if sample.origin == UNRECORDED:

@@ -18,10 +18,11 @@ from shardkit.shards.format.side_files import splits_written
 from shardkit.shards.locate import names_several, open_splits
 from shardkit.shards.subsets import is_dataset, open_data
 from shardkit.sources.files.text import Fault, shown
+from shardkit.sources.finish.coordinates import check_coordinates
 from shardkit.sources.finish.labels import renumber
 from shardkit.sources.finish.splits import divide
 from shardkit.sources.formats.tars import is_tars
-from shardkit.sources.interpret.multi_label import MULTI_HOT
+from shardkit.sources.interpret.multi_label import MULTI_HOT, UNCERTAIN
 from shardkit.sources.open import checked, open_source, resolve
 from shardkit.sources.options import SourceOptions
 from shardkit.sources.sample import Problem, Sample, Source
@@ -31,6 +32,7 @@ from shardkit.storage.urls import is_url, redact
 from shardkit.writer.revise.read import Updates, differences
 
 _Row = tuple[Sample, Sample | None]  # a sample, and its update
+_VECTORS = (MULTI_HOT, UNCERTAIN)
 # The kind that a new field gets if some samples lack it, and the kinds that no sample may lack.
 _WITH_GAPS = {Kind.INT: Kind.VALUE, Kind.BOOL: Kind.VALUE, Kind.OBJECT_INT: Kind.OBJECT_VALUE}
 _NO_GAPS = (Kind.CLASS, Kind.BOXES, Kind.OBJECT_CLASS, Kind.OBJECT_MASKS, Kind.KEYPOINTS, Kind.TENSOR)
@@ -60,6 +62,8 @@ def open_revision(source: Any, options: SourceOptions, scratch: Path, dest: str)
     name = os.fspath(source) if isinstance(source, str | os.PathLike) else "the dataset"
     updates = Updates(old, redact(name) if is_url(name) else name, options, scratch)
     merged = _Merge(old, updates, options).source()
+    if options.resizes:
+        check_coordinates(merged, options)
     merged = merged if options.classes is None else renumber(merged, options.classes)
     return divide(merged, options) if options.split or options.split_by is not None else merged
 
@@ -147,6 +151,12 @@ class _Merge:
             except Fault as fault:
                 self._problems.append(Problem(sample.filename, fault.cause))
             values, boxes = sample.values, sample.values.get("boxes")
+            if MULTI_HOT in values:
+                values |= {
+                    name: self._padded(values.get(name))
+                    for name in _VECTORS
+                    if fields.get(name) is Kind.TENSOR
+                }
             missing = [name for name in fields if name not in values]
             lacking = [name for name in missing if not (fields[name].per_object and boxes == [])]
             if needed := [name for name in lacking if fields[name] in _NO_GAPS]:
@@ -155,8 +165,6 @@ class _Merge:
                 continue
             gaps.update(lacking)
             values.update({name: self._gap(fields[name], len(boxes or ())) for name in missing})
-            if MULTI_HOT in values:
-                values[MULTI_HOT] = self._padded(values[MULTI_HOT])
             samples.append(sample)
         for name, count in gaps.items():
             self._fields[name] = _WITH_GAPS.get(fields[name], self._fields[name])
@@ -170,11 +178,16 @@ class _Merge:
                 raise Fault(f"its new objects lack the {some(lost, 8)} that the dataset's have. Add those.")
             values = {name: value for name, value in values.items() if not self._old.fields[name].per_object}
         for name, value in given.items():
-            if name == MULTI_HOT:
+            if name in _VECTORS and MULTI_HOT in given:
                 value = np.where(np.isnan(value), self._padded(values.get(name)), value)
             elif self._fields[name] in (Kind.TENSOR, Kind.ARRAY):
                 value = _as_array(name, value, values.get(name), self._fields[name] is Kind.TENSOR)
             values[name] = value
+        for name, flag in zip(self._updates.classes, given.get(MULTI_HOT, ())):
+            if name not in given and values.get(name) in (1, -1) and not np.isnan(flag):
+                values[name] = type(values[name])(
+                    2 * flag - 1
+                )  # CelebA's columns are kept beside the vector.
         sample = replace(sample, values=values, redrawn=update.redrawn, relative_boxes=update.relative_boxes)
         return self._with_copies(sample, given) if sample.members else sample
 

@@ -13,7 +13,8 @@ from shardkit.fields.kinds import Kind, free_name
 from shardkit.sources.collected import Collected
 from shardkit.sources.files.text import Fault, shown
 from shardkit.sources.interpret.keys import keys_in
-from shardkit.sources.interpret.multi_label import MULTI_HOT
+from shardkit.sources.interpret.masks import MaskFile
+from shardkit.sources.interpret.multi_label import MULTI_HOT, UNCERTAIN
 from shardkit.sources.open import read_over
 from shardkit.sources.options import SourceOptions
 from shardkit.sources.sample import Problem, Redrawn, Sample, Source
@@ -44,9 +45,9 @@ class Updates:
             resizes=options.resizes or images.may_be_resized,
         )
         # An image that is accounted for is neither reported as unannotated nor taken to show nothing.
-        self.source = read_over(
-            Collected(images, reading, scratch, accounted=set(images.samples)), self._group
-        )
+        collected = Collected(images, reading, scratch, accounted=set(images.samples))
+        collected.has_doubt = UNCERTAIN in dataset.fields
+        self.source = read_over(collected, self._group)
         self.source.notes = [note for note in self.source.notes if not note.startswith(_GROUP)]
         self._refuse_misreading()
         self._match()
@@ -57,7 +58,12 @@ class Updates:
 
     def _group(self, collected: Collected) -> None:
         """Make a split of the annotations that give the same fields, since a split may go without a field."""
-        collected.annotations = [a for a in collected.annotations if a.file or a.mask]
+        had_masks = "mask" in self._dataset.fields  # Then an image with no mask file keeps its own.
+        collected.annotations = [
+            a
+            for a in collected.annotations
+            if a.file or (isinstance(a.mask, MaskFile) if had_masks else a.mask)
+        ]
         for a in collected.annotations:
             old = self._images.samples[a.image][0].values
             # A table's label is the image's too if each image has one box, as a few corrected ones may.
@@ -94,14 +100,14 @@ class Updates:
                 "The table names its images by bare numbers. If those are filenames, and not the samples' indexes, "
                 'pass --image-column. If they are indexes, look them up in Dataset.column("filename").'
             )
+        like_labels = {"label", "labels_", "tags"}.intersection(added).union(old.classes)
+        untyped = new.fields.keys() - self._options.stated_types
+        if MULTI_HOT in old.fields and MULTI_HOT not in new.fields and untyped & like_labels:
+            raise OptionError("The dataset has several labels an image. To change them, pass --multi-label.")
         for name in added:
             if alike := next((own for own in old.fields if own.casefold() == name.casefold()), None):
                 raise OptionError(
                     f"The annotations have {shown(name)}, and the dataset has {shown(alike)}. Rename it."
-                )
-            if MULTI_HOT in old.fields and name in ("label", "labels_", "tags", *old.classes):
-                raise OptionError(
-                    "The dataset has several labels an image. To change them, pass --multi-label."
                 )
             if name == "labels_" and "labels" in old.fields:
                 raise OptionError(
@@ -145,7 +151,7 @@ class Updates:
         """The update, with the image on which its boxes and masks were drawn."""
         fields = self.source.fields
         names = tuple(name for name in update.values if fields[name].geometric or fields[name].per_object)
-        frame = self._images.drawn_on(sample, update, self._options.annotated_on) if names else None
+        frame = self._images.drawn_on(sample, update) if names else None
         return replace(update, values=dict(update.values), redrawn=frame and Redrawn(names, frame))
 
     def _renumber(self) -> list[str]:
@@ -168,10 +174,12 @@ class Updates:
                 values["label"] = numbers[values["label"]]
             if "labels" in values:
                 values["labels"] = [numbers[at] for at in values["labels"]]
-            if MULTI_HOT in values:  # NaN stands for a class that a table of flags has no column for.
+            for name in (MULTI_HOT, UNCERTAIN) if MULTI_HOT in values else ():
+                # NaN stands for a class that a table of flags has no column for.
                 vector = np.full(len(classes.names), np.nan if self._lists_classes else 0, "<f4")
-                vector[list(numbers.values())] = values[MULTI_HOT][list(numbers)]
-                values[MULTI_HOT] = vector
+                vector[list(numbers.values())] = values[name][list(numbers)] if name in values else 0
+                if name in values or old.fields.get(name) is Kind.TENSOR:
+                    values[name] = vector
         return classes.names
 
 
