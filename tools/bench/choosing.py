@@ -1,4 +1,4 @@
-"""What a selection costs: a subset's bytes, balanced classes, a column, and planning a very large epoch.
+"""What a selection costs: a subset's bytes, a sampler, balanced classes, a column, and planning a very large epoch.
 
 python -m tools.bench.choosing PHOTOS
 """
@@ -18,7 +18,7 @@ from unittest import mock
 
 import numpy as np
 from PIL import Image
-from torch.utils.data import Subset
+from torch.utils.data import RandomSampler, Subset
 
 import shardkit as sk
 from shardkit.loader.order.batching import Batching
@@ -33,7 +33,7 @@ _LATENCY = 0.03
 _RATIO = 100
 
 
-def subset_bytes(shards: Path) -> None:
+def bytes_read(shards: Path) -> None:
     """Bytes read for each image served, over enough epochs that reading ahead hardly counts."""
     data, read_into, read = sk.Dataset(shards), LocalFolder.read_into, []
     tenth = np.random.default_rng(0).permutation(len(data))[: len(data) // 10]
@@ -43,27 +43,28 @@ def subset_bytes(shards: Path) -> None:
         read.append(len(out))
         read_into(folder, name, offset, out)
 
-    with (
-        mock.patch.object(LocalFolder, "read_into", counted),
-        sk.WebLoader(Subset(data, tenth), 32, shuffle=True, fields=("label",), num_workers=0) as loader,
-    ):
-        epochs = sum(bool(list(loader)) for _ in range(20))
-    print(
-        f"A random tenth reads {sum(read) / epochs / lengths[tenth].sum():.2f}x its own bytes (aim: 1.5x or less)."
-    )
+    cases = {
+        "A random tenth": (Subset(data, tenth), {"shuffle": True}, lengths[tenth].sum()),
+        "A random sampler": (data, {"sampler": RandomSampler(data)}, lengths.sum()),
+    }
+    for title, (source, options, own) in cases.items():
+        read.clear()
+        with (
+            mock.patch.object(LocalFolder, "read_into", counted),
+            sk.WebLoader(source, 32, fields=("label",), num_workers=0, **options) as loader,
+        ):
+            epochs = sum(bool(list(loader)) for _ in range(20))
+        print(f"{title} reads {sum(read) / epochs / own:.2f}x its own bytes (aim: 1.5x or less).")
 
 
-def balanced(place: Any, where: str, aim: int, rounds: int) -> None:
-    rates: dict[str | None, list[float]] = {None: [], "balanced": []}
+def against_plain(place: Any, title: str, aim: int, rounds: int, **choice: Any) -> None:
+    plain, chosen = [], []
     for _ in range(rounds):
-        for weights, measured in rates.items():
-            with train_loader(place, weights=weights) as loader:
-                measured.append(timed_epochs(loader, 1)[0])
-    plain, weighted = map(statistics.median, rates.values())
-    print(
-        f"Balanced, {where}: {weighted:,.0f} images a second against {plain:,.0f}, "
-        f"{weighted / plain:.0%} (aim: {aim}%)."
-    )
+        for options, rates in ({}, plain), (choice, chosen):
+            with train_loader(place, **options) as loader:
+                rates.append(timed_epochs(loader, 1)[0])
+    usual, rate = map(statistics.median, (plain, chosen))
+    print(f"{title}: {rate:,.0f} images a second against {usual:,.0f}, {rate / usual:.0%} (aim: {aim}%).")
 
 
 def balanced_remotely(shards: Path, scratch: Path, rounds: int) -> None:
@@ -72,7 +73,8 @@ def balanced_remotely(shards: Path, scratch: Path, rounds: int) -> None:
         url = server.upload(shards, "s3://benchmark/shards")
         with mock.patch.dict(os.environ, s3_server.environment(proxy.endpoint)):
             name = "MinIO" if server.is_minio else "moto (there is no minio on the PATH)"
-            balanced(url, f"from {name} with {_LATENCY * 1000:.0f} ms added", 70, rounds)
+            title = f"Balanced, from {name} with {_LATENCY * 1000:.0f} ms added"
+            against_plain(url, title, 70, rounds, weights="balanced")
 
 
 def column(dest: Path, samples: int) -> None:
@@ -127,8 +129,11 @@ def main() -> None:
             for n in range(args.images)
         )
         sk.write(rows, shards)
-        subset_bytes(shards)
-        balanced(shards, "local", 90, args.rounds)
+        bytes_read(shards)
+        against_plain(
+            shards, "A random sampler, local", 85, args.rounds, sampler=RandomSampler(range(args.images))
+        )
+        against_plain(shards, "Balanced, local", 90, args.rounds, weights="balanced")
         (scratch := Path(folder, "s3")).mkdir()
         balanced_remotely(shards, scratch, args.rounds)
         column(Path(folder, "tiny"), args.column)

@@ -32,9 +32,8 @@ IMAGES_A_BLOCK = 37  # ImageNet's 110 kB in 4 MiB
 
 def train_loader(shards: Path, batch_size: int = BATCH, **options: Any) -> sk.WebLoader:
     steps = v2.Compose(WORKLOADS["train"].steps(v2))
-    return sk.WebLoader(
-        shards, batch_size, shuffle=True, fields=("image", "label"), transform=steps, **options
-    )
+    options = {"shuffle": "sampler" not in options, "fields": ("image", "label"), **options}
+    return sk.WebLoader(shards, batch_size, transform=steps, **options)
 
 
 def cpu_by_process(loader: Any) -> dict[str, float]:
