@@ -39,11 +39,17 @@ def kernels_on_the_cpu() -> Iterator[None]:
 
 
 def check(shards: Path, recipe: str, device: str) -> Counter[str]:
-    options = {"transform": TRANSFORMS[recipe](), "fields": ("image",), "num_workers": 0, "world_size": 1}
+    options = {
+        "transform": TRANSFORMS[recipe](),
+        "fields": ("image",),
+        "num_workers": 0,
+        "world_size": 1,
+        "seed": 0,
+    }
     counts: Counter[str] = Counter()
     with (
-        sk.WebLoader(shards, _BATCH, decode="cpu", **{"seed": 0} | options) as usual,
-        sk.WebLoader(shards, _BATCH, decode="device", device=device, **{"seed": 0} | options) as kernels,
+        sk.WebLoader(shards, _BATCH, decode="cpu", **options) as usual,
+        sk.WebLoader(shards, _BATCH, decode="device", device=device, **options) as kernels,
     ):
         for wanted, got in zip(usual, kernels, strict=True):
             views = [_equal_rows(a, b.cpu()) for a, b in zip(leaves(wanted), leaves(got), strict=True)]
