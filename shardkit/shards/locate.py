@@ -36,7 +36,9 @@ _FOLDERS_LOOKED_IN = 24
 class NoShardsError(ShardkitError):
     """A folder holds neither a manifest nor tars. It may still be a folder of images."""
 
-    finding = ""  # what the folder holds, without the advice
+    def __init__(self, finding: str, advice: str = "") -> None:
+        super().__init__(f"{finding}. {advice}" if advice else finding)
+        self.finding = finding
 
 
 class SplitsError(ShardkitError):
@@ -137,9 +139,8 @@ class _Expander:
             yield from self._local(os.path.abspath(text) if text.startswith("~") else text)
             return
         if text.startswith("pipe:"):
-            url = re.search(r"\b(?:s3|gs|az|https?)://[^\s'\"]+", text)
-            file = re.fullmatch(r"pipe:\s*cat\s+(['\"]?)([^-|;&<>'\"][^|;&<>'\"]*?)\1\s*", text)
-            native = redact(url[0]) if url else file[2] if file else "s3://bucket/train-{000..099}.tar"
+            named = re.search(r"[^\s'\"]*(?:://|\.tar)[^\s'\"]*", text.removeprefix("pipe:"))
+            native = redact(named[0]) if named else "s3://bucket/train-{000..099}.tar"
             raise OptionError(f"shardkit runs no commands, so it takes no pipe: URL. Give {native} itself.")
         if (path := local_path(text)) is None:
             head, query = split_query(text)
@@ -223,7 +224,7 @@ def _contents(folder: Folder) -> Sequence[Folder | Tar]:
     if images > _FEW_IMAGES or (images and not tars and not with_shards):
         other = folder.describe("*.tar" if tars else with_shards[0]) if tars or with_shards else ""
         also = f" (for the shards that it also holds, give {other})" if other else ""
-        raise _no_shards(f"{where} holds images, not shards{also}", f"Run: shardkit write {where} DEST")
+        raise NoShardsError(f"{where} holds images, not shards{also}", f"Run: shardkit write {where} DEST")
     if tars:
         return _one_split(where, tars)
     if 0 < len(children) <= _MOST_SPLITS:
@@ -235,18 +236,14 @@ def _contents(folder: Folder) -> Sequence[Folder | Tar]:
     if with_shards:
         raise _splits_error(where, {name: [folder.child(name)] for name in with_shards})
     if entries or children:
-        raise _no_shards(
+        raise NoShardsError(
             f"{where} holds no {MANIFEST_NAME} and no tars", "Make shards with `shardkit write`."
         )
     if isinstance(folder, LocalFolder):
-        raise _no_shards(f"{where} is empty", "Check the path, or make shards there with `shardkit write`.")
+        raise NoShardsError(
+            f"{where} is empty", "Check the path, or make shards there with `shardkit write`."
+        )
     raise ShardkitError(f"There is nothing under {where}. Check the URL.")
-
-
-def _no_shards(finding: str, advice: str) -> NoShardsError:
-    error = NoShardsError(f"{finding}. {advice}")
-    error.finding = finding
-    return error
 
 
 def _one_split(where: str, found: Sequence[Folder | Tar]) -> Sequence[Folder | Tar]:

@@ -1,7 +1,9 @@
 """Tells from their names which tars or datasets belong to different splits, and which to one collection."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+
+from shardkit.storage.folder import Folder
 
 SPLITS = {
     **dict.fromkeys(("train", "training"), "train"),
@@ -33,14 +35,22 @@ def split_of_each(paths: Sequence[str]) -> list[str] | None:
     return [split or _stem(name) for split, name in zip(splits, names)]
 
 
-def without_splits(name: str) -> str:
+def other_splits(folder: Folder) -> Iterator[tuple[str, Folder]]:
+    """The folders beside this one that are named for other splits, as `pets_train` is for `pets_val`."""
+    if ours := splits_in(own := re.split(r"[/\\]", folder.describe())[-1]):
+        for name in sorted(folder.parent().folders()):
+            if _without_splits(name) == _without_splits(own) and (theirs := set(splits_in(name)) - set(ours)):
+                yield SPLITS[min(theirs)], folder.parent().child(name)
+
+
+def _without_splits(name: str) -> str:
     """The name, with a star for each word that stands for a split."""
     return _WORD.sub(lambda word: "*" if splits_in(word[0]) else word[0], name)
 
 
 def collection_of(name: str) -> str:
     """What `pets-train-000.tar` and `pets-val-07.tar` have in common."""
-    return " ".join(re.findall(r"[^\W_]+", without_splits(_NUMBERING.sub(" ", name))))
+    return " ".join(re.findall(r"[^\W_]+", _without_splits(_NUMBERING.sub(" ", name))))
 
 
 def _stem(name: str) -> str:

@@ -153,7 +153,7 @@ def write(
             image_options = replace(image_options, encoding=found.encoding)
         destination.refuse_if_inside(found.roots, found.splits)
         if classes is None:
-            found.notes += compare_classes(source, os.fspath(dest), found.classes, storage_options)
+            found.notes += compare_classes(source, destination.folder, found.classes)
         if image_options.holds_jpegs:
             warn_if_missing()
         options = {**asdict(image_options), "seed": seed, "shard_size": shard_size, "software": encoders()}

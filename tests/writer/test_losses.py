@@ -118,4 +118,5 @@ def test_splits_written_apart_keep_their_numbers(tmp_path, place):
     with pytest.raises(sk.ShardkitError, match=r"number 1 is 'c' here and 'b' in .*--classes"):
         sk.write(root / "val", val)
     assert sk.write(root / "val", val, classes=train).classes == ["a", "b", "c"]
-    assert "number 1 is 'c' here and 'b'" in str(sk.write(root / "val", tmp_path / "elsewhere"))
+    with pytest.raises(sk.ShardkitError, match=r"number 1 is 'c' here and 'b' in .*in.train.*--classes"):
+        sk.write(root / "val", tmp_path / "elsewhere")

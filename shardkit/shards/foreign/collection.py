@@ -1,15 +1,13 @@
 """Finds the other tars of a collection, so that a class name has one number whichever of them are opened."""
 
 import contextlib
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from shardkit.errors import DamageError, ShardkitError, some
 from shardkit.shards.foreign.contents import Choices, Labels
 from shardkit.shards.foreign.index import build, open_index, parse
 from shardkit.shards.foreign.tar import Tar, concurrency_of
-from shardkit.shards.splits import SPLITS, collection_of, splits_in, without_splits
-from shardkit.storage.folder import Folder
+from shardkit.shards.splits import SPLITS, collection_of, other_splits, splits_in
 from shardkit.storage.parallel import in_parallel
 
 
@@ -24,9 +22,9 @@ def labels_beside(tars: Sequence[Tar], member: str, choices: Choices) -> Labels:
         return Labels()
 
     opened, collections = {tar.describe() for tar in tars}, {collection_of(tar.name) for tar in tars}
-    own = {tar.folder.describe(): tar.folder for tar in tars}
+    folders = {tar.folder.describe(): tar.folder for tar in tars}
     try:
-        folders = {other.describe(): other for folder in own.values() for other in _with_other_splits(folder)}
+        folders |= {x.describe(): x for folder in folders.values() for _, x in other_splits(folder)}
         others = [Tar(folder, entry.name, entry) for folder in folders.values() for entry in folder.entries()]
     except ShardkitError:  # A web server cannot be listed, and nor can some buckets.
         named = {SPLITS[word] for tar in tars for word in splits_in("/".join(tar.describe().split("/")[-2:]))}
@@ -40,11 +38,3 @@ def labels_beside(tars: Sequence[Tar], member: str, choices: Choices) -> Labels:
         tar for tar in others if collection_of(tar.name) in collections and tar.describe() not in opened
     ]
     return Labels.joined(in_parallel(labels, others, concurrency_of(others) or 1, "Finding classes"))
-
-
-def _with_other_splits(folder: Folder) -> Iterator[Folder]:
-    """`val/` and `train/`, or `pets_val/` and `pets_train/`."""
-    yield folder
-    if splits_in(own := re.split(r"[/\\]", folder.describe())[-1]):
-        parent = folder.parent()
-        yield from (parent.child(x) for x in parent.folders() if without_splits(x) == without_splits(own))

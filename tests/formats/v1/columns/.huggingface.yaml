@@ -1,0 +1,13 @@
+{
+ "configs": [
+  {
+   "config_name": "default",
+   "data_files": [
+    {
+     "split": "train",
+     "path": "shard-*.tar"
+    }
+   ]
+  }
+ ]
+}
