@@ -114,11 +114,11 @@ def _refuse_broken(collected: Collected, chosen: list[str], faults: dict[str, Fa
     """Refuse a file that cannot be read, if there is no other or if it belongs with the chosen ones."""
     paths, names, endings = set(chosen), set(map(os.path.basename, chosen)), set(map(ending, chosen))
     for file, fault in faults.items():
-        is_foreign = isinstance(fault, others.OtherTool)
-        if not chosen and collected.matcher.listing.images and not (is_foreign and collected.mask_files):
+        is_other_tools = isinstance(fault, others.OtherTool)
+        if not chosen and collected.matcher.listing.images and not (is_other_tools and collected.mask_files):
             raise ShardkitError(f"{fault.fatal(file)} {_TO_IGNORE}")
         of_a_split = _names_a_split(file) and ending(file) in endings and type(fault) is Fault
-        is_left_to_reader = file in paths and not is_foreign
+        is_left_to_reader = file in paths and not is_other_tools
         if (of_a_split or os.path.basename(file) in names) and not is_left_to_reader:
             raise fault.fatal(file)
 

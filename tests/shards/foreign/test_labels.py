@@ -1,5 +1,6 @@
 """A label in other people's tars keeps its meaning, loaded directly and repacked."""
 
+import gzip
 import json
 
 import pytest
@@ -8,6 +9,7 @@ import shardkit as sk
 from shardkit.errors import SkippedWarning
 from tests.shards.foreign.test_layouts import loaded
 from tests.shards.tars import pack, picture
+from tools.servers.web_server import WebServer, files
 
 pytestmark = pytest.mark.parametrize("member", ["json", "cls"])
 
@@ -68,3 +70,18 @@ def test_a_name_has_one_number_in_every_tar_of_a_collection(tmp_path, member, na
             == ["ant", "cat", "dog", "fox"]
         )
         assert (train.column("label").tolist(), val.column("label").tolist()) == ([1, 2, 3], [3, 0])
+
+
+def test_names_are_refused_where_the_training_tars_cannot_be_seen(tmp_path, dest, member, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    for name, labels in (("train-0.tar", ["cat", "fox"]), ("val-0.tar", ["fox"])):
+        tar = with_labels(tmp_path / "tars" / name, member, labels)
+        (tmp_path / f"tars/{name}.gz").write_bytes(gzip.compress(tar.read_bytes()))
+    with WebServer(files(tmp_path / "tars")) as server:
+        assert sk.Dataset(f"{server.endpoint}/train-0.tar").classes == ["cat", "fox"]
+        with pytest.raises(sk.ShardkitError, match=r"cannot be listed.*--classes"):
+            sk.Dataset(f"{server.endpoint}/val-0.tar")
+    with pytest.raises(sk.ShardkitError, match=r"train-0\.tar\.gz cannot be indexed.*--classes"):
+        sk.write(tmp_path / "tars/val-0.tar.gz", dest)
+    sk.write(tmp_path / "tars/val-0.tar.gz", dest, classes=["cat", "fox"])
+    assert sk.Dataset(dest)[0]["label"] == 1
