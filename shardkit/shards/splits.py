@@ -39,18 +39,18 @@ def other_splits(folder: Folder) -> Iterator[tuple[str, Folder]]:
     """The folders beside this one that are named for other splits, as `pets_train` is for `pets_val`."""
     if ours := splits_in(own := re.split(r"[/\\]", folder.describe())[-1]):
         for name in sorted(folder.parent().folders()):
-            if _without_splits(name) == _without_splits(own) and (theirs := set(splits_in(name)) - set(ours)):
+            if without_splits(name) == without_splits(own) and (theirs := set(splits_in(name)) - set(ours)):
                 yield SPLITS[min(theirs)], folder.parent().child(name)
 
 
-def _without_splits(name: str) -> str:
+def without_splits(name: str) -> str:
     """The name, with a star for each word that stands for a split."""
     return _WORD.sub(lambda word: "*" if splits_in(word[0]) else word[0], name)
 
 
 def collection_of(name: str) -> str:
     """What `pets-train-000.tar` and `pets-val-07.tar` have in common."""
-    return " ".join(re.findall(r"[^\W_]+", _without_splits(_NUMBERING.sub(" ", name))))
+    return " ".join(re.findall(r"[^\W_]+", without_splits(_NUMBERING.sub(" ", name))))
 
 
 def _stem(name: str) -> str:
