@@ -47,7 +47,12 @@ def read_annotations(collected: Collected) -> None:
             flag = "--" + option.replace("_", "-")
             raise OptionError(f"{flag} does not apply to {format.title}. Drop it, or pass --annotations.")
     collected.description = f"{format.title} ({collected.describe_files(files)})"
-    format.load().read(collected, files)
+    try:
+        format.load().read(collected, files)
+    except ShardkitError as error:
+        if name == "parquet" and options.annotations is options.format is None and matcher.listing.images:
+            error.args = (f"{error} {_TO_IGNORE}",)
+        raise
 
 
 def _choose(collected: Collected) -> tuple[str | None, list[str]]:

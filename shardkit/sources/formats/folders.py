@@ -48,12 +48,12 @@ def _read_folders(collected: Collected, format: str | None) -> None:
         folder = start if format == "folders" else _descend(collected, start, inside)
         children = _children(folder, inside)
         loose = children.pop("", [])
-        if not children and format != "flat" and name_classes and not naming.split_named(name_of(start[:-1])):
-            folder, children, loose = (
-                top,
-                {without_splits(name_of(start[:-1])).replace("*", "").strip("_- "): loose},
-                [],
-            )
+        own = name_of(start[:-1])
+        if not children and name_classes and not naming.split_named(own):
+            children = {without_splits(own).replace("*", "").strip("_- "): loose}
+            folder, loose = top, []
+        elif children and format != "flat":
+            classes |= _empty_folders(collected, folder, children)
         if format == "flat" or not children:
             collected.annotations += [Annotation(image, split=split) for image in inside]
             unlabelled.append(split)
@@ -68,9 +68,7 @@ def _read_folders(collected: Collected, format: str | None) -> None:
             collected.annotations += [
                 Annotation(i, label=clean(name), split=split, filename=i[len(folder) :]) for i in members
             ]
-        classes |= set(children) | (
-            set() if splits and folder == top else _empty_folders(collected, folder, children)
-        )
+        classes |= set(children)
         if len(children) == 1 and not splits and all(i.count("/") > folder.count("/") + 1 for i in inside):
             collected.note(
                 f"There is one class. If its folders are the classes, give {folder}{min(children)}"

@@ -1,5 +1,6 @@
 """Reads lists with a path and a label on each line, such as train.txt and val.txt."""
 
+import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -8,7 +9,7 @@ from itertools import islice
 from shardkit.errors import ShardkitError, some
 from shardkit.sources.collected import Annotation, Collected
 from shardkit.sources.files.listing import IMAGE_ENDINGS, ending
-from shardkit.sources.files.naming import folder_of, is_image_folder, name_of, split_named
+from shardkit.sources.files.naming import folder_of, is_image_folder, name_of, split_named, stem_of
 from shardkit.sources.files.text import Fault, fatal_in, lines_of, read_text, shown
 from shardkit.sources.interpret.keys import is_image_key
 from shardkit.sources.interpret.masks import separate_masks
@@ -16,6 +17,7 @@ from shardkit.sources.interpret.multi_label import MULTI_HOT, split_labels, take
 from shardkit.sources.values.classes import class_name
 from shardkit.sources.values.columns import to_number
 
+_MOST_WORDS = 4  # Longer labels are likely to be captions.
 _GAP = r"(?:[\s,;|]+|$)"
 # A path may hold spaces if it has quotes or an image's ending.
 _PATH = re.compile(rf"""(?i)"([^"]+)"{_GAP}|(.+?\.(?:{"|".join(IMAGE_ENDINGS)})){_GAP}|([^\s,;|]+){_GAP}""")
@@ -28,7 +30,9 @@ def _entries(text: str) -> Iterator[tuple[int, str, str]]:
     """Each line's number, its path, and what follows the path."""
     for number, line in enumerate(map(str.strip, lines_of(text)), 1):
         if (match := _PATH.match(line)) and not re.match(r"#(?:\s|\D\S*\s|$)", line):
-            yield number, match[1] or match[2] or match[3], line[match.end() :].rstrip(",;| \t")
+            rest = line[match.end() :].rstrip(",;| \t")
+            # A second image is a mask or a pair, which is found by its name.
+            yield number, match[1] or match[2] or match[3], "" if ending(rest) in IMAGE_ENDINGS else rest
 
 
 def format_of(collected: Collected, file: str, head: str) -> str | None:
@@ -36,14 +40,21 @@ def format_of(collected: Collected, file: str, head: str) -> str | None:
     entries, options = list(islice(_entries(head), 50)), collected.options
     # A bare number may be anything.
     named = [len(path) > 2 and bool(collected.matcher.matches(path, file)) for _, path, _ in entries]
-    if not entries or (2 * sum(named) < len(entries) and ending(entries[-1][1]) not in IMAGE_ENDINGS):
+    is_asked = options.annotations is not None or options.format  # Its reader then names the missing images.
+    if not entries or not (
+        2 * sum(named) >= len(entries) or (is_asked and ending(entries[-1][1]) in IMAGE_ENDINGS)
+    ):
         return None
     if not named[0] and ending(entries[0][1]) not in IMAGE_ENDINGS and any(named):
         return "list" if options.format == "list" else "table"
     labelled = 0
     for _, _, rest in entries:
         with suppress(Fault):
-            labelled += options.multi_label or bool(_label(rest) or not rest)
+            labelled += options.multi_label or (
+                not rest or 0 < len((_label(rest) or "").split()) <= _MOST_WORDS
+            )
+    if 2 * labelled <= len(entries) and not is_asked and split_named(stem_of(os.path.basename(file))):
+        raise Fault("it lists a split's images, with other things than classes. Pass it as --annotations.")
     return "list" if 2 * labelled > len(entries) else None
 
 

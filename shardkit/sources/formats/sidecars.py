@@ -35,7 +35,7 @@ def read(collected: Collected, files: list[str]) -> None:
             annotation = Annotation(_image_of(collected, file, record, misnamed), file, extra=record)
             collected.annotations.append(annotation)
             if "bboxes" in record or "boxes" in record:
-                take_size(annotation)
+                take_size(collected, annotation)
     if misnamed:
         collected.note(
             f"{counted(len(misnamed), 'file')} naming an image that is not there, and paired by the file's "

@@ -143,7 +143,8 @@ class _ObjectReader:
                 continue
             held = [(a, parse_cell(a.extra[key])) for a in good if not is_missing(a.extra.get(key))]
             fits = all(len(value) == len(a.boxes or ()) for a, value in held)
-            is_theirs = key == label or (key == "masks" and any(map(is_shape, chain(*(v for _, v in held)))))
+            are_masks = key == "masks" and all(is_shape(next(iter(value))) for _, value in held if value)
+            is_theirs = key == label or are_masks
             if is_theirs or (fits and any(value for _, value in held)):
                 found.append(key)
                 for annotation, value in held:
@@ -157,7 +158,8 @@ class _ObjectReader:
 
     def take_labels_and_masks(self) -> None:
         stated, typed = self.collected.options.label_column, self.collected.options.stated_types
-        records = [a.per_object for a in self.collected.good() if a.boxes and a.per_object]
+        good = self.collected.good()
+        records = [a.per_object for a in [a for a in good if a.boxes] or good if a.per_object]
         seen = sorted(set().union(*records) - typed.keys())
         for names in (known.SHAPE_KEYS, () if stated else _NAMED_LABELS):
             self._join_spellings(records, [key for name in names for key in seen if key.lower() == name])
@@ -167,7 +169,8 @@ class _ObjectReader:
             free, known.OBJECT_LABEL_KEYS
         )
         mask = pick(free, known.SHAPE_KEYS)
-        if mask and not any(is_shape(value) for record in records for value in record.get(mask, ())):
+        values = [value for record in records for value in record.get(mask or "", ())]
+        if values and not any(map(is_shape, values)):
             mask = None
         for annotation in self.collected.good():
             columns, blank = annotation.per_object or {}, [None] * len(annotation.boxes or ())

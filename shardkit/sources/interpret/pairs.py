@@ -6,6 +6,8 @@ from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
 
+from PIL import Image
+
 from shardkit.errors import OptionError, ShardkitError, counted, some
 from shardkit.fields.pairs import multiple_of
 from shardkit.sources.collected import Annotation, Collected
@@ -23,6 +25,7 @@ _ROLE = re.compile(
 )
 _SCALE = re.compile(r"_?x(?:[2348]|16)$")
 _IMAGES_TO_TRY = 7
+_MOST_PIXELS = 1 << 26
 _MOST_OF_A_NAME = 6  # More images of one name are classes that number their files alike.
 
 
@@ -66,9 +69,16 @@ def _are_halves(collected: Collected, one: str, other: str) -> bool:
     path = collected.matcher.path
     with suppress(Fault), opened(path(one)) as a, opened(path(other)) as b:  # The writer reports bad files.
         if a.size == b.size:
-            return (a.format != "JPEG" and a.mode != "RGB") != (b.format != "JPEG" and b.mode != "RGB")
+            return _is_map(a) != _is_map(b)
         return bool(multiple_of(a.size, b.size) or multiple_of(b.size, a.size))
     return False
+
+
+def _is_map(image: Image.Image) -> bool:
+    """Whether it is 16-bit, or is stored without loss and has few colours."""
+    if image.format in ("JPEG", "MPO") or image.width * image.height > _MOST_PIXELS:
+        return False
+    return image.mode.startswith("I") or len(image.getcolors(32) or ()) > image.mode.startswith("RGB")
 
 
 def separate_pairs(collected: Collected) -> dict[str, list[str]]:

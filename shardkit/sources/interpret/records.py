@@ -9,7 +9,7 @@ from shardkit.errors import OptionError, ShardkitError, counted, some
 from shardkit.nested import leaves
 from shardkit.sources.collected import Annotation, Collected, stated_size
 from shardkit.sources.files.listing import IMAGE_ENDINGS, ending
-from shardkit.sources.files.naming import folders_of, name_of, plain_key, split_of_folder
+from shardkit.sources.files.naming import folders_of, name_of, plain_key, split_named, split_of_folder
 from shardkit.sources.files.text import Fault, locate, parse_cell, shown
 from shardkit.sources.interpret.boxes import settle_boxes
 from shardkit.sources.interpret.keys import CLASS_KEY, MASK_KEYS, keys_in, pick
@@ -24,6 +24,7 @@ from shardkit.sources.values.shapes import ShapeMask, parse_shape, size_of
 
 _SIZE_PREFIXES = ("", "frame", "im", "img", "image")  # A later prefix wins.
 _SIZE_HOLDERS = ("size", "imagesize", "imgsize", "framesize", "dimensions", "resolution", "image")
+_SPLIT_KEYS = ("split", "subset", "set", "partition", "usage", "phase", "dataset", "data set")
 _NO_LABEL = ("", "nan", "NaN", "#N/A", "<NA>", "NULL")
 
 
@@ -31,6 +32,7 @@ def interpret(collected: Collected, usual_box_format: str | None = None) -> None
     """Take masks, objects and labels out of each `extra`."""
     keys = keys_in(annotation.extra for annotation in collected.annotations)
     collected.spell_options(keys)
+    _take_splits(collected, keys)
     if take_run_lengths(collected, keys):
         return
     if collected.options.keypoints:
@@ -59,11 +61,22 @@ def interpret(collected: Collected, usual_box_format: str | None = None) -> None
             collected.note(f"{images} in several rows, written once a row: {some(repeated)}")
 
 
+def _take_splits(collected: Collected, keys: list[str]) -> None:
+    """A column such as "split" gives the splits, if it holds only their names. It is kept as a field too."""
+    annotations, options = collected.annotations, collected.options
+    key = pick([key for key in keys if key not in options.stated_types], _SPLIT_KEYS)
+    if key and options.split_by is None and not any(annotation.split for annotation in annotations):
+        names = {cell: split_named(cell) for cell in {str(a.extra.get(key)) for a in annotations}}
+        if None not in names.values() and len(set(names.values())) > 1:
+            for annotation in annotations:
+                annotation.split = names[str(annotation.extra[key])]
+
+
 def _take_sizes(collected: Collected) -> None:
     """Take each image's stated size, unless that width and height are those of the record's first box."""
     for annotation in collected.annotations:
         if annotation.boxes and annotation.size is None:
-            take_size(annotation)
+            take_size(collected, annotation)
             x, y, a, b = annotation.boxes[0]
             if (size := annotation.size) and any(
                 abs(size[0] - height) <= 1 and abs(size[1] - width) <= 1
@@ -72,9 +85,13 @@ def _take_sizes(collected: Collected) -> None:
                 annotation.size = None
 
 
-def take_size(annotation: Annotation) -> None:
-    holders = _size_keys(tuple(annotation.extra))[1]
-    for record in (annotation.extra, *(parse_cell(annotation.extra[key]) for key in holders)):
+def take_size(collected: Collected, annotation: Annotation) -> None:
+    free = {
+        key: value
+        for key, value in annotation.extra.items()
+        if collected.options.stated_types.get(key) != "keep"
+    }
+    for record in (free, *(parse_cell(free[key]) for key in _size_keys(tuple(free))[1])):
         for height, width in _size_keys(tuple(record))[0] if isinstance(record, dict) else ():
             annotation.size = stated_size(record[height], record[width]) or annotation.size
 
@@ -214,7 +231,7 @@ def _ask_for_labels(collected: Collected, annotations: list[Annotation]) -> None
     """Where no column gave classes, name one that might. Boxes are never called `object` in its place."""
     typed, boxed = collected.options.stated_types, [a for a in annotations if a.boxes]
     keys = [k for k in keys_in({**a.extra, **(a.per_object or {})} for a in annotations) if k not in typed]
-    named = [key for key in keys if CLASS_KEY.search(key)]
+    named = [key for key in keys if CLASS_KEY.search(key) and key.lower() != "label"]
     words = [k for a in boxed for k, v in (a.per_object or {}).items() if k in keys and v and _is_word(v[0])]
     if key := next(iter(named + [key for key in words if not is_id_name(key)]), None):
         hint = f'to make classes of "{key}", pass --label-column {key}'

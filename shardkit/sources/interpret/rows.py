@@ -7,6 +7,7 @@ from typing import Any
 from PIL import Image
 
 from shardkit.fields.rle import to_runs
+from shardkit.nested import leaves
 from shardkit.sources.collected import Annotation, Collected
 from shardkit.sources.files.spool import Spool
 from shardkit.sources.files.text import Fault
@@ -54,20 +55,21 @@ class RowReader:
             annotation.pairs = {**(annotation.pairs or {}), name: self._image(item.pop(pair))}
         self._take_masks(item, annotation)
         self._convert_boxes(item, annotation)
-        label_keys = (self.label_key, *LABEL_SET_KEYS) if options.multi_label else (self.label_key, "labels")
+        self._take_values(item, annotation)
+        return annotation
+
+    def _take_values(self, item: dict[Any, Any], annotation: Annotation) -> None:
+        """Arrays under the keys that the rules read become lists. Others stay arrays, in the spool."""
+        options = self.collected.options
+        labels = {self.label_key, *(LABEL_SET_KEYS if options.multi_label else ["labels"])}
+        read = {*keys.BOX_KEYS, *(POINT_KEYS if options.keypoints else ["keypoints"])}
+        read |= labels if options.multi_label else {"labels"} if item.keys() & {"boxes", "bboxes"} else set()
         for name, value in item.items():
-            is_read = name in keys.BOX_KEYS or (name in label_keys and options.multi_label)
-            is_read |= name in (POINT_KEYS if options.keypoints else POINT_KEYS[:1]) or (
-                name == "labels" and ("boxes" in item or "bboxes" in item)
-            )
-            value = arrays.plain(value, name, int(is_read and name not in options.stated_types))
-            if name in label_keys and isinstance(
-                value[0] if isinstance(value, list) and value else value, str
-            ):
+            value = arrays.plain(value, name, int(name in read and name not in options.stated_types))
+            if name in labels and any(isinstance(label, str) for label in leaves(value)):
                 self.names_labels = True
                 value = [value] if options.multi_label and isinstance(value, str) else value  # one name
             annotation.extra[str(name)] = self._spool.hold(value)
-        return annotation
 
     def _image(self, value: Any) -> str | FileRange:
         image = arrays.image_of(value, self.changes)

@@ -48,6 +48,19 @@ def test_a_list_of_a_few_images_is_not_the_dataset(tmp_path):
     assert "Not read: damaged.txt" in notes(source)
 
 
+@pytest.mark.parametrize("line", ["1 {}", "{} masks/1.png", "{} A dog runs on the beach."])
+def test_other_lines_about_the_images_are_not_classes(tmp_path, line):
+    images = ["ash/1.jpg", "elm/2.jpg"]
+    source = open_source(make(tmp_path, images, {"all.txt": "\n".join(map(line.format, images))}))
+    assert source.classes == ["ash", "elm"]
+
+
+def test_lists_of_splits_that_cannot_be_read_do_not_join_them(tmp_path):
+    make(tmp_path, "one.jpg two.jpg", {"trainval.txt": "one 1 1 1\n", "test.txt": "two 2 1 2\n"})
+    with pytest.raises(ShardkitError, match=r"lists a split's images.*--annotations.*--format flat"):
+        open_source(tmp_path)
+
+
 def test_lists_and_captions_give_way_to_other_annotations(tmp_path):
     files = {"train.txt": "a.jpg 1\n", "a.txt": "A dog.", "c.json": coco(["a.jpg"])}
     source = open_source(make(tmp_path, "a.jpg", files))
@@ -55,7 +68,7 @@ def test_lists_and_captions_give_way_to_other_annotations(tmp_path):
 
 
 def test_lists_of_splits_keep_the_masks(tmp_path):
-    files = {"train.txt": "one\n", "val.txt": "two\n", "masks/one.png": ids(1), "masks/two.png": ids(2)}
+    files = {"train.txt": "one\n", "val.txt": "images/two.jpg masks/two.png\n", "masks/one.png": ids(1), "masks/two.png": ids(2)}
     source = open_source(make(tmp_path, "images/one.jpg images/two.jpg", files))
     assert column(source, "mask", "val")["two.jpg"](48, 64).max() == 2
 

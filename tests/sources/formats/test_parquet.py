@@ -65,6 +65,12 @@ def test_embedded_images_with_objects(tmp_path):
     assert column(source, "boxes") == {"0": [[1, 2, 4, 6]], "1": [[1, 2, 4, 6]]}
 
 
+def test_a_file_about_something_else_can_be_passed_over(tmp_path):
+    pd.DataFrame({"x": [0.5]}).to_parquet(make(tmp_path, "a.jpg") / "scores.parquet")
+    with pytest.raises(sk.ShardkitError, match=r"names images.*--format flat"):
+        open_source(tmp_path)
+
+
 def test_errors_name_the_fix(tmp_path, monkeypatch):
     pd.DataFrame({"left": JPEGS, "right": JPEGS}).to_parquet(tmp_path / "two.parquet")
     with pytest.raises(sk.ShardkitError, match=r"left, right.*--image-column"):

@@ -106,6 +106,18 @@ def test_a_bbox_and_a_mask_as_rle(both):
         assert values(source, "boxes") == [[BOX]] and values(source, "mask")[0](HEIGHT, WIDTH).all()
 
 
+def test_a_column_of_splits_keeps_them_apart(both):
+    records = [{"split": name} for name in ("Train", "test", "Train")]
+    for source in both(*records):
+        assert {name: len(own) for name, own in source.splits.items()} == {"test": 1, "train": 2}
+    assert [list(source.splits) for source in both(*records, field_types={"split": "keep"})] == [[""]] * 2
+
+
+def test_records_that_all_show_nothing_have_the_usual_fields(both):
+    for source in both({"boxes": [], "labels": [], "masks": []}):
+        assert list(source.fields) == ["image", "filename", "boxes", "labels"]
+
+
 def test_an_impossible_box_is_refused(both):
     for source in both({"boxes": [[9, 9, -2, 4]]}, box_format="xywh"):
         assert "negative width" in source.problems[0].cause
