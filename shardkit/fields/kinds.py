@@ -10,7 +10,7 @@ class Kind(enum.StrEnum):
     CLASS = "class"  #                 int into the classes                 int64 (N,)
     TEXT = "text"  #                   str or None                          list
     INT = "int"  #                     int                                  int64 (N,)
-    FLOAT = "float"  #                 float, NaN where missing             float32 (N,)
+    FLOAT = "float"  #                 float, NaN where missing             float64 (N,)
     BOOL = "bool"  #                   bool                                 bool (N,)
     VALUE = "value"  #                 anything that msgpack holds          list
     ARRAY = "array"  #                 NumPy array of any shape, or None    list of tensors

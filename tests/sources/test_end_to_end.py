@@ -97,7 +97,7 @@ def test_kaggle_splits_load_with_their_own_fields(tmp_path):
         "1.jpg": (0.5, "007"),
         "2.jpg": (3.0, "12"),
     }
-    assert train["1.jpg"]["extent"].dtype == torch.float32
+    assert train["1.jpg"]["extent"].dtype == torch.float64
     assert set(rows(tmp_path / "out/test")["3.jpg"]) == {"image", "filename"}
 
 

@@ -103,6 +103,11 @@ def test_a_few_boxes_over_the_edge_decide_nothing(tmp_path, odd):
     ]
 
 
+def test_small_boxes_that_fit_exactly_from_a_corner(tmp_path):
+    rows = [f"{100 + n},100,40,40" for n in range(95)] + ["2,2,40,40"] * 5
+    assert column(boxes(tmp_path, "x,y,w,h", rows), "boxes")["a.jpg"][0] == [100, 100, 140, 140]
+
+
 def test_what_may_be_percentages_is_asked_about(tmp_path):
     rows = [f"{n}.5,20,{90 + n},80.25" for n in range(5)]
     with pytest.raises(ShardkitError, match=r"percentages.*--box-format"):

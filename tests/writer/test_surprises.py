@@ -148,7 +148,7 @@ def test_one_bit_masks_among_black_and_white(tmp_path):
     assert "0 and 1 (1.png) and others 0 and 255 (2.png)" in notes(source)
 
 
-def test_numbers_that_float32_merges(tmp_path):
-    table = "filename,t,x\na.jpg,1700000000.25,0.1\nb.jpg,1700000001.5,0.2\n"
-    found = notes(open_source(make(tmp_path, "a.jpg b.jpg", {"t.csv": table})))
-    assert '"t" loads as float32' in found and '"x"' not in found
+def test_timestamps_keep_every_digit(tmp_path):
+    sk.write(make(tmp_path / "in", "a.jpg", {"t.csv": "filename,t\na.jpg,1700000000.25\n"}), tmp_path / "out")
+    [batch] = sk.WebLoader(tmp_path / "out", 1, num_workers=0)
+    assert batch["t"].tolist() == [1700000000.25]

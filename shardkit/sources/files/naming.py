@@ -8,12 +8,12 @@ from collections.abc import Callable, Collection, Iterable
 from shardkit.shards.splits import SPLITS, splits_in, without_splits
 
 _SPLIT_FOLDER = re.compile(
-    rf"(?:(?:seg|images?|imgs?)[_ -])?({'|'.join(SPLITS)})(?:[_ -]?(?:\d{{4}}|set|data|images?|imgs?))?"
+    rf"(?:(?:seg|images?|imgs?)[_ -])?({'|'.join(SPLITS)})(?:[_ -]?(?:\d{{4}}|1|set|data|images?|imgs?))?"
 )
 _IMAGE_FOLDER = re.compile(r"(?:.*[_ -])?(?:jpeg|png)?(?:images?|imgs?)|leftimg8bit")
 _MASK_FOLDER = re.compile(
     r"mask|label|annotation|seg|gt|gt(?:fine|coarse)|ground[_ -]?truth|segmentation(?:class|object)?(?:aug)?"
-    r"|(?:.*[_ -]|ped)?(?:masks|labels|annotations|segmentations|trimaps)"
+    r"|[a-z]+annot|(?:.*[_ -]|ped)?(?:masks|labels|annotations|segmentations|trimaps)"
 )
 
 
@@ -68,7 +68,9 @@ class SplitNames:
 
     def _of(self, folder: str) -> str | None:
         """The first split along a relative path."""
-        names = (re.sub(r"(?i)[_ -](?:masks|labels|annotations)$", "", name) for name in folder.split("/"))
+        names = (
+            re.sub(r"(?i)[_ -](?:masks|labels|annotations)$|annot$", "", name) for name in folder.split("/")
+        )
         return next(filter(None, map(self.named, names)), None)
 
 

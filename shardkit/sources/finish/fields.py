@@ -13,11 +13,18 @@ from shardkit.fields.kinds import Kind, free_name
 from shardkit.sources.collected import Annotation, Collected
 from shardkit.sources.files.naming import common_folder, folders_of
 from shardkit.sources.finish.labels import choose_classes
-from shardkit.sources.finish.notes import note_on_numbers
 from shardkit.sources.interpret.keys import keys_in
 from shardkit.sources.interpret.multi_label import MULTI_HOT, UNCERTAIN
 from shardkit.sources.sample import Sample, Source
-from shardkit.sources.values.columns import FIELD_TYPES, PER_OBJECT, clean, is_missing, read_column
+from shardkit.sources.values.columns import (
+    FIELD_TYPES,
+    PER_OBJECT,
+    clean,
+    is_id_name,
+    is_missing,
+    read_column,
+    to_number,
+)
 from shardkit.sources.values.shapes import ObjectMasks
 
 _Row = tuple[Annotation, dict[str, Any]]  # an annotation, and the values of the sample that it becomes
@@ -164,9 +171,13 @@ class Assembly:
                     absent.remove(name)
                     for _, values in self.splits[split]:
                         values[name] = math.nan if stated == "float?" else None
-        self.collected.notes += note_on_numbers(
-            key, column, bool(stated or self.collected.notation.text_cells)
-        )
+        may_be_numbers = column.kind is Kind.TEXT and not stated and not self.collected.notation.text_cells
+        if (
+            may_be_numbers
+            and not is_id_name(key)
+            and all(v and to_number(v) is not None for v in column.values)
+        ):
+            self.collected.note(f'"{key}" holds numbers as text; to load numbers, pass --field {key}:float')
 
     def _name(self, wanted: str, key: str, keys: list[str]) -> tuple[str, str | None]:
         """The name of a key's field, and the type that the user gave to the key or to that name."""

@@ -102,7 +102,8 @@ def _descend(collected: Collected, folder: str, images: list[str]) -> str:
     while len(children := _children(folder, images)) == 1 and (name := min(children)):
         below = _children(f"{folder}{name}/", images)
         repeats = split_named(name) and split_named(name) == split_named(name_of(folder[:-1]))
-        wraps = not split_named(name) and (is_image_folder(name) or all(map(split_named, below)))
+        splits = sum(bool(split_named(child)) for child in below)
+        wraps = not split_named(name) and (is_image_folder(name) or splits >= min(2, len(below)))
         if not (wraps or repeats):
             break
         folder += name + "/"

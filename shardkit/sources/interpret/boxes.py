@@ -167,7 +167,9 @@ def _infer_format(
     """The one format in which the boxes lie inside their images. A few odd boxes decide nothing."""
     boxes = [(box, size) for a, size in _sized(collected, annotations) for box in a.boxes or ()]
     misses = {name: sum(not _is_inside(box, name, size) for box, size in boxes) for name in allowed}
-    fitting = [name for name in allowed if misses[name] <= _RULED_OUT * len(boxes)]
+    # Real boxes hang over the edge now and then, but not in a set that fits exactly from a corner.
+    limit = _FITS if any(not misses[name] for name in allowed if name != "cxcywh") else _RULED_OUT
+    fitting = [name for name in allowed if misses[name] <= limit * len(boxes)]
     if usual and usual in fitting and "xyxy" not in fitting:
         collected.note(f"Boxes are read as {usual}, as is usual in these files; --box-format overrides")
         return usual

@@ -39,7 +39,7 @@ class Notation(NamedTuple):
     """What a kind of file can say about its numbers. The defaults are those of JSON and Python."""
 
     text_cells: bool = False  # every value is text, as in CSV, and may spell a number
-    whole_numbers_are_floats: bool = False  # 1 and 1.0 are not told apart, so both load as float32
+    whole_numbers_are_floats: bool = False  # 1 and 1.0 are not told apart, so both load as floats
     decimal: str = ""  # the decimal mark, where the file shows it
     numbers_may_be_missing: bool = False  # a labelling tool's optional key is then a list with None in it
 
@@ -137,7 +137,7 @@ def _convert(key: str, value: Any, kind: Kind, decimal: str, missing_is_nan: boo
             raise _wrong(key, f"{shown(value)}, not a 64-bit whole number", "float")
         return int(number)
     if abs(number) > 3.4e38 and "inf" not in str(value).lower():
-        raise _wrong(key, f"{shown(value)}, too large for float32", "text")
+        raise _wrong(key, f"{shown(value)}, too large a number", "text")
     return float(number)
 
 
@@ -214,10 +214,9 @@ def _kind_of_numbers(numbers: list[Any], notation: Notation) -> Kind:
         return Kind.TEXT
     if not notation.whole_numbers_are_floats:
         return kind
-    large = [number for number in numbers if abs(number) > 1 << 24]  # float32 holds every smaller integer
-    if kind is Kind.FLOAT:  # pandas and spreadsheets save whole numbers as 16777217.0.
-        large = [n for n in large if abs(n) < 1 << 53 and float(np.float32(n)) != n]
-    return Kind.INT if large and not any(number % 1 for number in numbers) else Kind.FLOAT
+    # Large whole numbers are ids or times, which pandas may save as 16777217.0.
+    is_large = 1 << 24 < max(map(abs, numbers), default=0) < 1 << (63 if kind is Kind.INT else 53)
+    return Kind.INT if is_large and not any(number % 1 for number in numbers) else Kind.FLOAT
 
 
 def read_number(value: Any, decimal: str) -> Any:

@@ -55,6 +55,8 @@ def test_a_flat_folder_has_no_labels(tmp_path, folder):
         ("train", "val", "val"),
         ("train", "valid", "valid"),
         ("Train", "Test", "test"),
+        ("train", "test1", "test"),
+        ("train", "evaluation", "evaluation"),
         ("data/train", "data/val", "val"),
         ("seg_train/seg_train", "seg_test/seg_test", "test"),
         ("images/train2017", "images/val2017", "val"),
@@ -108,6 +110,15 @@ def test_splits_are_never_joined_unasked(tmp_path, images, files):
 def test_a_split_word_in_a_class_name_is_no_split(tmp_path):
     classes = ["ant", "bullet_train", "test_tube"]
     assert open_source(make(tmp_path, [f"{name}/1.jpg" for name in classes])).classes == classes
+
+
+def test_a_second_copy_inside_the_download_is_left_out(tmp_path):
+    images = [f"{split}/{name}/1.jpg" for split in ("train", "test") for name in ("ill", "well")]
+    source = open_source(
+        make(tmp_path, [f"{top}/{image}" for top in ("xray", "xray/xray") for image in images])
+    )
+    assert names(source) == {"test": ["ill/1.jpg", "well/1.jpg"], "train": ["ill/1.jpg", "well/1.jpg"]}
+    assert "Left out 4 images in no split's folder" in notes(source)
 
 
 def test_flat_splits_are_not_classes(tmp_path):

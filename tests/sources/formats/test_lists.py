@@ -68,7 +68,12 @@ def test_lists_and_captions_give_way_to_other_annotations(tmp_path):
 
 
 def test_lists_of_splits_keep_the_masks(tmp_path):
-    files = {"train.txt": "one\n", "val.txt": "images/two.jpg masks/two.png\n", "masks/one.png": ids(1), "masks/two.png": ids(2)}
+    files = {
+        "train.txt": "one\n",
+        "val.txt": "images/two.jpg masks/two.png\n",
+        "masks/one.png": ids(1),
+        "masks/two.png": ids(2),
+    }
     source = open_source(make(tmp_path, "images/one.jpg images/two.jpg", files))
     assert column(source, "mask", "val")["two.jpg"](48, 64).max() == 2
 

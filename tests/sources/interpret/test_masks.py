@@ -47,6 +47,7 @@ def test_masks_keep_their_ids(tmp_path, mask, expected):
         ("images/{}/1.jpg", "annotations/{}/1.png", None),
         ("{}/images/1.png", "{}/masks/1.png", None),
         ("{}/1.jpg", "{}_masks/1_mask.png", None),
+        ("{}/1.png", "{}annot/1.png", None),
         ("{}/1.jpg", "{}/1_mask.png", "."),
         ("{}/1.jpg", "{}/1.png", "."),
         ("leftImg8bit/{}/1_leftImg8bit.png", "gtFine/{}/1_gtFine_labelIds.png", "gtFine"),
