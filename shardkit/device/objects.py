@@ -34,13 +34,13 @@ def move_annotations(
     draws: NDArray[np.float32],
     sizes: list[tuple[int, int]],
     crop: tuple[int, int] | None,
-    twins: Flip = None,
+    partners: Flip = None,
 ) -> None:
     """Give these fields of a batch, on the host, the crops and flips drawn for images of these sizes."""
     kinds = {name: kind for name, kind in fields.items() if name in batch}
     if not any(kind.geometric for kind in kinds.values()):
         return
-    move = by_kind(twins)
+    move = by_kind(partners)
     per_object = [name for name, kind in kinds.items() if kind.per_object]
     moved: dict[str, list[Any]] = {name: [] for name, k in kinds.items() if k.geometric or k.per_object}
     for i, (top, left, flip) in enumerate(draws[:, [TOP, LEFT, FLIP]].astype(int).tolist()):

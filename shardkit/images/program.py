@@ -47,7 +47,7 @@ _new = tuple.__new__
 
 
 class Program(NamedTuple):
-    source: Any  # a `Source`
+    source: Any  # a `Original`
     ops: Operations
     height: int  # These three are the result's.
     width: int

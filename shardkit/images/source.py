@@ -20,7 +20,7 @@ _MOST_LOOKS = 2  # An image that is looked at more often than this is decoded wh
 _WORTH_JOINING = 1.2  # how much larger than its views' areas together the rectangle around them may be
 
 
-class Source:
+class Original:
     """Pixels that nobody changes."""
 
     was_looked_at = False
@@ -62,7 +62,7 @@ class Source:
         return out
 
 
-class JpegSource(Source):
+class JpegOriginal(Original):
     _renderer: Renderer
 
     def __init__(self, jpeg: Buffer, seek: Buffer, size: tuple[int, int], renderer: Renderer) -> None:
@@ -106,9 +106,9 @@ class JpegSource(Source):
         return self._renderer.cut(self.jpeg, self.seek, self.shape[0], self.shape[1], view)
 
 
-def waiting(images: Any) -> dict[Source, list[Unconverted]]:
+def waiting(images: Any) -> dict[Original, list[Unconverted]]:
     """The views in a transform's result that are still programs, by the image that they read."""
-    found: dict[Source, list[Unconverted]] = {}
+    found: dict[Original, list[Unconverted]] = {}
     for view in leaves(images):
         if type(view) is Unconverted and type(view.images) is Program:
             found.setdefault(view.images.source, []).append(view)

@@ -17,7 +17,7 @@ from torchvision.transforms.v2 import InterpolationMode
 from torchvision.transforms.v2.functional import _geometry
 
 from shardkit.images.program import Op, Program
-from shardkit.images.source import Source
+from shardkit.images.source import Original
 from shardkit.images.view import Border, Move, Padding, View
 from shardkit.transforms import lazy_pillow
 from shardkit.transforms.lazy_pillow import is_number
@@ -53,7 +53,7 @@ def _program(image: Any) -> Program | None:
     if not (ours and fits and image.ndim == 3 and len(image) == 3 and image.numel()):
         return None
     real = image.cell.looked() if isinstance(image, LazyTensor) else image.as_subclass(Tensor)
-    return Source(real.permute(1, 2, 0).clone(memory_format=torch.contiguous_format).numpy()).program()
+    return Original(real.permute(1, 2, 0).clone(memory_format=torch.contiguous_format).numpy()).program()
 
 
 def _like(image: Any, program: Program, *, planar: bool) -> Any:
@@ -297,7 +297,7 @@ def moves_by_pillow(on_pillow: Function) -> Function:
             warnings.catch_warnings(action="ignore"),
         ):
             result = on_pillow(
-                with_trail(lazy_pillow.lazy_image(Source(blank).program()), (start,)), *args, **kwargs
+                with_trail(lazy_pillow.lazy_image(Original(blank).program()), (start,)), *args, **kwargs
             )
             trail = trail_of(result)
         return None if trail is None else [move for change in trail for move in change.moves]

@@ -17,7 +17,7 @@ from PIL.Image import Resampling, Transform, Transpose
 from shardkit.images.codecs import Pixels
 from shardkit.images.pillow_memory import CHANNELS, core_of, pixels_of
 from shardkit.images.program import Op, Program
-from shardkit.images.source import Source
+from shardkit.images.source import Original
 from shardkit.images.view import Border, Move, Padding, UpsideDown, View, Warp
 from shardkit.transforms.recording import Change, Function, Trail, active, look, trail_of, with_trail
 
@@ -69,7 +69,7 @@ def program_of(image: Any) -> Program | None:
     if _MEMORY in (own := image.__dict__):
         plain = image.mode in CHANNELS and all(image.size) and "transparency" not in image.info
         ours = "_program" in own or (active.run is not None and image is active.run.given)
-        return Source(pixels_of(image)).program() if plain and ours else None
+        return Original(pixels_of(image)).program() if plain and ours else None
     if "_continued" in own and own["_program"].is_costly:  # Otherwise each view would repeat what they share.
         _pixels(image, asked=False)
     own["_continued"] = True
@@ -79,7 +79,7 @@ def program_of(image: Any) -> Program | None:
 
 def _pixels(image: Image.Image, *, asked: bool) -> Pixels:
     pixels = look(vars(image)["_program"], asked=asked)
-    vars(image)["_program"] = Source(pixels).program()
+    vars(image)["_program"] = Original(pixels).program()
     return pixels
 
 

@@ -16,7 +16,7 @@ import numpy as np
 from shardkit.images.codecs import MODES
 from shardkit.images.jpeg import build_index, encode_jpeg
 from shardkit.images.render import Renderer
-from shardkit.images.source import JpegSource, Source
+from shardkit.images.source import JpegOriginal, Original
 from shardkit.processes import children
 from shardkit.transforms import crops
 from shardkit.transforms.annotations import Annotations
@@ -48,7 +48,9 @@ def _send_looks(plan: Plan, mode: str, size: tuple[int, int], parent: Any) -> No
     with steps.batch():
         for seed in range(IMAGES):
             source = (
-                JpegSource(jpeg, seek, size, renderer) if dtype is np.uint8 else Source(pixels.astype(dtype))
+                JpegOriginal(jpeg, seek, size, renderer)
+                if dtype is np.uint8
+                else Original(pixels.astype(dtype))
             )
             draws = random.random(sum(step.draws for step in plan.decoder)).tolist()
             steps.record({"image": source.program(crops.fold(plan.decoder, *size, draws))}, 0, seed)

@@ -22,7 +22,7 @@ from shardkit.errors import DamageError, OptionError
 from shardkit.fields.move import MovedRuns
 from shardkit.images.pillow_memory import CHANNELS, pixels_of
 from shardkit.images.program import Program
-from shardkit.images.source import Source, render_all
+from shardkit.images.source import Original, render_all
 from shardkit.images.unconverted import Levels, Unconverted
 from shardkit.nested import CONTAINERS, leaves, map_leaves
 from shardkit.transforms import hooks, known
@@ -81,7 +81,7 @@ class UserSteps:
     def batch(self) -> Iterator[None]:
         """Call `record`, and run the programs that it gives, inside this."""
         self.account = Account(defaultdict(float), defaultdict(float), [])
-        self._sources: list[weakref.ref[Source]] = []
+        self._sources: list[weakref.ref[Original]] = []
         try:
             with hooks.diverted(trails=bool(self._annotations.kinds)):
                 yield
@@ -152,7 +152,7 @@ class UserSteps:
 
     def _field(self, name: str, value: Any) -> Any:
         if name in self._annotations.pairs and value.ndim == 3:
-            return self._first_form(Source(value).program())
+            return self._first_form(Original(value).program())
         return to_tensor(value.render() if type(value) is MovedRuns else value)
 
     def _first_form(self, program: Program) -> Any:
@@ -229,7 +229,7 @@ def levels_of(plan: Plan, channels: int) -> Levels | None:
     pixels = np.arange(256, dtype=np.uint8).repeat(channels).reshape(16, 16, channels)
     steps = UserSteps(plan, None, Annotations({}))
     with steps.batch(), restored():
-        image = steps.record({"image": Source(pixels).program()}, 0, 0)["image"]
+        image = steps.record({"image": Original(pixels).program()}, 0, 0)["image"]
     return (
         image.levels
         if type(image) is Unconverted

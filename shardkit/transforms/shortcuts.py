@@ -18,7 +18,7 @@ from torchvision.transforms.v2._utils import check_type
 
 from shardkit.device.generators import restored
 from shardkit.images.program import Op, Program
-from shardkit.images.source import Source
+from shardkit.images.source import Original
 from shardkit.images.view import View
 from shardkit.transforms.lazy_pillow import lazy_image, program_of, recorded
 from shardkit.transforms.lazy_tensor import key_of, record_of, with_levels
@@ -176,7 +176,7 @@ def _calling(shortcut: Function, example: Any, real: Function) -> Function:
     kind, tensors_too = type(example), shortcut is _any_v2
 
     def results(call: Function) -> Any:
-        image = lazy_image(Source(np.zeros((30, 40, 3), np.uint8)).program())
+        image = lazy_image(Original(np.zeros((30, 40, 3), np.uint8)).program())
         result = call(example, v2.functional.to_image(image).float() if kind is v2.RandomErasing else image)
         record = record_of(result)
         return (record.images.ops, record.patches) if record else getattr(recorded(result), "ops", None)

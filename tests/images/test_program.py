@@ -11,7 +11,7 @@ from shardkit import native
 from shardkit.images import reference, run
 from shardkit.images.pillow_memory import core_of, pixels_of
 from shardkit.images.program import Op
-from shardkit.images.source import Source
+from shardkit.images.source import Original
 from shardkit.images.view import Border, Padding, UpsideDown, View
 from tests.extension import switch_off
 from tests.pictures import pictures
@@ -73,7 +73,7 @@ def test_a_folded_program_gives_the_bytes_of_its_steps_in_turn():
         rng = random.Random(seed)
         shape = (rng.randint(8, 60), rng.randint(8, 60), rng.choice([1, 3, 3]))
         wanted = np.random.default_rng(seed).integers(20, 230, shape, np.uint8)
-        program = Source(wanted).program()
+        program = Original(wanted).program()
         for _ in range(rng.randint(1, 7)):
             moves = rng.random() < 0.6
             step = (random_move if moves else random_op)(rng, *wanted.shape)
@@ -85,14 +85,14 @@ def test_a_folded_program_gives_the_bytes_of_its_steps_in_turn():
 
 @pytest.mark.parametrize(("op", "reach"), [((Op.HUE, 9), (4, 5, 14, 25)), ((Op.EQUALIZE,), (0, 0, 40, 50))])
 def test_a_crop_goes_before_an_operation_only_if_that_reads_one_pixel_at_a_time(op, reach):
-    program = Source(np.zeros((40, 50, 3), np.uint8)).program().then(op)
+    program = Original(np.zeros((40, 50, 3), np.uint8)).program().then(op)
     assert program.moved(View.whole(40, 50).cropped(4, 5, 10, 20)).ops[0].reach() == reach
 
 
 @needs_c
 def test_a_kind_that_differs_from_the_installed_library_goes_to_the_reference(monkeypatch):
     pixels, apply = np.random.default_rng(0).integers(0, 256, (20, 30, 3), np.uint8), reference.apply
-    program = Source(pixels).program().then((Op.HUE, 9)).then((Op.BRIGHTNESS, 0.7)).then((Op.EQUALIZE,))
+    program = Original(pixels).program().then((Op.HUE, 9)).then((Op.BRIGHTNESS, 0.7)).then((Op.EQUALIZE,))
     monkeypatch.setattr(reference, "apply", lambda pixels, op: apply(pixels, op) ^ (op[0] is Op.BRIGHTNESS))
     monkeypatch.setattr(run, "variants", type(run.variants)())
     for op in program.ops:

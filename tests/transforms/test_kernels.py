@@ -14,7 +14,7 @@ from torchvision.transforms.v2 import functional as F
 import shardkit as sk
 from shardkit import native
 from shardkit.device.levels import finished
-from shardkit.images.source import Source, render_all
+from shardkit.images.source import Original, render_all
 from shardkit.images.unconverted import Unconverted
 from shardkit.transforms.annotations import Annotations
 from shardkit.transforms.prefix import split
@@ -57,7 +57,7 @@ def recorded(step, pixels, seed=0):
     plan = split([v2.ToImage(), lambda image: step(image)], annotated=False, wide=False)
     steps = UserSteps(plan, None, Annotations({}))
     with steps.batch():
-        render_all(sample := steps.record({"image": Source(pixels).program()}, 0, seed))
+        render_all(sample := steps.record({"image": Original(pixels).program()}, 0, seed))
     return finished(image, False) if type(image := sample["image"]) is Unconverted else image
 
 

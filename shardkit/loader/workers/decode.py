@@ -21,7 +21,7 @@ from shardkit.images.pillow import WHITE
 from shardkit.images.program import narrowed
 from shardkit.images.render import Piece, Renderer
 from shardkit.images.run import variants
-from shardkit.images.source import JpegSource, Source, render_all
+from shardkit.images.source import JpegOriginal, Original, render_all
 from shardkit.images.unconverted import Unconverted
 from shardkit.images.view import View
 from shardkit.loader.order.runs import SAMPLE_MASK
@@ -231,9 +231,9 @@ class BatchDecoder:
             }  # in their order
         if type(output) is Transformed:
             if source is None:
-                item.source = JpegSource(item.record.image, item.record.seek, item.size, self._renderer)
+                item.source = JpegOriginal(item.record.image, item.record.seek, item.size, self._renderer)
             else:
-                item.source = Source(cast(Pixels, source), self._renderer)
+                item.source = Original(cast(Pixels, source), self._renderer)
             program = item.source.program(moves)
             sample["image"] = program if self.has_user_steps else Unconverted(program)
         elif source is not None and self._decodes:

@@ -9,7 +9,7 @@ from typing import Any
 
 from shardkit.errors import DamageError, OptionError
 from shardkit.images.render import Piece
-from shardkit.images.source import Source
+from shardkit.images.source import Original
 from shardkit.images.view import Moves
 from shardkit.shards.format.record import Layout, Record
 
@@ -30,7 +30,7 @@ class InFlight:
     is_jpeg: bool = False
     moves: Moves = field(default_factory=list)
     sample: dict[str, Any] = field(init=False)
-    source: Source = field(init=False)  # where its programs start
+    source: Original = field(init=False)  # where its programs start
     piece: Piece | None = None  # what is left to decode of a plain JPEG
     # Not the error itself, whose traceback would hold the batch's slot in a cycle.
     refusal: tuple[type[Exception], str] | None = None

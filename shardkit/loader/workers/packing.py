@@ -6,7 +6,7 @@ import numpy as np
 
 from shardkit.device.jpeg import pack
 from shardkit.images.program import Program
-from shardkit.images.source import JpegSource, Source, waiting
+from shardkit.images.source import JpegOriginal, Original, waiting
 from shardkit.images.unconverted import Packed, Planned, Unconverted
 from shardkit.images.view import View
 from shardkit.loader.workers.messages import ON_GPU, PackedView, Placed, Slot
@@ -15,7 +15,7 @@ from shardkit.nested import leaves
 _LOOKED = "a step needs the pixels"
 
 
-def pack_sample(image: Any, stored: Source) -> str:
+def pack_sample(image: Any, stored: Original) -> str:
     """Replace the programs of a sample's views. Returns ON_GPU, or why the CPU has to decode or run some."""
     views = waiting(image)
     is_whole = list(views) == [stored] and len(views[stored]) == sum(map(_is_image, leaves(image)))
@@ -23,7 +23,7 @@ def pack_sample(image: Any, stored: Source) -> str:
     for source, group in views.items():
         programs: list[Program] = [view.images for view in group]
         try:
-            if isinstance(source, JpegSource) and not source.is_decoded:
+            if isinstance(source, JpegOriginal) and not source.is_decoded:
                 photo = pack.pack_jpeg(source.jpeg, source.seek, [program.ops for program in programs])
             else:
                 route = "not a baseline JPEG" if route == ON_GPU else route

@@ -16,7 +16,7 @@ from shardkit.device.jpeg.pack import SCRATCH_CAP, UncoveredError, pack_jpeg, pa
 from shardkit.device.levels import as_levels
 from shardkit.images.jpeg import build_index, decode_jpeg, plain_header
 from shardkit.images.program import Op
-from shardkit.images.source import Source
+from shardkit.images.source import Original
 from shardkit.images.view import View
 from shardkit.transforms import hooks
 from shardkit.transforms.lazy_pillow import lazy_image
@@ -102,7 +102,7 @@ def test_the_recipes(kernels, shared, recipe):
     assert jpegs
     for seed, jpeg in enumerate(jpegs):
         random.seed(seed), np.random.seed(seed), torch.manual_seed(seed)
-        source = Source(decode_jpeg(jpeg))
+        source = Original(decode_jpeg(jpeg))
         with hooks.diverted(trails=False), running(SampleRun(source)):
             views = transform(lazy_image(source.program()))
             programs = [record_of(view).images for view in (views if isinstance(views, list) else [views])]
