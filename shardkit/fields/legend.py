@@ -16,6 +16,7 @@ class Legend(NamedTuple):
     keypoint_names: tuple[str, ...] = ()
     flip: Flip = None
     category_ids: tuple[CategoryId, ...] = ()  # COCO's own id of each class
+    unmoved: tuple[str, ...] = ()  # the arrays that lie on the image, and cannot follow it
 
 
 def flip_by_names(names: Sequence[str]) -> Flip:

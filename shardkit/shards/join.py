@@ -13,7 +13,7 @@ from shardkit.errors import DamageError, ShardkitError, printable, some
 from shardkit.fields.kinds import NO_CLASS, Kind
 from shardkit.fields.legend import Legend
 from shardkit.shards.format.part import Part
-from shardkit.shards.format.record import Layout, NativeLayout, Record
+from shardkit.shards.format.record import Layout, Record
 
 _LABELS = ("label", "labels", "multi_hot")
 _SAME_CLASSES = "Write them again with --classes FILE, a text file that lists all the classes"
@@ -79,7 +79,7 @@ class Join:
         for name, cause in itertools.chain(_field_disputes(parts), self._class_disputes(parts)):
             self._disputes.setdefault(name, cause)
         self.fields = {name: kind for name, kind in parts[0].fields.items() if name not in self._disputes}
-        self.unmoved = {name for part in parts for name in getattr(part.layout, "unmoved", ())}
+        self.unmoved = {name for part in parts for name in _legend_of(part).unmoved}
         self.legend = _legend_of(parts[0])._replace(category_ids=self._category_ids(parts))
 
     def require(self, names: Iterable[str] | None = None, otherwise: str = "") -> None:
@@ -165,4 +165,4 @@ def _field_disputes(parts: Sequence[Part]) -> Iterator[tuple[str, str]]:
 
 
 def _legend_of(part: Part) -> Legend:
-    return part.layout.legend if isinstance(part.layout, NativeLayout) else Legend()
+    return getattr(part.layout, "legend", Legend())

@@ -58,6 +58,7 @@ class Sample:
     origin: Frame | None = None  # the source's image, if an earlier write resized or turned it
     redrawn: Redrawn | None = None
     members: dict[str, bytes] | None = None  # of its tar, by extension, to be kept for other readers
+    member_names: dict[str, str] | None = None  # by field, the extensions of its image, mask and pairs there
 
 
 def read_image(image: str | bytes | FileRange, most: int | None = None) -> bytes:
@@ -99,10 +100,12 @@ class Source:
     names_masks: bool | None = None  # whether the ids in "mask" are places in `classes`, if that is known
     is_shuffled: bool = False  # its samples are written in the order that they have
     encoding: str = "keep"  # the one that keeps its images as they are
+    unmoved: set[str] = field(default_factory=set)  # the arrays that lie on the image, and cannot follow it
 
     def legend_of(self, split: str) -> Legend:
         ids = tuple(map(self.category_ids.get, self.classes))
-        legend = Legend(category_ids=ids if set(ids) - {None} else ())
+        unmoved = tuple(sorted(self.unmoved & self.fields_of(split).keys()))
+        legend = Legend(category_ids=ids if set(ids) - {None} else (), unmoved=unmoved)
         if Kind.KEYPOINTS in self.fields_of(split).values():
             return legend._replace(keypoint_names=self.keypoint_names, flip=self.flip)
         return legend

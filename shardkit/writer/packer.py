@@ -47,7 +47,7 @@ class Tally:
         self.samples += 1
         self.brightest = max(self.brightest, sample.brightest)
         self.sizes[sample.size] += 1
-        self.encodings[next(iter(sample.members))] += 1
+        self.encodings[next(iter(sample.members)).rpartition(".")[2]] += 1
         for number in sample.classes:
             self.classes[number] += 1
         if sample.members.get("seek"):

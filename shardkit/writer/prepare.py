@@ -17,7 +17,9 @@ from shardkit.fields.move import Frame
 from shardkit.images.jpeg import JPEG_LIBRARY, unrotated_size
 from shardkit.images.settings import PillowSettings
 from shardkit.shards.format.columns import ORIGINS, to_cell, to_cells
-from shardkit.shards.format.record import MAX_MEMBER, pair_members, to_members, with_further
+from shardkit.shards.format.kept import with_kept
+from shardkit.shards.format.record import MAX_MEMBER, pair_members, to_members
+from shardkit.sources.files.tar_masks import TarMask
 from shardkit.sources.sample import FileRange, Problem, Sample, StoredMask, read_image
 from shardkit.writer.annotations import draw_masks, fit_annotations
 from shardkit.writer.image import StoredImage, read_frame, store_image
@@ -133,7 +135,10 @@ class Preparer:
             members[f"{start}.{pair.extension}"] = pair.data
             if self.options.holds_jpegs:
                 members[f"{start}.seek"] = pair.seek
-        members = with_further(members, sample.members) if sample.members else members
+        if sample.members is not None:
+            redrawn = () if isinstance(mask, StoredMask | TarMask) else ("mask",)
+            changed = redrawn if is_unmoved else self.fields
+            members = with_kept(members, sample.members, sample.member_names or {}, self.fields, changed)
         classes = [values["label"]] if "label" in self.fields else values.get("labels") or []
         cells = to_cells(fields, values, stored.size)
         cells[ORIGINS] = to_cell(sample.origin or (None if is_unmoved else stored.frame))

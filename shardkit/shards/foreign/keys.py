@@ -39,6 +39,11 @@ def role(extension: str) -> str:
     return extension.removesuffix(".gz").rpartition(".")[0]
 
 
+def is_map(extension: str) -> bool:
+    """Whether a member is a picture or an array, and so may lie on the image."""
+    return ending(extension) in IMAGES or ending(extension.removesuffix(".gz")) == "npy"
+
+
 def is_word(text: str) -> bool:
     return bool(_WORD.fullmatch(text))
 

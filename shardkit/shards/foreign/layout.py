@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from shardkit.errors import DamageError, OptionError, some
 from shardkit.fields.kinds import NO_CLASS, Kind, free_name
+from shardkit.fields.legend import Legend
 from shardkit.fields.pairs import Paired
 from shardkit.images import codecs
 from shardkit.shards.foreign.contents import Choices, Contents, Labels
@@ -20,6 +21,7 @@ from shardkit.shards.foreign.keys import (
     ending,
     holds_ids,
     image_among,
+    is_map,
     is_named,
     role,
     split_name,
@@ -50,7 +52,7 @@ class ForeignLayout:
         str
     ] = ()  # the extensions that go with an image, even in a sample that has lost it
     maps: set[str] = field(default_factory=set)  # the pairs whose values are kept, and never blended
-    unmoved: set[str] = field(default_factory=set)  # the arrays that lie on the image, and cannot follow it
+    legend: Legend = Legend()  # noqa: RUF009
     fills_masks: bool = False  # whether all 255 says "no class" for a sample with no mask
     label_member: str = ""
     label_key: str = ""  # in a .json member
@@ -162,7 +164,7 @@ def _moved(
     layout: ForeignLayout, contents: Contents, samples: int, choices: Choices
 ) -> Iterator[tuple[str, Kind, list[str]]]:
     """The mask and the pairs, each with its extensions. Notes in `layout` how they are read."""
-    free = [x for x in sorted(contents.extensions) if ending(x) in (*IMAGES, "npy")]
+    free = [x for x in sorted(contents.extensions) if is_map(x)]
     for name, member in choices.pairs:
         if not (found := [x for x in free if is_named(x, (member,))]):
             raise OptionError(
@@ -181,11 +183,11 @@ def _moved(
     for own, found in by_role.items():
         seen = {word for extension in found for word in contents.maps.get(extension, ["unfit"])}
         count = sum(contents.extensions[extension].members for extension in found)
-        are_files = ending(found[0]) != "npy"
         ids = all(map(holds_ids, found)) or "palette" in seen
+        holds_pixels = all(contents.extensions[x].regular for x in found if ending(x) not in IMAGES)
+        is_like_image = ending(found[0]) in (*IMAGES, *map(ending, contents.images)) and holds_pixels
         if (own == found[0] and 2 * count < samples) or (
-            "unfit" in seen
-            and not ((are_files or "npy" in map(ending, contents.images)) and (ids or all_roles))
+            "unfit" in seen and not (is_like_image and (ids or all_roles))
         ):
             continue  # a copy in another format, or something with no place on the image
         if ids and "mask" not in taken and "other" not in seen and not seen & {"scaled", "unfit"}:
@@ -193,7 +195,7 @@ def _moved(
             taken.add("mask")
             yield "mask", Kind.MASK, found
         elif count < samples or "other" in seen or ("whole" in seen and not ids):
-            layout.unmoved.update(found)
+            layout.legend = Legend(unmoved=(*layout.legend.unmoved, *found))
         else:
             taken.add(name := free_name(own if all_roles or found[1:] else found[0], taken))
             grey = "colour" not in seen and (

@@ -4,6 +4,7 @@ import contextlib
 import gzip
 import io
 import json
+import zlib
 from typing import Any, NamedTuple
 
 import msgpack
@@ -62,6 +63,11 @@ def glance(member: Member, read: Read, label_key: str) -> Glance:
         return Glance(member, size=size, bands=bands_of(body) if size else "other")
     if last == "npy":
         return _glance_at_array(member, bytes(read(member.offset, min(member.size, _NPY_HEAD))))
+    if member.name.lower().endswith(".npy.gz"):
+        with contextlib.suppress(zlib.error):
+            start = read(member.offset, min(member.size, _NPY_HEAD))
+            head = zlib.decompressobj(wbits=31).decompress(start, _NPY_HEAD)
+            return Glance(member, size=_glance_at_array(member, head).size)
     if last == "json" and member.size <= _MOST_UNZIPPED:
         text = bytes(read(member.offset, member.size))
         if not label_key.isascii() or f'"{label_key}"'.encode() in text:  # Parsing all would slow the scan.
@@ -78,6 +84,7 @@ def glance(member: Member, read: Read, label_key: str) -> Glance:
 def _glance_at_array(member: Member, head: bytes) -> Glance:
     stats = ExtensionStats(1, codecs.holds_pixels(head))
     shape, dtype = codecs.npy_layout(head) or ((), np.dtype(float))
+    shape = shape[1:] if len(shape) == 4 and shape[0] == 1 else shape  # a batch of one
     if len(shape) not in (2, 3) or not 0 < min(shape) <= max(shape) < 1 << 32:
         return Glance(member, stats)
     is_last = len(shape) == 2 or shape[2] in (1, 3) or shape[2] < shape[0]

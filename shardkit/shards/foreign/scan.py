@@ -17,6 +17,7 @@ from shardkit.shards.foreign.keys import (
     ending,
     holds_ids,
     image_among,
+    is_map,
     is_named,
     split_name,
     split_names,
@@ -31,6 +32,7 @@ _READ_BYTES = 8 << 20
 _MOST_HELD = 64 << 20  # A larger sample is read a second time, for its checksum.
 _LARGEST_SAMPLE = 2 << 30
 _MASKS_DECODED = 16
+_LEAST_SIDE = 16  # of a map that has only the image's shape
 SIZE_ROW = np.dtype(("<u4", 2))
 
 
@@ -137,7 +139,7 @@ class _Scanner:
                 if extension in (image, "seek"):  # A foreign tar's seek index cannot be trusted.
                     continue
                 extensions[extension] = seen.stats.merged(extensions[extension])
-                if ending(extension) in (*IMAGES, "npy"):
+                if is_map(extension):
                     maps[extension] |= _map_words(seen, sample[image])
             if len(extensions) > MOST_FIELDS:
                 raise DamageError(
@@ -214,11 +216,15 @@ def _map_words(further: Glance, image: Glance) -> set[str]:
     """What `Contents.maps` says of a further picture or array."""
     words = {further.bands, *["by grey"] * (image.bands == "grey")}
     if further.size is None or image.size is None:  # A damaged picture says nothing of the others.
-        return {"unfit"} if further.size is None and further.member.name.lower().endswith(".npy") else set()
-    own, whole = tuple(sorted(further.size)), tuple(sorted(image.size))  # EXIF may turn only one of them.
-    if own != whole:
-        words.add("scaled" if multiple_of(own, whole) or multiple_of(whole, own) else "unfit")
-    return words
+        return (
+            {"unfit"} if further.size is None and ending(further.member.name.lower()) not in IMAGES else set()
+        )
+    (low, high), (short, long) = sorted(further.size), sorted(image.size)  # EXIF may turn only one of them.
+    if multiple_of((low, high), (short, long)) or multiple_of((short, long), (low, high)):
+        return words if low == short else words | {"scaled"}
+    # A depth sensor has fewer pixels than the camera, and its sides may be rounded.
+    is_depth = abs(low * long - high * short) < long and low >= _LEAST_SIDE and further.bands != "colour"
+    return {"other"} if is_depth else words | {"unfit"}
 
 
 def _scattered(key: str, keys: list[str], seen: list[Glance]) -> ScatteredError:

@@ -68,6 +68,8 @@ class Manifest:
             document["keypoints"] = {"names": self.legend.keypoint_names, "flip": self.legend.flip}
         if self.legend.category_ids:
             document["category_ids"] = self.legend.category_ids
+        if self.legend.unmoved:
+            document["unmoved"] = self.legend.unmoved
         return json.dumps(document, indent=1).encode() + b"\n"
 
 
@@ -134,14 +136,15 @@ def _legend(document: dict[str, Any]) -> Legend:
     ids = tuple(document.get("category_ids", ()))
     if len(ids) not in (0, len(document["classes"])) or not all(isinstance(i, int | str | None) for i in ids):
         raise ValueError("its category ids do not match its classes")
+    unmoved = tuple(map(str, document.get("unmoved", ())))
     if Kind.KEYPOINTS not in document["fields"].values():
-        return Legend(category_ids=ids)
+        return Legend(category_ids=ids, unmoved=unmoved)
     if document["fields"].get("keypoints") != Kind.KEYPOINTS or "boxes" not in document["fields"]:
         raise ValueError("its keypoints have another name, or no boxes")
     names, flip = tuple(map(str, document["keypoints"]["names"])), document["keypoints"]["flip"]
     if flip is not None and not is_flip(flip, len(names)):
         raise ValueError("its keypoints' flip does not match their names")
-    return Legend(names, flip and tuple(flip), ids)
+    return Legend(names, flip and tuple(flip), ids, unmoved)
 
 
 def _whole(value: Any) -> int:

@@ -2,7 +2,6 @@
 
 import functools
 import io
-import re
 import struct
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -25,8 +24,6 @@ _PLAIN = frozenset(kind for kind in Kind if not kind.geometric and kind not in _
 _PAIR_ENDINGS = (b".jpg", b".png", b".webp", b".npy")
 _ARRAYS = (Kind.ARRAY, Kind.TENSOR, Kind.KEYPOINTS)
 _name_and_size = struct.Struct("100s24x11s").unpack_from  # of a tar header
-_OWN_EXTENSION = re.compile(r"cls|txt|mp|seek|mask\.png|pair\d+\.\w+")
-_LONGEST_EXTENSION = 88
 _TAR_BLOCK = 512
 TRAILER = bytes(2 * _TAR_BLOCK)
 MAX_MEMBER = 8**11 - 1
@@ -92,19 +89,6 @@ def to_members(fields: Mapping[str, Kind], values: Mapping[str, Any]) -> dict[st
         Image.fromarray(values["mask"]).save(png, "PNG", compress_level=3)
         members["mask.png"] = png.getvalue()
     return members
-
-
-def with_further(members: Mapping[str, bytes], further: Mapping[str, bytes]) -> dict[str, bytes]:
-    """A sample's own members, and after its image those of a repacked tar that other readers may ask for."""
-    names = (x for x in further if x not in members and len(x.encode()) <= _LONGEST_EXTENSION)
-    kept = {x: further[x] for x in names if x == "cls" or not _OWN_EXTENSION.fullmatch(x)}
-    return {next(iter(members)): b"", **kept, **members}
-
-
-def further_members(data: memoryview) -> dict[str, bytes]:
-    """What `with_further` added to a sample."""
-    _, *rest = ((extension.decode(), body) for extension, body in own_members(data).items())
-    return {extension: bytes(body) for extension, body in rest if not _OWN_EXTENSION.fullmatch(extension)}
 
 
 def pack(key: str, members: Mapping[str, bytes]) -> bytes:

@@ -22,8 +22,9 @@ from shardkit.shards.foreign.scan import ScatteredError
 from shardkit.shards.foreign.tar import BrokenTarError, Tar, concurrency_of
 from shardkit.shards.format.columns import ORIGINS, from_cells
 from shardkit.shards.format.index import Rows
+from shardkit.shards.format.kept import kept_in
 from shardkit.shards.format.part import Members, NativePart
-from shardkit.shards.format.record import Layout, further_members, own_members
+from shardkit.shards.format.record import Layout, own_members
 from shardkit.shards.join import Renumbered
 from shardkit.shards.locate import Found
 from shardkit.sources.files.archives import gathered, on_disk, uncompressed, unpack_into, unwrapped
@@ -227,22 +228,22 @@ def _sample(
     values = {name: record.values[name] for name in wanted if name != "image"}
     values |= {name: placed(values[name]) for name, kind in fields.items() if kind is Kind.PAIR}
     if isinstance(stored := part.layout, ForeignLayout):
-        found = stored.members(data).items()
-        members = {x: bytes(member.body(data)) for x, member in found if member.name != values["filename"]}
+        found = stored.members(data)
+        image = next(x for x, member in found.items() if member.name == values["filename"])
+        members = {x: bytes(member.body(data)) for x, member in found.items() if x != image}
+        moved = {name: own for name, own in stored.extensions.items() if fields[name].geometric}
+        names = {"image": image} | {name: x for name, own in moved.items() for x in own[::-1] if x in members}
         if "mask" in fields:
-            extension = next((x for x in stored.extensions["mask"] if x in members), None)
-            values["mask"] = extension and palette.mask(extension, members[extension])
-        moved = [x for name, own in stored.extensions.items() if fields[name].geometric for x in own]
-        members = {extension: body for extension, body in members.items() if extension not in moved}
+            values["mask"] = palette.mask(names["mask"], members[names["mask"]]) if "mask" in names else None
     else:
-        members = further_members(data)
+        members, names = kept_in(data, fields)
         if "mask" in fields:
             if (png := own_members(data).get(b"mask.png")) is None:
                 raise DamageError("it lacks a field that the manifest lists")
             values["mask"] = StoredMask(bytes(png))
     if isinstance(layout, Renumbered) and "mask" in layout.names and values["mask"]:
         values["mask"] = functools.partial(_renumbered, layout, values["mask"])
-    return Sample(values.pop("filename"), placed(record), values, members=members)
+    return Sample(values.pop("filename"), placed(record), values, members=members, member_names=names)
 
 
 def _renumbered(layout: Renumbered, mask: MaskMaker, height: int, width: int) -> Any:

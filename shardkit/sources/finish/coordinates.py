@@ -32,6 +32,7 @@ def check_coordinates(source: Source, options: SourceOptions) -> None:
     typed = {plain_key(name) for name in options.stated_types}
     for names, fix in _groups(source, samples):
         if not typed.isdisjoint(map(plain_key, names)):
+            source.unmoved -= set(names)
             continue
         listed = some(f'"{name}"' for name in names)
         if options.resizes:
@@ -52,10 +53,12 @@ def _groups(source: Source, samples: list[Sample]) -> Iterator[tuple[list[str], 
         if _are_pixels([sample.values.get(name) for sample in samples for name in names]):
             yield list(names), fix
     for name in (name for name, kind in source.fields.items() if kind in _FREE_FORM):
-        if any(_holds_coordinates(name, sample.values.get(name)) for sample in samples):
-            yield [name], _AS_KEYPOINTS * (name.lower() in POINT_KEYS)
-        elif any(_is_map(sample, name) for sample in samples[:: len(samples) // 8 + 1]):
+        having = [sample for sample in samples if sample.values.get(name) is not None]
+        if name in source.unmoved or any(_is_map(s, name) for s in having[:: len(having) // 8 + 1]):
+            source.unmoved.add(name)  # The manifest lists it, so that a loader refuses to crop without it.
             yield [name], f"If it is an image of whole numbers, pass --pair {name}={name} to move it. "
+        elif any(_holds_coordinates(name, sample.values[name]) for sample in having):
+            yield [name], _AS_KEYPOINTS * (name.lower() in POINT_KEYS)
 
 
 def _are_pixels(value: Any) -> bool:

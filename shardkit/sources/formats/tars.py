@@ -137,6 +137,7 @@ def _source(description: str, reader: TarReader, catalogs: dict[str, Catalog], c
         if catalog.legend.keypoint_names:
             source.keypoint_names, source.flip = catalog.legend[:2]
         source.category_ids |= zip(classes, catalog.legend.category_ids)
+        source.unmoved |= catalog.unmoved
         source.absent[name] = set(fields) - set(catalog.fields)
         samples = reader.samples(catalog, source.problems, chosen)
         source.splits[name] = _labelled(samples, name, source) if "label" in catalog.fields else samples

@@ -1,9 +1,11 @@
 """What lies on an image in other people's tars moves with it, or is refused."""
 
+import gzip
 import io
 
 import numpy as np
 import pytest
+import webdataset
 from PIL import Image
 from torchvision.transforms import v2
 
@@ -91,19 +93,85 @@ def test_a_further_picture_is_a_pair_under_its_extension_or_a_given_name(tmp_pat
 
 
 @pytest.mark.parametrize(
-    "samples", [[{"depth.npy": npy(IDS / 3)}], [{"depth.png": saved(IDS)}, {}]], ids=["floats", "gap"]
+    "samples",
+    [
+        [{"depth.npy": npy(IDS / 3)}],
+        [{"depth.npy": npy(IDS[::2, ::2] / 3)}],
+        [{"depth.npy": npy(IDS[:18, :24] / 3)}],
+        [{"depth.npy": npy(IDS[None, None] / 3)}],
+        [{"flow.npy.gz": gzip.compress(npy(np.stack([IDS / 3] * 2)))}],
+        [{"depth.png": saved(IDS)}, {}],
+    ],
+    ids=["floats", "half", "three quarters", "batch", "zipped", "gap"],
 )
 def test_a_map_that_cannot_move_is_refused_only_where_the_image_moves(tmp_path, samples):
     tar, (name,) = tar_of(tmp_path, *samples), samples[0]
-    for options in (
-        {"transform": MOVES},
-        {"transform": v2.RandomRotation(9)},
-        {"augment": sk.Augment(flip=0.5)},
-    ):
-        with pytest.raises(sk.ShardkitError, match=f'"{name}" lies on the image.*fields='):
-            sk.WebLoader(tar, **options)
-    assert (
-        next(iter(sk.WebLoader(tar, transform=v2.ColorJitter(0.1), num_workers=0)))[name][0].shape
-        == IDS.shape
-    )
-    assert len(list(sk.WebLoader(tar, transform=MOVES, fields=("image",), num_workers=0))) == len(samples)
+    sk.write(tar, once := tmp_path / "once")
+    sk.write(sk.Dataset(once), twice := tmp_path / "twice")
+    moving = [{"transform": MOVES}, {"transform": v2.RandomRotation(9)}, {"augment": sk.Augment(flip=0.5)}]
+    for data in (tar, once, twice):
+        for options in moving:
+            with pytest.raises(sk.ShardkitError, match=f'"{name}" lies on the image.*fields='):
+                sk.WebLoader(data, **options)
+        with pytest.raises(sk.ShardkitError, match=f'"{name}" would not follow the resize'):
+            sk.write(data, tmp_path / "small", resize=12)
+        (batch,) = sk.WebLoader(data, 2, transform=v2.ColorJitter(0.1), num_workers=0)
+        assert np.array_equal(batch[name][batch["filename"].index("0.jpg")], sk.Dataset(tar)[0][name])
+        assert len(list(sk.WebLoader(data, transform=MOVES, fields=("image",), num_workers=0))) == len(
+            samples
+        )
+    sk.write(once, tmp_path / "small", resize=12, field_types={name: "keep"})
+    assert name in next(iter(sk.WebLoader(tmp_path / "small", transform=MOVES, num_workers=0)))
+
+
+def test_a_map_from_python_is_refused_under_a_crop_and_an_embedding_is_not(dest):
+    sk.write([{"image": picture(0), "depth": IDS / 3, "tokens": np.ones((7, 64))}], dest)
+    with pytest.raises(sk.ShardkitError, match='"depth" lies on the image'):
+        sk.WebLoader(dest, transform=MOVES)
+    assert len(list(sk.WebLoader(dest, transform=MOVES, fields=("image", "tokens"), num_workers=0))) == 1
+
+
+def test_a_vector_beside_images_that_are_arrays_is_no_pair(tmp_path):
+    members = {
+        "input.npy": npy(IDS),
+        "pose.npy": npy(np.ones(6)),
+        "code.npy.gz": gzip.compress(npy(np.ones(6))),
+    }
+    tar = pack(tmp_path / "a.tar", [(f"0.{x}", body) for x, body in members.items()])
+    (batch,) = sk.WebLoader(tar, transform=MOVES, num_workers=0)
+    assert batch["pose.npy"][0].tolist() == batch["code.npy.gz"][0].tolist() == [1] * 6
+
+
+def as_webdataset_finds(dest):
+    (sample,) = webdataset.WebDataset(str(dest / "shard-000000.tar"), shardshuffle=False)
+    return sample
+
+
+@pytest.mark.parametrize("image", ["jpg", "rgb.jpg"])
+@pytest.mark.parametrize("mask", ["mask.png", "seg.png"])
+def test_other_readers_find_the_mask_and_the_pairs_under_their_old_names(tmp_path, image, mask):
+    maps = {mask: IDS, "depth.png": IDS.astype(np.uint16) * 300, "large.png": IDS.repeat(2, 0).repeat(2, 1)}
+    members = {extension: saved(values) for extension, values in maps.items()} | {"json": b"[]"}
+    tar = tar_of(tmp_path, members, image=image)
+    sk.write(tar, once := tmp_path / "once", pairs={"sharp": "large"})
+    sk.write(once, twice := tmp_path / "twice")
+    for n, source in enumerate((tar, twice)):
+        found = as_webdataset_finds((once, twice)[n])
+        assert found[image] == picture(0)
+        assert all(found[x] == members[x] for x in members.keys() - {"mask.png"})
+        sk.write(source, small := tmp_path / f"small{n}", resize=12, pairs={"sharp": "large"})
+        found = as_webdataset_finds(small)
+        assert Image.open(io.BytesIO(found[image])).size == (16, 12)
+        halved = {x: values[::2, ::2] for x, values in maps.items()}
+        for extension, values in (halved | {"large.png": sk.Dataset(small)[0]["sharp"][0]}).items():
+            assert np.array_equal(Image.open(io.BytesIO(found[extension])), values)
+
+
+def test_a_mask_that_is_replaced_is_replaced_for_other_readers_too(tmp_path, dest):
+    sk.write(tar_of(tmp_path, {"seg.png": saved(IDS), "depth.png": saved(IDS)}), once := tmp_path / "once")
+    (tmp_path / "masks").mkdir()
+    (tmp_path / "masks/0.png").write_bytes(saved(IDS % 3))
+    sk.write(once, dest, masks=tmp_path / "masks")
+    found = as_webdataset_finds(dest)
+    assert np.array_equal(Image.open(io.BytesIO(found["seg.png"])), IDS % 3)
+    assert found["depth.png"] == saved(IDS)
