@@ -66,7 +66,12 @@ class Annotations:
         )
 
     def check(self, step: Any) -> None:
-        """Refuse a step that no sample's annotations could follow."""
+        """Refuse a step that could run on no sample, or that no sample's annotations could follow."""
+        if isinstance(step, v2.MixUp | v2.CutMix):
+            raise OptionError(
+                f"{known.name_of(step)} mixes a batch, and transform gets one image. Pass it as batch_transform=, "
+                'with fields=("image", "label").'
+            )
         if isinstance(step, known.SEVERAL_VIEWS) and self.kinds:
             raise _unfollowed(step, "returns several views")
         if type(step).__name__ == "SanitizeKeyPoints" and self.kinds:
@@ -89,7 +94,7 @@ class Annotations:
             container = copy.copy(step)
             vars(container).update(transforms=list(map(self.runner, inner)), _modules={})
             return container
-        elif isinstance(step, v2.Transform) and not isinstance(step, (*known.POLICIES, v2.Lambda)):
+        elif known.takes_annotations(step):
             run = self._handed
         elif getattr(step, "func", None) is box_mean:
             step = keeps_geometry(step)
@@ -203,9 +208,7 @@ class Annotations:
             [n for n in self.pairs if getattr(work.sample[n], "ndim", 3) != 2] if only_images else self.kinds
         )
         inputs = {name: self._typed(name, work) for name in names}
-        left = [
-            name for name, value in inputs.items() if own and not check_type(value, step._transformed_types)
-        ]
+        left = [name for name, value in inputs.items() if own and not _takes(step, value)]
         if len(left) == len(inputs) and own:
             return self._alone(step, work)
         # Of several plain tensors, v2 would take only the first for an image.
@@ -266,6 +269,12 @@ class Annotations:
         if kind is not Kind.PAIR or getattr(value, "ndim", 3) == 2:
             return tv_tensors.Mask(value)
         return value.as_subclass(tv_tensors.Image) if isinstance(value, torch.Tensor) else value
+
+
+def _takes(step: Any, value: Any) -> bool:
+    if isinstance(step, v2.Lambda):
+        return isinstance(value, step.types)
+    return bool(check_type(value, step._transformed_types))
 
 
 def _same(image: Any) -> Any:

@@ -133,7 +133,7 @@ def centred_crop(view: View, ratio: Sequence[float]) -> View:
 
 
 @dataclass(frozen=True)
-class Flip:
+class HorizontalFlip:
     probability: float
     draws = 1
 
@@ -153,11 +153,11 @@ class VerticalFlip:
         return View.whole(view.out_height, view.out_width)
 
 
-Step = Resize | CenterCrop | Pad | RandomCrop | RandomResizedCrop | Flip | VerticalFlip
-FLIPS = (Flip, VerticalFlip)  # the steps that keep every pixel
+DecoderStep = Resize | CenterCrop | Pad | RandomCrop | RandomResizedCrop | HorizontalFlip | VerticalFlip
+FLIPS = (HorizontalFlip, VerticalFlip)  # the steps that keep every pixel
 
 
-def fold(steps: Sequence[Step], height: int, width: int, uniform: Sequence[float]) -> Moves:
+def fold(steps: Sequence[DecoderStep], height: int, width: int, uniform: Sequence[float]) -> Moves:
     moves: Moves = []
     view, used = View.whole(height, width), 0
     for step in steps:

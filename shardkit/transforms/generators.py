@@ -2,7 +2,9 @@
 
 import contextlib
 import random
-from collections.abc import Iterator
+import sys
+import types
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,7 @@ from shardkit.transforms.known import is_albumentations
 from shardkit.transforms.walk import GENERATORS, parts_of, reachable
 
 _GOLDEN = 0x9E3779B97F4A7C15
+_OPENCV_DRAWS = ("randn", "randu", "randShuffle", "kmeans")
 
 
 class Generators:
@@ -29,8 +32,11 @@ class Generators:
             for value in found
             if _is_generator(value) and id(value) not in theirs and _can_be_seeded(value)
         ]
+        self._opencv = _opencv_if_drawn_from(found)
 
     def seed(self, seed: int) -> None:
+        if self._opencv is not None:
+            self._opencv.setRNGSeed(seed >> 33)  # It takes a C int.
         for number, generator in enumerate(self._own, 1):
             own = (seed + number * _GOLDEN) % 2**64
             if isinstance(generator, np.random.BitGenerator):
@@ -61,6 +67,16 @@ class Generators:
                 else:
                     stack.callback(generator.set_state, generator.get_state())
             yield
+
+
+def _opencv_if_drawn_from(found: Sequence[Any]) -> Any:
+    """Its generator cannot be put back afterwards, so it is seeded only for steps that would move it anyway."""
+    if (cv2 := sys.modules.get("cv2")) is None:
+        return None
+    names = {name for value in found if type(value) is types.CodeType for name in value.co_names}
+    reached = set(map(id, found))
+    as_attribute = ("cv2" in names or id(cv2) in reached) and not names.isdisjoint(_OPENCV_DRAWS)
+    return cv2 if as_attribute or any(id(getattr(cv2, name)) in reached for name in _OPENCV_DRAWS) else None
 
 
 def _is_generator(value: Any) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torchvision import transforms as classic
+from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 from shardkit.errors import OptionError
@@ -124,6 +125,16 @@ def makes_bytes(step: Any) -> bool:
         type(step) in _both("PILToTensor", "ToImage")
         or origin_of(step) == "timm.data.transforms.MaybePILToTensor"
     )
+
+
+def takes_annotations(step: Any) -> bool:
+    """Whether this is a v2 step to hand them to. A `Lambda` is meant for the image, unless it names their types."""
+    if isinstance(step, v2.Lambda):
+        kinds = tv_tensors.BoundingBoxes, tv_tensors.Mask, getattr(tv_tensors, "KeyPoints", tv_tensors.Mask)
+        return any(issubclass(kind, step.types) for kind in kinds) and not issubclass(
+            torch.Tensor, step.types
+        )
+    return isinstance(step, v2.Transform) and not isinstance(step, POLICIES)
 
 
 def moves_nothing(step: Any) -> bool:

@@ -23,7 +23,7 @@ _PILLOWS_NUMBERS = {2: "bilinear", 3: "bicubic"}
 
 @dataclass(frozen=True)
 class Plan:
-    decoder: list[crops.Step]
+    decoder: list[crops.DecoderStep]
     decoder_names: list[str]
     form: type  # of the image after the decoder's steps: Pillow's, a tensor or a tv_tensors.Image
     planar: bool  # whether torch would have laid that tensor out in planes
@@ -109,11 +109,13 @@ def _as_tail(steps: Sequence[Any]) -> list[Any] | None:
     return tail
 
 
-def to_decoder(step: Any, form: type, *, annotated: bool = False, wide: bool = False) -> crops.Step | None:
+def to_decoder(
+    step: Any, form: type, *, annotated: bool = False, wide: bool = False
+) -> crops.DecoderStep | None:
     """The step of crops.py that does the same to an image in this form, if there is one."""
     kind, on_pillow = type(step), form is Image.Image
     if kind in (v2.RandomHorizontalFlip, classic.RandomHorizontalFlip):
-        return crops.Flip(step.p)
+        return crops.HorizontalFlip(step.p)
     if kind in (v2.RandomVerticalFlip, classic.RandomVerticalFlip):
         return crops.VerticalFlip(step.p)
     if kind in (v2.Pad, classic.Pad):

@@ -35,6 +35,12 @@ from shardkit.transforms.recording import SampleRun, active, running, size_of
 from shardkit.transforms.work import Work, channels_first, describe, to_tensor
 
 Sample = dict[str, Any]
+# A step that wants more arguments than the image fails in one of these modules.
+_STEP_CALLERS = (
+    *(f"{__package__}.{name}" for name in ("annotations", "keeps", "shortcuts")),
+    "torch.nn.",
+    "torchvision.transforms.",
+)
 
 
 class Account(NamedTuple):
@@ -253,12 +259,31 @@ def _blame(who: str, error: BaseException, given: Any = None) -> OptionError:
     if any(word in text for word in ("CUDA", "NVIDIA", "cuda")):
         text += "\nWorkers have no GPU. Pass work on the GPU as augment=, which runs in the training process."
     elif given is not None and not isinstance(error, OptionError):
-        text += f"\nIt got {describe(given)}, as it would under ImageFolder."
-        if any(isinstance(view, Image.Image | np.ndarray) for view in leaves(given)):
-            text += " If it was written for a (C, H, W) tensor, put v2.ToImage() before it."
-        elif isinstance(given, torch.Tensor):
-            text += (
-                " If it was written for Pillow, put v2.ToPILImage() before it. To scale a tensor, use "
-                "v2.ToDtype(torch.float32, scale=True)."
-            )
+        text += _advice(error, given)
     return OptionError(f"{who} failed with {text}\n\n{traceback.format_exc().rstrip()}")
+
+
+def _advice(error: BaseException, given: Any) -> str:
+    """The likely fix for a step that failed on this image."""
+    frames = traceback.walk_tb(error.__traceback__)
+    modules = [str(frame.f_globals.get("__name__")) for frame, _ in frames]
+    if any(module.partition(".")[0] == "albumentations" for module in modules):
+        return ""  # It works on arrays, and says what is wrong with them.
+    if "required positional argument" in str(error) and modules[-1].startswith(_STEP_CALLERS):
+        return (
+            "\nA step is called with the image alone. v2's steps and Albumentations pipelines move its boxes and masks "
+            "by themselves. Other work on a sample goes in sample_transform, and on a batch in batch_transform."
+        )
+    got = f"\nIt got {describe(given)}, as it would under ImageFolder."
+    if "should be a float tensor" in str(error):
+        return f"{got} Put ToTensor() or v2.ToDtype(torch.float32, scale=True) before Normalize."
+    if any(isinstance(view, Image.Image | np.ndarray) for view in leaves(given)):
+        return f"{got} If it was written for a (C, H, W) tensor, put v2.ToImage() before it."
+    if isinstance(given, torch.Tensor) and not isinstance(
+        error, RuntimeError
+    ):  # which is torch's, of a tensor
+        return (
+            f"{got} If it was written for Pillow, put v2.ToPILImage() before it. To scale a tensor, use "
+            "v2.ToDtype(torch.float32, scale=True)."
+        )
+    return got

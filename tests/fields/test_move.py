@@ -39,7 +39,7 @@ def random_step(rng, masks):
             (crops.Resize(size, None, False), F.resize(masks, list(size))),
             (Crop(crop), F.crop(masks, *crop)),
             (pad, F.pad(masks, sides, fill)),
-            (crops.Flip(1), F.horizontal_flip(masks)),
+            (crops.HorizontalFlip(1), F.horizontal_flip(masks)),
             (crops.VerticalFlip(1), F.vertical_flip(masks)),
         ]
     )

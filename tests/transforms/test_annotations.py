@@ -158,7 +158,7 @@ def test_a_sample_transform_that_changes_nothing_leaves_sanitized_samples_as_the
 
 def test_a_detection_transform_also_serves_the_images_alone(scenes):
     steps = [v2.RandomCrop(40), v2.SanitizeBoundingBoxes()]
-    [(images,)] = sk.WebLoader(scenes, 24, fields=("image",), transform=steps, num_workers=0)
+    [(images,)] = sk.WebLoader(scenes, 24, fields=("image",), transform=steps, seed=0, num_workers=0)
     assert torch.equal(images, torch.stack([row["image"] for row in rows(scenes, transform=steps)]))
 
 

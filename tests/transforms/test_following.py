@@ -464,6 +464,29 @@ def test_a_pair_gets_a_conversion_that_is_a_step_of_its_own(faces):
         assert sample["copy"].dtype == torch.float32 and torch.equal(sample["copy"], sample["image"])
 
 
+def test_a_lambda_that_names_masks_changes_them_and_nothing_else(faces):
+    transform = [v2.Lambda(lambda mask: mask * 3, tv_tensors.Mask), v2.RandomHorizontalFlip(1)]
+    for number, sample in enumerate(samples(faces, transform, (*OBJECTS, "keypoints", "copy"))):
+        source = scene(number)
+        assert np.array_equal(sample["mask"], source["mask"][:, ::-1] * 3)
+        assert np.array_equal(sample["masks"], source["masks"][..., ::-1] * 3)
+        assert np.array_equal(sample["image"].permute(1, 2, 0), source["image"][:, ::-1])
+        assert_followed(sample, 0)
+
+
+def test_a_lambda_that_names_boxes_leaves_them_in_its_own_scale(faces):
+    transform = v2.Lambda(lambda boxes: boxes * 8, tv_tensors.BoundingBoxes)
+    for number, sample in enumerate(samples(faces, transform, OBJECTS)):
+        assert np.array_equal(sample["boxes"], np.array(scene(number)["boxes"]) * 8)
+
+
+def test_what_a_lambda_does_not_name_follows_its_image(faces):
+    transform = v2.Lambda(F.horizontal_flip, Image.Image, tv_tensors.Mask)
+    for number, sample in enumerate(samples(faces, transform, (*OBJECTS, "keypoints", "copy"))):
+        assert np.array_equal(sample["mask"], scene(number)["mask"][:, ::-1])
+        assert_followed(sample, 0)
+
+
 class InShares(v2.Transform):
     """Boxes as shares of the image's size, as DETR and its like take them."""
 

@@ -4,9 +4,11 @@ import collections
 import types
 
 import albumentations as A
+import cv2
 import numpy as np
 import pytest
 import torch
+from cv2 import randu
 from torchvision import transforms as T
 from torchvision.transforms import functional as F
 from torchvision.transforms import v2
@@ -98,6 +100,26 @@ HIDDEN = {
 def test_albumentations_follows_the_seed_wherever_it_is_kept(square, name):
     one, again, other = (first_batch(square, transform=HIDDEN[name], seed=s)["image"] for s in (0, 0, 1))
     assert torch.equal(one, again) and not torch.equal(one, other)
+
+
+@pytest.mark.parametrize(
+    "step",
+    [lambda x: cv2.randn(np.zeros(9), 0, 1), lambda x: randu(np.zeros(9), 0, 1)],
+    ids=["an attribute", "an imported name"],
+)
+def test_opencvs_generator_follows_the_seed_and_the_sample(square, step):
+    one, again, other = (first_batch(square, transform=step, seed=s)["image"] for s in (0, 0, 1))
+    assert torch.equal(one, again) and len(torch.cat([one, other]).unique(dim=0)) == 8
+
+
+def test_opencvs_generator_is_left_alone_if_no_step_draws_from_it(square):
+    cv2.setRNGSeed(5)
+    wanted = cv2.randn(np.zeros(9), 0, 1)
+    cv2.setRNGSeed(5)
+    first_batch(
+        square, transform=[lambda x: cv2.flip(np.array(x), 1), T.ToTensor(), lambda x: x * torch.rand(1)]
+    )
+    assert np.array_equal(cv2.randn(np.zeros(9), 0, 1), wanted)
 
 
 def test_a_rename_that_changes_a_field_in_place_changes_it_once(square):

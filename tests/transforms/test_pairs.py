@@ -125,7 +125,7 @@ def test_a_larger_pair_keeps_its_multiple_and_its_place(scenes, path):
 
 
 def test_pairs_are_stacked_by_workers_and_load_without_their_image(scenes):
-    options = {"transform": [v2.RandomCrop(32), FLOAT], "num_workers": 1}
+    options = {"transform": [v2.RandomCrop(32), FLOAT], "seed": 0, "num_workers": 1}
     with sk.WebLoader(scenes, 4, **options) as loader:
         batch = next(iter(loader))
     assert (batch["double"].shape, batch["double"].dtype) == ((4, 3, 64, 64), torch.float32)

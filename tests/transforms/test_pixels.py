@@ -183,7 +183,7 @@ def test_crops_follow_torchvisions_distribution(size):
 
 
 def test_randomcrop_reaches_every_position_and_a_flip_keeps_its_odds():
-    steps = [crops.RandomCrop((8, 8)), crops.Flip(0.25)]
+    steps = [crops.RandomCrop((8, 8)), crops.HorizontalFlip(0.25)]
     draws = uniforms(hashes(0, 0, "sample", np.arange(4000)), 3).tolist()
     views = [crops.fold(steps, 10, 11, row)[0] for row in draws]
     assert {view[:2] for view in views} == {(top, left) for top in range(3) for left in range(4)}
@@ -193,7 +193,7 @@ def test_randomcrop_reaches_every_position_and_a_flip_keeps_its_odds():
 def test_without_the_c_resize_pixels_are_the_same(shards, monkeypatch):
     def epoch():
         transform = v2.Compose([v2.RandomResizedCrop(40), v2.RandomHorizontalFlip(), v2.CenterCrop(30)])
-        return list(sk.WebLoader(shards, COUNT, transform=transform, num_workers=0))
+        return list(sk.WebLoader(shards, COUNT, transform=transform, seed=0, num_workers=0))
 
     fast = epoch()
     internals.distrust_native_resize(monkeypatch)

@@ -294,7 +294,7 @@ def test_albumentations_draws_by_seed_sample_epoch_and_rank(tmp_path, transform)
 
     def epochs(**options):
         with sk.WebLoader(
-            tmp_path / "grey", 2, transform=transform, **{"num_workers": 0} | options
+            tmp_path / "grey", 2, transform=transform, **{"seed": 0, "num_workers": 0} | options
         ) as loader:
             return torch.cat([batch["image"] for _ in range(2) for batch in loader])
 
@@ -335,6 +335,36 @@ def test_an_error_names_the_step_its_form_and_the_fix(shards):
     )
     with pytest.raises(sk.ShardkitError, match=expected):
         next(iter(sk.WebLoader(shards, transform=T.RandomApply([shout], 1.0), num_workers=0)))
+
+
+class WithTarget(torch.nn.Module):
+    def forward(self, image, target):
+        return image, target
+
+
+ADVICE = {
+    "a function of image and target": (
+        [lambda image, target: (image, target)],
+        "image alone.*sample_transform",
+    ),
+    "a module of image and target": ([T.RandomApply([WithTarget()], 1.0)], "image alone.*sample_transform"),
+    "MixUp": (
+        [v2.ToImage(), v2.RandomChoice([v2.MixUp(num_classes=3)])],
+        "MixUp mixes a batch.*batch_transform",
+    ),
+    "Normalize first": (FLOATS[::-1], r"ToTensor\(\) or .* before Normalize"),
+    "too few channels": ([T.Grayscale(), *FLOATS], r"tensor of shape \(1, 48, 56\)"),
+    "Albumentations": ([A.RandomCrop(99, 99)], "Crop size .* exceeds"),
+    "Albumentations on Pillow": ([lambda image: SHARED_PIPELINE(image=image)], "numpy array"),
+}
+
+
+@pytest.mark.parametrize("name", ADVICE)
+def test_an_error_that_another_form_would_not_mend_advises_none(shards, name):
+    steps, advice = ADVICE[name]
+    with pytest.raises(sk.ShardkitError, match=advice) as caught:
+        next(iter(sk.WebLoader(shards, transform=[CROP, *steps], num_workers=0)))
+    assert "If it was written for" not in str(caught.value)
 
 
 def test_the_report_names_the_slowest_step(shards, monkeypatch):

@@ -28,7 +28,7 @@ def fold_batch(steps: Sequence[Any], height: int, width: int, draws: NDArray[np.
     fills, count = set(), len(draws)
     for step in steps:
         own, draws = draws[:, : step.draws], draws[:, step.draws :]
-        if isinstance(step, crops.Flip):
+        if isinstance(step, crops.HorizontalFlip):
             columns = np.where(own < step.probability, columns[:, ::-1], columns)
             continue
         if isinstance(step, crops.VerticalFlip):

@@ -29,7 +29,7 @@ class WorkerSpec:
     layouts: list[tuple[Layout, bool]]  # for each part, and whether its samples have checksums
     reads: Mapping[str, Kind]  # the fields to take from a sample
     gives: frozenset[str] | None  # the fields to put in a batch; None for all that the user's steps leave
-    steps: list[crops.Step]
+    steps: list[crops.DecoderStep]
     user_steps: "UserSteps | None"
     output: type[Output]
     mode: str
