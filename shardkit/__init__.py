@@ -29,7 +29,7 @@ __all__ = [
     "keeps_geometry",
     "write",
 ]
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # Imported on first use: torch takes seconds to load, and writing needs none of it.
 _HOMES = {

@@ -15,7 +15,7 @@ SAMPLE_MASK = (1 << SAMPLE_BITS) - 1
 SCATTERED = 1 << 62
 WHOLE = 64  # the bulk of a whole block
 _KEY_BITS = 24
-_PLACES_A_STEP = 32
+_NUMBERS_A_STEP = 32
 
 
 def bulk_of(count: Ints, full: Ints) -> Ints:
@@ -30,7 +30,7 @@ class Runs:
     start: Ints  # the first sample's number, or SCATTERED plus an occurrence and an index into `scattered`
     count: Ints
     full: Ints  # the samples that the run's block holds
-    place: Ints  # where the run stands in a rank's shuffle
+    number: Ints  # where the run stands in a rank's shuffle
     scattered: Ints  # the numbers of samples that are not neighbours, as a selection or a resume leaves them
     uneven: bool = False  # whether the window counts their bulk, since their sizes differ widely
 
@@ -38,7 +38,7 @@ class Runs:
         return len(self.start)
 
     def __getitem__(self, which: slice | NDArray[np.intp]) -> "Runs":
-        columns = self.start[which], self.count[which], self.full[which], self.place[which]
+        columns = self.start[which], self.count[which], self.full[which], self.number[which]
         return Runs(*columns, self.scattered, self.uneven)
 
     @property
@@ -87,31 +87,31 @@ def join(parts: Sequence[Runs]) -> Runs:
             tables.append(part.scattered)
             size += len(part.scattered)
         starts.append(part.start + (part.start >= SCATTERED) * offsets[id(part.scattered)])
-    count, full, place = map(np.concatenate, zip(*((p.count, p.full, p.place) for p in parts)))
-    return Runs(np.concatenate(starts), count, full, place, np.concatenate(tables), parts[0].uneven)
+    count, full, number = map(np.concatenate, zip(*((p.count, p.full, p.number) for p in parts)))
+    return Runs(np.concatenate(starts), count, full, number, np.concatenate(tables), parts[0].uneven)
 
 
 class Shuffle:
-    """A rank's samples in order. Each gets a random key within `window` of its run's place."""
+    """A rank's samples in order. Each gets a random key within `window` of its run's number."""
 
     def __init__(self, runs: Runs, seed: int, epoch: int, window: int) -> None:
         window = min(window, 1 << 63 - _KEY_BITS)  # A wider one gives the same order, but its keys overflow.
         self._seed, self._epoch, self._window = seed, epoch, window
         if runs.uneven and len(runs):
-            # The runs at each end share a place, or the first and last batches would come from only a few.
-            place = np.cumsum(bulk_of(runs.count, runs.full)) // WHOLE
-            place = place.clip(window // 4, max(int(place[-1]) - window // 4, window // 4)) - window // 4
+            # The runs at each end share a number, or the first and last batches would come from only a few.
+            number = np.cumsum(bulk_of(runs.count, runs.full)) // WHOLE
+            number = number.clip(window // 4, max(int(number[-1]) - window // 4, window // 4)) - window // 4
         else:  # So few blocks would all be read for the first batch anyway, so they get a full permutation.
-            place = np.arange(len(runs)) * (len(runs) > window // 4)
-        self._runs = replace(runs, place=place)
+            number = np.arange(len(runs)) * (len(runs) > window // 4)
+        self._runs = replace(runs, number=number)
 
     def remaining(self, consumed: int) -> list[Runs]:
         """What is left after `consumed` samples, to be joined. Only the runs near that point need keys."""
         runs = self._runs
         if not consumed:
             return [runs]
-        middle = runs.place[np.cumsum(runs.count).searchsorted(consumed)]
-        low, high = runs.place.searchsorted([middle - self._window, middle + self._window + 1])
+        middle = runs.number[np.cumsum(runs.count).searchsorted(consumed)]
+        low, high = runs.number.searchsorted([middle - self._window, middle + self._window + 1])
         near = runs[low:high]
         samples, owners, keys = self._keyed(near)
         left = np.sort(np.lexsort((samples, keys))[consumed - runs[:low].total :])
@@ -124,16 +124,16 @@ class Shuffle:
         """The samples of `remaining(...)` in order, and the run of each, some at a time."""
         held, stop = [np.empty(0, np.int64)] * 3, 0
         while (first := stop) < len(runs):
-            stop = int(runs.place.searchsorted(runs.place[first] + _PLACES_A_STEP))
+            stop = int(runs.number.searchsorted(runs.number[first] + _NUMBERS_A_STEP))
             samples, owners, keys = self._keyed(runs[first:stop])
             merged = [np.concatenate(pair) for pair in zip(held, (samples, owners + first, keys))]
             order = np.lexsort((merged[0], merged[2]))
             samples, owners, keys = (column[order] for column in merged)
-            final = len(keys) if stop == len(runs) else keys.searchsorted(runs.place[stop] << _KEY_BITS)
+            final = len(keys) if stop == len(runs) else keys.searchsorted(runs.number[stop] << _KEY_BITS)
             yield samples[:final], owners[:final]
             held = [samples[final:], owners[final:], keys[final:]]
 
     def _keyed(self, runs: Runs) -> tuple[Ints, Ints, Ints]:
         samples, owners = runs.samples(), np.repeat(np.arange(len(runs)), runs.count)
         noise = hashes(self._seed, self._epoch, "window", samples) >> np.uint64(64 - _KEY_BITS)
-        return samples, owners, (runs.place[owners] << _KEY_BITS) + noise.astype(np.int64) * self._window
+        return samples, owners, (runs.number[owners] << _KEY_BITS) + noise.astype(np.int64) * self._window

@@ -99,8 +99,8 @@ class Selection:
         start = start[order]
         if self._rounds > 1:
             start += _occurrences(start) * (self._rounds - 1) + number << SAMPLE_BITS
-        places = np.broadcast_to(np.int64(0), len(order))
-        return Runs(start, count[order], full[cell[order]], places, table, self._weighted)
+        numbers = np.broadcast_to(np.int64(0), len(order))
+        return Runs(start, count[order], full[cell[order]], numbers, table, self._weighted)
 
     def _cells(self, ranks: int) -> tuple[Ints, NDArray[Any]]:
         """The first sample of each cell, and the samples in its block. A cell is a block, or under weights a piece."""
