@@ -1,9 +1,9 @@
-"""The `loader.sampler` of a loader that was given none. Loops count samples there, and Lightning sets the epoch."""
+"""The sampler that a loader shows to frameworks. Loops count samples there, and Lightning sets the epoch."""
 
 import inspect
 import math
-from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 from torch.utils.data import SequentialSampler
 
@@ -14,14 +14,16 @@ _ENDLESS_PASSES = 1 << 20
 class Sampler(SequentialSampler):
     """With `overfit_batches`, Lightning tries to rebuild a loader whose sampler is not a `SequentialSampler`."""
 
-    def __init__(self, loader: Any, samples: Callable[[], int]) -> None:
-        self._loader, self._samples = loader, samples
+    def __init__(self, loader: Any, samples: Callable[[], int], given: Iterable[Any] | None = None) -> None:
+        self._loader, self._samples, self._given = loader, samples, given
 
     def __len__(self) -> int:
         return self._samples()
 
-    def __iter__(self) -> NoReturn:
-        raise TypeError('A WebLoader\'s sampler gives no indices. Ask the loader for the field "index".')
+    def __iter__(self) -> Iterator[Any]:
+        if self._given is None:
+            raise TypeError('A WebLoader\'s sampler gives no indices. Ask the loader for the field "index".')
+        return iter(self._given)
 
     def set_epoch(self, epoch: int) -> None:
         """Lightning tells a loader nothing of its settings, so they are read from the loop that is calling."""

@@ -1,7 +1,8 @@
 """A loader's order: what each epoch holds, for which rank and with which seed, and how far it has come."""
 
+import contextlib
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch.utils.data import get_worker_info
@@ -12,7 +13,7 @@ from shardkit.loader.order.batching import Batching, batch_count, deal, fills_ev
 from shardkit.loader.order.places import Due, InEpochs
 from shardkit.loader.order.ranks import find_rank, job_rank, may_be_alone
 from shardkit.loader.order.seeds import Seed
-from shardkit.loader.order.state import Cursor, Identity, Position, from_state, saved_seed, to_state
+from shardkit.loader.order.state import Cursor, Drawn, Identity, Position, from_state, saved_seed, to_state
 from shardkit.loader.samplers import SampledEpoch, UserSampler
 from shardkit.loader.weights import select
 from shardkit.options import whole_number
@@ -66,13 +67,15 @@ class Ordering:
         self._choices = options["weights"], options["mix"], options["epoch_size"], self.shuffle
         self.chosen, self.selection = chosen, select(chosen, *self._choices)
         self.seed, self.cursor = Seed.of(options["seed"], options["generator"]), Cursor()
+        if self.sampler:  # Scripts that build a loader for each epoch tell the sampler first.
+            self.cursor.set_epoch(self.sampler.epoch or 0)
         self._epoch_size = options["epoch_size"] and self.selection.size
         if rank is not None and world_size is not None:
             self._share(self.selection.size)
 
-    def copy(self) -> "Ordering":
+    def copy(self, copy_of: Callable[[Any], Any]) -> "Ordering":
         other = copy.copy(self)
-        other.cursor, other.sampler = self.cursor.copy(), copy.copy(self.sampler)
+        other.cursor, other.sampler = self.cursor.copy(), copy.copy(copy_of(self.sampler))
         return other
 
     def batches(self) -> int:
@@ -131,7 +134,14 @@ class Ordering:
         cursor.move(Position(epoch, ((batching, skip),)))
 
     def state(self, position: Position) -> dict[str, Any]:
-        return to_state(position, self._identity())
+        """Between epochs it describes the next pass, so it counts what the script has changed for that."""
+        coming = copy.copy(self)
+        if not position.progress:
+            with contextlib.suppress(OptionError):  # A Subset may have been emptied after its last epoch.
+                coming._follow_indices(may_resume=True)
+            if self.sampler and self.sampler.epoch == position.epoch:  # Some count their own epochs.
+                position = position._replace(drawn=Drawn(0, position.epoch, None))
+        return to_state(position, coming._identity())
 
     def load(self, state: Mapping[str, Any]) -> None:
         self._follow_indices(may_resume=True)
@@ -183,7 +193,8 @@ class Ordering:
             if ranks > 1 and self.sampler.rank is None:
                 raise OptionError(
                     f"This {self.sampler.name} has no rank, so each of {ranks} ranks might serve the same samples. "
-                    "Use a DistributedSampler, or none. If it does give this rank's share, pass world_size=1."
+                    "Use a DistributedSampler, or none. If it does give this rank's share, or every rank is to "
+                    "run all of it, as for a validation, pass world_size=1."
                 )
             job = job_rank()  # Under world_size=1 the processes must still draw differently.
             return next(

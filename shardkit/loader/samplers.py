@@ -168,7 +168,8 @@ class SampledEpoch:
         for indices in map(self._checked, skipped):
             self._digest.update(indices.data)
             self._drawn += len(indices)
-        if start.drawn and start.drawn.rank == self.rank and start.drawn.digest != self._digest.hexdigest():
+        saved = start.drawn
+        if saved and saved.rank == self.rank and saved.digest not in (None, self._digest.hexdigest()):
             raise self._refusal("it gave other indices")
         yield from items
 

@@ -149,7 +149,7 @@ class WebLoader(PipelineStage):
     @property
     def batch_size(self) -> int | None:
         """The samples in a full batch, on each rank. None with a `batch_sampler`."""
-        return self._ordering.batch_size if self.batch_sampler is None else None
+        return self._ordering.batch_size if self._arguments["batch_sampler"] is None else None
 
     @property
     def drop_last(self) -> bool:
@@ -169,8 +169,12 @@ class WebLoader(PipelineStage):
 
     @property
     def batch_sampler(self) -> Any:
-        """The one that you gave, if any."""
-        return self._arguments["batch_sampler"]
+        """Yours, or the batches of your `sampler`, if you gave either."""
+        if (given := self._arguments["sampler"]) is None:
+            return self._arguments["batch_sampler"]
+        # Lightning sets the epoch here too, which reaches the loader even if `given` has no set_epoch.
+        indices = Sampler(self, lambda: len(given), given)
+        return torch.utils.data.BatchSampler(indices, self._ordering.batch_size, self.drop_last)
 
     def __len__(self) -> int:
         """The batches that this rank makes in a whole epoch."""
@@ -256,10 +260,11 @@ class WebLoader(PipelineStage):
         def __getattr__(self, name: str) -> Any:
             if name in (early := vars(self).get("_set_early", {})):
                 return early[name]
-            if (
-                name == "collate_fn"
-            ):  # Libraries copy it, with `dataset` and `batch_sampler`, into a DataLoader.
-                return _refuse_rebuilding
+            # Libraries copy these two, with `dataset` and `batch_sampler`, into a DataLoader.
+            if name == "collate_fn":
+                return self._arguments[name] or _refuse_rebuilding
+            if name == "multiprocessing_context" and self._arguments["collate_fn"]:
+                _refuse_rebuilding(None)
             if name not in _MADE or "_pickled" not in vars(self):
                 raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
             arguments, state = self._pickled
@@ -289,6 +294,8 @@ class WebLoader(PipelineStage):
         return self._copied(lambda value: value)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "WebLoader":
+        if "_pickled" not in vars(self):  # The data stays shared, also where a sampler holds it.
+            memo.setdefault(id(data := self._arguments["data"]), data)
         return self._copied(lambda value: copy.deepcopy(value, memo))
 
     def _copied(self, copy_of: Callable[[Any], Any]) -> "WebLoader":
@@ -299,7 +306,10 @@ class WebLoader(PipelineStage):
             vars(other)["_pickled"] = vars(self)["_pickled"]
             return other
         vars(other).update({name: vars(self)[name] for name in _MADE})
-        other._ordering, other._prefetcher = self._ordering.copy(), self._prefetcher.another()
+        other._arguments = self._arguments | {
+            name: copy_of(self._arguments[name]) for name in ("sampler", "batch_sampler")
+        }
+        other._ordering, other._prefetcher = self._ordering.copy(copy_of), self._prefetcher.another()
         other._prefetcher.close_with(other)
         return other
 

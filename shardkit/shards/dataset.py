@@ -110,6 +110,13 @@ class Dataset:
         """The number of samples."""
         return self._catalog.samples
 
+    def __add__(self, other: Any) -> Any:
+        """A `ConcatDataset` of the two, as torch's datasets give."""
+        from torch.utils.data import ConcatDataset
+
+        both: list[Any] = [self, other]
+        return ConcatDataset(both)
+
     def __repr__(self) -> str:
         if "_catalog" not in vars(self):
             return f"Dataset({to_pickle(self._opened_from)!r}, not opened yet)"

@@ -117,3 +117,14 @@ def test_its_faults_are_explained(shards):
         next(iter(make(shards, collate_fn=lambda samples: samples[0]["caption"])))
     with pytest.raises(sk.ShardkitError, match="batch_transform instead"):
         make(shards, collate_fn=list, augment=sk.Augment())
+
+
+def test_timms_switch_for_mixup_reaches_the_collate_fn(shards):
+    from timm.data import FastCollateMixup
+
+    mixup = FastCollateMixup(mixup_alpha=50.0, label_smoothing=0, num_classes=3)
+    options = {"transform": T.Resize((8, 8)), "fields": ("image", "label"), "num_workers": 1}
+    with make(shards, 30, collate_fn=mixup, drop_last=True, **options) as loader:
+        assert all(labels.amax(1).min() < 1 for _, labels in loader)
+        loader.collate_fn.mixup_enabled = False
+        assert all(labels.amax(1).min() == 1 for _, labels in loader)

@@ -46,6 +46,22 @@ def test_lightning_fits_validates_and_resumes_from_any_checkpoint(shards, tmp_pa
     assert len(set(checked.validated)) == len(checked.validated) == COUNT
 
 
+def test_lightning_resumes_a_sampler_that_has_no_set_epoch(shards, tmp_path):
+    from lightning.pytorch.callbacks import ModelCheckpoint
+
+    from tests.loader.lightning_script import Recorder, trainer
+
+    def fit(callbacks, **options):
+        sampler = torch.utils.data.RandomSampler(range(COUNT), num_samples=8)
+        loader = make(shards, 4, shuffle=False, sampler=sampler, seed=0)
+        trainer(max_epochs=2, callbacks=callbacks).fit(model := Recorder(), loader, **options)
+        return model.trained
+
+    unbroken = fit([ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1)])
+    resumed = fit([ModelCheckpoint(tmp_path / "more")], ckpt_path=tmp_path / "epoch=0.ckpt")
+    assert len(resumed) == 2 and resumed == unbroken[2:]
+
+
 def test_lightning_ddp_splits_each_epoch(shards, tmp_path):
     script = Path(__file__).with_name("lightning_script.py")
     loopback = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
@@ -117,6 +133,8 @@ def test_accelerates_own_skipping_never_serves_untransformed_samples(shards):
 
     with pytest.raises((TypeError, ValueError)):
         next(iter(skip_first_batches(make(shards), 2)))
+    with pytest.raises(sk.ShardkitError, match="skip_first_batches"):
+        skip_first_batches(make(shards, shuffle=False, sampler=range(COUNT), collate_fn=list), 2)
     with pytest.raises(sk.ShardkitError, match="no transform"):
         next(
             iter(

@@ -1,5 +1,6 @@
 """`sampler`, `batch_sampler` and changing subsets, against `DataLoader`."""
 
+import copy
 import itertools
 import json
 import pickle
@@ -58,6 +59,7 @@ def test_indices_come_in_dataloaders_order(data, num_workers):
         (nested, {"batch_size": 4, "sampler": torch.randperm(33), "drop_last": True}),
         (nested, {"batch_sampler": random_batches(0, 33)}),
         (ConcatDataset([nested, Subset(data, [1, 1, -1])]), {"batch_size": 5}),
+        (data + nested, {"batch_size": 40}),
     ]
     for source, options in cases:
         with make(source, **options, num_workers=num_workers) as loader:
@@ -182,8 +184,45 @@ def test_the_samplers_own_set_epoch_moves_the_loader_too(data):
     told, own = (make(data, 8, sampler=DistributedSampler(data, 1, 0)) for _ in range(2))
     told.set_epoch(5), own.sampler.set_epoch(5)
     assert same(epoch := list(told), list(own)) and ours(epoch) == theirs(data, 8, sampler=own.sampler)
+    assert same(epoch, list(make(data, 8, sampler=own.sampler)))
     again = list(own)  # With no set_epoch the order repeats, as DataLoader's does, and the crops do not.
     assert ours(again) == ours(epoch) and not same(again, epoch)
+
+
+class Counting(DistributedSampler):
+    def __iter__(self):
+        indices, self.epoch = super().__iter__(), self.epoch + 1
+        return indices
+
+
+def test_a_sampler_that_counts_its_own_epochs_resumes_between_them(data):
+    unbroken, resumed = (make(data, 32, sampler=Counting(data, 1, 0)) for _ in range(2))
+    first = list(unbroken)
+    resumed.load_state_dict(unbroken.state_dict())
+    assert same(second := list(resumed), list(unbroken)) and names(second) != names(first)
+
+
+def test_a_deep_copy_has_a_sampler_of_its_own(data):
+    other = copy.deepcopy(loader := make(data, 32, sampler=Counting(data, 1, 0)))
+    assert same(list(other), list(loader))
+    other.sampler.set_epoch(7)
+    assert list(other) and (other.epoch, loader.epoch, loader.sampler.epoch) == (8, 1, 1)
+
+
+def test_a_sampler_has_dataloaders_batch_sampler(data):
+    loader, reference = make(data, 2, sampler=[4, 1, 3]), DataLoader(data, 2, sampler=[4, 1, 3])
+    assert list(loader.batch_sampler) == list(reference.batch_sampler) and len(loader.batch_sampler) == 2
+    assert loader.batch_size == 2
+
+
+def test_a_state_between_epochs_has_the_subsets_new_indices(data):
+    list(loader := make(subset := Subset(data, [1, 2, 3]), 2, shuffle=True))
+    subset.indices = [7, 8, 9, 10]
+    (resumed := make(subset, 2, shuffle=True)).load_state_dict(loader.state_dict())
+    unpickled = pickle.loads(pickle.dumps(loader))
+    assert same(expected := list(loader), list(resumed)) and same(expected, list(unpickled))
+    subset.indices = []
+    assert loader.state_dict()["epoch"] == 2
 
 
 def test_an_index_gets_new_draws_at_each_place_and_on_each_rank(data, monkeypatch):
