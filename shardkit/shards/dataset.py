@@ -82,6 +82,11 @@ class Dataset:
         return list(self._catalog.classes)
 
     @property
+    def class_to_idx(self) -> dict[str, int]:
+        """Each class's number by its name, as `ImageFolder` has it."""
+        return {name: number for number, name in enumerate(self.classes)}
+
+    @property
     def fields(self) -> dict[str, str]:
         """The kind of each field by its name, such as {"image": "image", "label": "class"}."""
         return {name: kind.value for name, kind in self._catalog.fields.items()}

@@ -173,3 +173,9 @@ def test_a_dataset_that_a_program_attaches_is_read_back(shards):
     with pytest.warns(match="dataset"):
         loader.dataset = own
     assert loader.dataset is own and len(names(loader)) == COUNT
+
+
+def test_classes_have_imagefolders_numbers(folder, shards):
+    from torchvision.datasets import ImageFolder
+
+    assert sk.WebLoader(shards).dataset.class_to_idx == ImageFolder(folder).class_to_idx
