@@ -89,6 +89,7 @@ class Setup:
     def __init__(self, catalog: Catalog, config: LoaderConfig) -> None:
         self.catalog, self.config = catalog, config
         self._fingerprint = fingerprint(config.transform, config.sample_transform, config.collate_fn)
+        self.locks = self._fingerprint.locks
         per_sample, collates = config.sample_transform is not None, config.collate_fn is not None
         self.wanted = wanted = Shape(config.fields, catalog, extensible=per_sample)
         gives = self._with_needs(wanted.fields) if wanted.fields else None

@@ -110,7 +110,9 @@ class Coordinated:
             self._started.callback(self._read_buffer.truncate, 0)  # A step's own child may still map it.
             files = [self._read_buffer.fileno(), self._batches.descriptor]
             warm_up = steps.warm_up if steps else None
-            work = Work(process.serve, files, environment, setup.spec, setup.pickled_spec, warm_up)
+            work = Work(
+                process.serve, files, environment, setup.spec, setup.pickled_spec, warm_up, setup.locks
+            )
             self._crew = enter(contextlib.closing(Crew(work)))
             self._crew.start_leader(coordinator.serve, pickled_with_access(self._orders))
         # Under a limit on processes, more than one would leave no room for the coordinator's threads.

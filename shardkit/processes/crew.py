@@ -3,14 +3,17 @@
 import contextlib
 import functools
 import os
+import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from shardkit.errors import ShardkitError, counted, warn
 from shardkit.processes import children
 from shardkit.processes.children import Child
 from shardkit.processes.limits import explained
 from shardkit.processes.shared_memory import file_with
+
+_LOCK_SECONDS = 1
 
 
 class Work(NamedTuple):
@@ -22,6 +25,9 @@ class Work(NamedTuple):
     spec: object
     pickled: Callable[[], bytes]
     warm_up: Callable[[], None] | None
+    locks: Sequence[
+        Any
+    ]  # Those that workers share with this process. One that was killed would never release its own.
 
 
 class Crew:
@@ -39,7 +45,7 @@ class Crew:
         with file_with(orders) as file, children.interrupts_deferred():
             files = [file.fileno(), *self._work.files]
             self.leader = children.fresh(target, files, environment=os.environ, dies_with_parent=False)
-            self._started.callback(lambda: children.end_all([self.leader, *self.workers.values()]))
+            self._started.callback(self._end_all)
 
     def hire(self, count: int, *, spare_descriptors: int = 0) -> None:
         """Start workers until there are `count`. If the system refuses one, it goes on with those that it has."""
@@ -68,6 +74,14 @@ class Crew:
 
     def close(self) -> None:
         self._started.close()
+
+    def _end_all(self) -> None:
+        deadline = time.monotonic() + _LOCK_SECONDS
+        with children.interrupts_deferred(), contextlib.ExitStack() as held:
+            for lock in self._work.locks:
+                if lock.acquire(timeout=max(deadline - time.monotonic(), 0)):
+                    held.callback(lock.release)
+            children.end_all([self.leader, *self.workers.values()])
 
     def _forked(self) -> Child | None:
         if not self._may_fork:

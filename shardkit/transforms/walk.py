@@ -1,16 +1,20 @@
 """Finds what a transform can reach: its attributes and closures, and the globals that its code names."""
 
+import array
 import collections
 import contextlib
+import ctypes
 import dataclasses
 import dis
 import functools
+import gc
 import logging
 import marshal
 import random
 import sys
 import types
 from collections.abc import Iterator
+from multiprocessing import synchronize
 from typing import Any
 
 import numpy as np
@@ -36,6 +40,8 @@ _LONGEST = 4096  # A larger container holds data, not steps.
 _MOST = 100_000
 _MOST_BYTES = 256 << 20  # Of a larger array, only some values are compared.
 _CONTAINERS = (dict, list, tuple, set, frozenset, collections.deque)
+# `multiprocessing`'s Value and Array hold ctypes' own.
+_BUFFERS = (bytearray, array.array, ctypes._SimpleCData, ctypes.Array, ctypes.Structure)
 GENERATORS = (
     random.Random,
     np.random.Generator,
@@ -62,34 +68,40 @@ class Fingerprint:
     digest: int
     # The digest holds their addresses, which a new object must not get.
     parts: list[Any] = dataclasses.field(compare=False, repr=False)
+    # Those that steps share with the script. A worker must not be killed while it holds one.
+    locks: list[Any] = dataclasses.field(compare=False, repr=False)
 
 
 def fingerprint(*roots: Any) -> Fingerprint:
     """It changes if anything that can be reached does, but for the state of generators."""
-    digest, kept = xxhash.xxh3_128(), []
+    digest, kept, locks = xxhash.xxh3_128(), [], []
     for value in reachable(*roots):
         kept.append(parts := parts_of(value))
         digest.update(marshal.dumps([part if type(part) in _PLAIN else id(part) for part in parts], 2))
         with contextlib.suppress(Exception):  # What cannot be read is passed over.
             digest.update(_bulk(value))
-    return Fingerprint(digest.intdigest(), kept)
+        if issubclass(type(value), synchronize.Lock | synchronize.RLock):
+            locks.append(value)
+    return Fingerprint(digest.intdigest(), kept, locks)
 
 
 def _bulk(value: Any) -> Any:
-    """The bytes of data that is too large to walk."""
+    """The bytes of data that is too large to walk, or is not kept in Python's objects."""
     kind = type(value)
     if issubclass(kind, torch.Tensor):
         if not value.is_cpu or value.dtype is torch.bfloat16:
             return b"%d" % value._version
         value, kind = value.detach().numpy(), np.ndarray
+    elif issubclass(kind, _BUFFERS):
+        value, kind = np.frombuffer(value, np.uint8), np.ndarray
     if issubclass(kind, np.ndarray) and not issubclass(kind, np.memmap):
         return (
             value.flat[::1024].tobytes()
             if value.nbytes > _MOST_BYTES
             else np.ascontiguousarray(value).reshape(-1).view(np.uint8)
         )
-    if kind is bytearray:
-        return value
+    if kind is synchronize.Event:  # `is_set` would wait for a lock.
+        return b"%d" % value._flag._semlock._is_zero()
     if issubclass(kind, _CONTAINERS) and len(value) > _LONGEST:
         items = [*value, *value.values()] if issubclass(kind, dict) else list(value)
         with contextlib.suppress(ValueError):
@@ -108,6 +120,8 @@ def parts_of(value: Any) -> list[Any]:
         return [value.__self__, value.__func__]
     if kind is types.BuiltinMethodType:
         return [value.__self__]
+    if kind is types.MappingProxyType:
+        return gc.get_referents(value)
     if kind is functools.partial:
         return [value.func, *value.args, *value.keywords.values()]
     if kind in (staticmethod, classmethod, property):
