@@ -9,6 +9,7 @@ import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -118,12 +119,11 @@ class CachedPart:
             return rows
         if buffer.view is None and not self._cache.has_room(name):
             return self.part.fetch(block, members, allocate)
-        direct = buffer.view is None and len(members) == count
-        whole = buffer if direct else FetchBuffer()
+        whole = FetchBuffer()
         try:
             rows = self.part.fetch(block, np.arange(count), whole)
         except DamageError:
-            if len(members) == count or buffer.view is not None:
+            if buffer.view is not None:
                 raise
             return self.part.fetch(block, members, allocate)  # The wanted samples may still be there.
         assert whole.view is not None
@@ -132,8 +132,6 @@ class CachedPart:
             packed, body = _packed(rows, whole.view)
             packed["offset"] += _CHECKSUM_BYTES + rows.nbytes
             self._cache.store(name, _entry_checksum(name, packed.tobytes()) + packed.tobytes(), body)
-        if direct:
-            return rows
         rows, body = _packed(rows[members], whole.view)
         (buffer.view if buffer.view is not None else allocate(len(body)))[: len(body)] = body
         return rows
@@ -154,6 +152,10 @@ class CachedPart:
                 return None
         warn_once(f"The cache in {folder.describe()} has damaged entries. They are fetched again.")
         return None
+
+
+def uncached(part: Part) -> Any:
+    return part.part if isinstance(part, CachedPart) else part
 
 
 def _entry_checksum(name: str, rows: bytes) -> bytes:

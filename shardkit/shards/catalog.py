@@ -17,23 +17,18 @@ from shardkit.shards.locate import Data, Found, Location, find
 from shardkit.storage.options import warn_of_unused
 
 
-class Catalog:
+class Catalog(Join):
     """Blocks and samples are numbered straight through the parts."""
 
     def __init__(self, parts: Sequence[Part], classes: Sequence[str] = ()) -> None:
         """`classes` get the first numbers, whatever the parts' own lists are."""
+        super().__init__(parts, classes)
         holders: dict[str, Part] = {}
         for part in parts:
             if (first := holders.setdefault(part.fingerprint, part)) is not part:
                 warn(f"{first.name} and {part.name} are copies of one dataset, so each sample comes twice.")
         self.parts = parts
         self.name = ", ".join(part.name for part in parts)
-        join = Join(parts, classes)
-        self.classes, self.legend = join.classes, join.legend
-        self.fields = join.fields  # those that every part has alike
-        self.layouts = join.layouts  # each part's, with the catalog's class numbers
-        self.unmoved = join.unmoved  # the fields that lie on the image, and cannot follow it
-        self.require = join.require
         self.counts = np.concatenate([part.counts for part in parts])
         self.firsts = np.cumsum(self.counts) - self.counts  # each block's first sample
         self.samples = int(self.counts.sum())

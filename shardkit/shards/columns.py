@@ -19,7 +19,7 @@ from shardkit.errors import (
 )
 from shardkit.fields.kinds import Kind
 from shardkit.images.codecs import image_size
-from shardkit.shards.cache import CachedPart
+from shardkit.shards.cache import uncached
 from shardkit.shards.catalog import Catalog, check_sample, read_block
 from shardkit.shards.foreign.index import TarIndex
 from shardkit.shards.foreign.part import ForeignPart
@@ -41,7 +41,6 @@ from shardkit.storage.parallel import in_parallel
 
 _PIXELS = (Kind.IMAGE, Kind.MASK, Kind.OBJECT_MASKS, Kind.PAIR)
 _SIDES = ("height", "width")
-_HEADER_BYTES = 3584  # With its tar header, one page.
 
 
 def column(catalog: Catalog, name: str) -> Any:
@@ -73,7 +72,11 @@ def _sizes(part: Part) -> NDArray[np.int64]:
     """Each upright image's height and width."""
     if part.images.smallest == part.images.largest != (0, 0):
         return np.full((int(part.counts.sum()), 2), part.images.largest, np.int64)
-    sizes: NDArray[np.int64] = _values(part, SIZES, np.dtype((np.int64, 2)))
+    sizes: NDArray[np.int64]
+    if isinstance(own := uncached(part), ForeignPart) and not any(index.is_old for index in own.indexes):
+        sizes = np.concatenate(list(in_parallel(TarIndex.sizes, own.indexes, own.concurrency)))
+    else:
+        sizes = _values(part, SIZES, np.dtype((np.int64, 2)))
     if len(unread := np.flatnonzero(sizes[:, 0] == 0)):
         warn(
             f"{counted(len(unread), 'image')} of {part.name} cannot be read, so their width and height are 0. "
@@ -95,10 +98,9 @@ def _values(part: Part, name: str, dtype: Any) -> Any:
 
 
 def stored_column(part: Part, name: str) -> bytearray | None:
-    part = part.part if isinstance(part, CachedPart) else part
     try:
         with optional_file():
-            if isinstance(part, NativePart):
+            if isinstance(part := uncached(part), NativePart):
                 return read_column(part.folder, COLUMNS_NAME, part.fingerprint, name)
     except DamageError as error:
         warn(f"{str(error).rstrip('.')}, so the column is read from the shards. Copy it again, or delete it.")
@@ -113,8 +115,8 @@ def _scanned(part: Part, name: str) -> bytearray:
     with one_at_a_time(folder, _key(part, "")):
         if cached := _cached(folder, part, name):
             return cached
-        names = [n for n, kind in part.fields.items() if kind in STORED_KINDS or n == name]
-        columns = {SIZES: _scan_sizes(part)} if name == SIZES else _scan(part, names)
+        names = [n for n, kind in part.fields.items() if kind in STORED_KINDS or n in (name, SIZES)]
+        columns = _scan(part, names)
         for each, cells in columns.items():
             keep(folder, _key(part, each), to_file(part.fingerprint, {each: cells}))
         return columns[name]
@@ -128,7 +130,9 @@ def _scan(part: Part, names: list[str]) -> dict[str, bytearray]:
         for sample, (data, expected) in enumerate(read_block(part, block), int(alone.firsts[block])):
             try:
                 check_sample(data, expected)
-                rows.append(part.layout.parse(data, names).values)
+                record = part.layout.parse(data, names)
+                size = image_size(record.image, upright=part.layout.upright)
+                rows.append(record.values | {SIZES: size or (0, 0)})
             except DamageError as error:
                 raise alone.damage(sample, error, data) from None
         return [b"".join(to_cell(row.get(name)) for row in rows) for name in names]
@@ -138,26 +142,6 @@ def _scan(part: Part, names: list[str]) -> dict[str, bytearray]:
         for cells, piece in zip(columns.values(), pieces):
             cells += piece
     return columns
-
-
-def _scan_sizes(part: Part) -> bytearray:
-    """From a foreign tar's index, and otherwise from the start of each sample, where its image lies."""
-    own = part.part if isinstance(part, CachedPart) else part
-    if isinstance(own, ForeignPart):
-        found = in_parallel(TarIndex.sizes, own.indexes, own.concurrency, "Reading sizes")
-        return bytearray().join(b"".join(map(to_cell, sizes.tolist())) for sizes in found)
-    assert isinstance(own, NativePart)
-
-    def scan_block(block: int) -> bytes:
-        sizes = [image_size(start, upright=True) for start in own.image_starts(block, _HEADER_BYTES)]
-        if rest := [member for member, size in enumerate(sizes) if size is None]:
-            for member, (data, _) in zip(rest, read_block(part, block, np.array(rest))):
-                sizes[member] = image_size(data[512:], upright=True)
-        return b"".join(to_cell(size or (0, 0)) for size in sizes)
-
-    return bytearray().join(
-        in_parallel(scan_block, range(len(part.counts)), part.concurrency, "Reading sizes")
-    )
 
 
 def _cached(folder: LocalFolder, part: Part, name: str) -> bytearray | None:

@@ -74,10 +74,11 @@ class Join:
                 self.classes = list(part.classes)
             known = set(self.classes)
             self.classes += [name for name in dict.fromkeys(part.classes) if name not in known]
-        self.layouts = [self._layout(part) for part in parts]
+        self.layouts = [self._layout(part) for part in parts]  # each part's, with these class numbers
         self._disputes: dict[str, str] = {}  # by field, why the parts cannot give it together
         for name, cause in itertools.chain(_field_disputes(parts), self._class_disputes(parts)):
             self._disputes.setdefault(name, cause)
+        # These are the fields that every part has alike.
         self.fields = {name: kind for name, kind in parts[0].fields.items() if name not in self._disputes}
         self.unmoved = {name for part in parts for name in _legend_of(part).unmoved}
         self.legend = _legend_of(parts[0])._replace(category_ids=self._category_ids(parts))

@@ -10,6 +10,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from shardkit.errors import MissingFileError, OptionError, ShardkitError, some
+from shardkit.shards.foreign.keys import IMAGES, ending
 from shardkit.shards.foreign.tar import Tar
 from shardkit.shards.format.index import BLOCKS_NAME
 from shardkit.shards.format.manifest import MANIFEST_NAME
@@ -26,10 +27,9 @@ Data = Location | Sequence[Location]
 Found = tuple[list[Folder], list[Tar]]  # the folders with a manifest, and the foreign tars
 
 TAR_SUFFIXES = (".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz", ".tar.zst")
-_IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm", ".avif")
 _FEW_IMAGES = 3  # A dataset's README may have a few. With more, a folder counts as images, not tars.
 _MOST_NAMES = 1_000_000
-_MOST_SPLITS = 1000
+_FILES_LOOKED_AT = 1000  # in each subfolder
 _FOLDERS_LOOKED_IN = 24
 
 
@@ -185,7 +185,7 @@ class _Expander:
             folder, name = self._open("/".join(steps[:-1]) + query), steps[-1]
             return [folder if name == MANIFEST_NAME else Tar(folder, unquote(name) if is_web(url) else name)]
         folder = self._open(url + query)
-        if is_web(url) and not _holds(folder):
+        if is_web(url) and not _is_dataset(folder):
             raise ShardkitError(
                 f"{folder.describe(MANIFEST_NAME)} does not exist. Check the URL. A web server cannot be "
                 "listed, so name tars with braces, as in train-{000..099}.tar."
@@ -202,7 +202,7 @@ class _Expander:
 
 def _contents(folder: Folder) -> Sequence[Folder | Tar]:
     """The dataset that a folder is, or its tars, or an error that says what it holds instead."""
-    if _holds(folder):
+    if _is_dataset(folder):
         return [folder]
     where, entries, images = folder.describe(), {}, 0
     for entry in folder.entries():
@@ -219,31 +219,26 @@ def _contents(folder: Folder) -> Sequence[Folder | Tar]:
             f"{where} holds shards and no {MANIFEST_NAME}, so it may not be whole. Copy or write it again."
         )
     tars = [Tar(folder, name, entries[name]) for name in sorted(entries) if _is_visible_tar(name)]
-    children = [] if images > _FEW_IMAGES else _children(folder)
-    images, with_shards = _sample_subfolders(folder, images, children)
-    if images > _FEW_IMAGES or (images and not tars and not with_shards):
-        other = folder.describe("*.tar" if tars else with_shards[0]) if tars or with_shards else ""
-        also = f" (for the shards that it also holds, give {other})" if other else ""
+    children = (
+        [] if images > _FEW_IMAGES else [name for name in sorted(folder.folders()) if _is_visible(name)]
+    )
+    inside = (name for child in children[:_FOLDERS_LOOKED_IN] for name in _some_files(folder.child(child)))
+    images += len(list(itertools.islice(filter(_is_image, inside), _FEW_IMAGES + 1)))
+    if images <= _FEW_IMAGES:
+        if tars:
+            return _one_split(where, tars)
+        found = in_parallel(_has_shards, list(map(folder.child, children)), folder.concurrency)
+        if splits := list(itertools.compress(children, list(found))):
+            if len(children) == 1:
+                return _contents(folder.child(children[0]))
+            raise _splits_error(where, {name: [folder.child(name)] for name in splits})
+    if images:
+        also = f" (for the tars that it also holds, give {folder.describe('*.tar')})" if tars else ""
         raise NoShardsError(f"{where} holds images, not shards{also}", f"Run: shardkit write {where} DEST")
-    if tars:
-        return _one_split(where, tars)
-    if 0 < len(children) <= _MOST_SPLITS:
-        # One that has lost its manifest is still a split, and opening it says what is wrong.
-        found = in_parallel(lambda name: _is_dataset(folder.child(name)), children, folder.concurrency)
-        with_shards = list(itertools.compress(children, list(found))) or with_shards
-    if len(children) == 1 and with_shards == children:
-        return _contents(folder.child(children[0]))
-    if with_shards:
-        raise _splits_error(where, {name: [folder.child(name)] for name in with_shards})
-    if entries or children:
-        raise NoShardsError(
-            f"{where} holds no {MANIFEST_NAME} and no tars", "Make shards with `shardkit write`."
-        )
-    if isinstance(folder, LocalFolder):
-        raise NoShardsError(
-            f"{where} is empty", "Check the path, or make shards there with `shardkit write`."
-        )
-    raise ShardkitError(f"There is nothing under {where}. Check the URL.")
+    if not (entries or children or isinstance(folder, LocalFolder)):
+        raise ShardkitError(f"There is nothing under {where}. Check the URL.")
+    finding = f"holds no {MANIFEST_NAME} and no tars" if entries or children else "is empty"
+    raise NoShardsError(f"{where} {finding}", "Check the path, or make shards with `shardkit write`.")
 
 
 def _one_split(where: str, found: Sequence[Folder | Tar]) -> Sequence[Folder | Tar]:
@@ -265,41 +260,30 @@ def _splits_error(where: str, splits: Mapping[str, Sequence[Folder | Tar]]) -> S
     return error
 
 
-def _sample_subfolders(folder: Folder, images: int, children: list[str]) -> tuple[int, list[str]]:
-    """Look in a few subfolders. Returns the images counted so far, and the subfolders that hold tars."""
-    with_shards, waiting = [], children[::-1]
-    for _ in range(_FOLDERS_LOOKED_IN):
-        if not waiting or images > _FEW_IMAGES:
-            break
-        child = folder.child(path := waiting.pop())
-        names = [entry.name for entry in itertools.islice(child.entries(), 1000)]
-        images += sum(map(_is_image, names))
-        if any(map(_is_visible_tar, names)):
-            with_shards.append(path)
-        if images <= _FEW_IMAGES:
-            waiting += [f"{path}/{name}" for name in _children(child)[::-1]]
-    return images, with_shards
+def _some_files(folder: Folder) -> Iterator[str]:
+    return (entry.name for entry in itertools.islice(folder.entries(recursive=True), _FILES_LOOKED_AT))
 
 
-def _children(folder: Folder) -> list[str]:
-    return sorted(name for name in folder.folders() if not name.startswith(".") and name != "lost+found")
+def _has_shards(folder: Folder) -> bool:
+    """A dataset that has lost some files is still a split, and opening it says what is wrong."""
+    return any(name in (MANIFEST_NAME, BLOCKS_NAME) or _is_visible_tar(name) for name in _some_files(folder))
+
+
+def _is_visible(path: str) -> bool:
+    return "/." not in f"/{path}" and path != "lost+found"
+
+
+def _is_image(path: str) -> bool:
+    return ending(path.lower()) in IMAGES and _is_visible(path)
+
+
+def _is_visible_tar(path: str) -> bool:
+    return is_tar_name(path) and _is_visible(path)
 
 
 def _is_dataset(folder: Folder) -> bool:
-    return _holds(folder) or _holds(folder, BLOCKS_NAME)
-
-
-def _is_image(name: str) -> bool:
-    return name.lower().endswith(_IMAGE_SUFFIXES) and not name.startswith(".")
-
-
-def _is_visible_tar(name: str) -> bool:
-    return is_tar_name(name) and not name.startswith(".")
-
-
-def _holds(folder: Folder, name: str = MANIFEST_NAME) -> bool:
     try:
-        folder.stat(name)
+        folder.stat(MANIFEST_NAME)
     except MissingFileError:
         return False
     return True

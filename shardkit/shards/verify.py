@@ -6,8 +6,6 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
 from shardkit.errors import DamageError
 from shardkit.images.codecs import decode
 from shardkit.shards.catalog import Catalog, check_sample, read_block
@@ -124,21 +122,15 @@ def _check_blocks(catalog: Catalog, report: VerifyReport) -> None:
 
 def _verdicts(catalog: Catalog, block: int) -> Iterator[str | None]:
     """None for each sound sample, and a message for each fault."""
-    part, first, count = catalog.parts[0], int(catalog.firsts[block]), int(catalog.counts[block])
+    part, first = catalog.parts[0], int(catalog.firsts[block])
     try:
         samples = read_block(part, block)
     except DamageError as error:
-        # A truncated file has been listed already, and the samples before the cut can still be checked.
-        if not isinstance(error, TruncatedError):
+        if not (
+            isinstance(error, TruncatedError) and isinstance(part, NativePart)
+        ):  # That is listed already.
             yield str(error)
-            return
-        samples = []
-        try:
-            for member in range(count):
-                samples += read_block(part, block, np.array([member]))
-        except DamageError:
-            if not isinstance(part, NativePart):
-                yield str(error)
+        return
     for sample, (data, expected) in enumerate(samples, first):
         try:
             check_sample(data, expected)

@@ -17,7 +17,7 @@ def cache(tmp_path, monkeypatch):
     return tmp_path
 
 
-def test_stored_columns_are_used_and_the_sizes_come_from_headers(cache):
+def test_stored_columns_are_used_and_the_sizes_come_from_a_scan(cache):
     assert main(["verify", str(V1 / "columns")]) == 0
     data = sk.Dataset(V1 / "columns")
     numbers = [int(name[0]) for name in data.column("filename")]

@@ -71,8 +71,8 @@ class Contents(NamedTuple):
     extensions: dict[str, ExtensionStats]  # of every extension but the image's
     images: Sequence[str] = ()  # the extensions of the samples' images
     # By extension, the `Glance.bands` of further pictures and arrays, and these words for what else any of them is:
-    # "scaled" to a multiple or a fraction of its image, "unfit" for any other size, "by grey" for beside a grey
-    # image, and "ids" for holding one that is neither 0 nor 255.
+    # "scaled" to a multiple or a fraction of its image, "unfit" for any other size, and "by grey" for beside a grey
+    # image.
     maps: Mapping[str, Sequence[str]] = {}
     labels: Mapping[str, Labels] = {}  # by extension: "cls" and "json"
     folders: int = 1  # the most folders of images in one tar

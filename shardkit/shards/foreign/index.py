@@ -14,12 +14,12 @@ from numpy.typing import NDArray
 
 from shardkit.errors import DamageError, MissingFileError, ShardkitError, warn
 from shardkit.shards.foreign.contents import Choices, Contents, Labels
-from shardkit.shards.foreign.keys import IMAGES, ending, role
+from shardkit.shards.foreign.keys import ending, is_map, role
 from shardkit.shards.foreign.members import MOST_CLASSES, ExtensionStats, glance
 from shardkit.shards.foreign.scan import SIZE_ROW, scan
 from shardkit.shards.foreign.tar import Tar, members_in
 from shardkit.shards.format.head import MALFORMED, pack_head, read_head
-from shardkit.shards.format.index import BLOCK_ROW, SAMPLE_ROW, Rows, checksum, cut_blocks
+from shardkit.shards.format.index import BLOCK_ROW, SAMPLE_ROW, Rows, checksum, cut_blocks, rows_of
 from shardkit.shards.scans import keep, one_at_a_time, optional_file, user_cache
 from shardkit.storage.folder import Entry, Folder, ReplacedError, write_file
 from shardkit.storage.local import LocalFolder
@@ -41,7 +41,7 @@ class TarIndex:
     strays: list[str]  # members that belong to no sample
     home: tuple[Folder, str] | bytes  # the index file, or its bytes
     rows_at: int
-    sizes_checksum: int | None  # None in an index from before release 0.3.0, which has no sizes and no maps
+    sizes_checksum: int | None
 
     @property
     def samples(self) -> int:
@@ -52,33 +52,31 @@ class TarIndex:
         """The number of each block's first sample."""
         return [0, *np.cumsum(self.blocks["count"], dtype=np.int64).tolist()]
 
+    @property
+    def is_old(self) -> bool:
+        """Whether it is from before release 0.3.0, and so has no sizes and no maps."""
+        return self.sizes_checksum is None
+
     def rows(self, block: int) -> Rows:
-        _, count, offset, length, expected = self.blocks[block].item()
-        data = self._checked(self.firsts[block] * SAMPLE_ROW.itemsize, count * SAMPLE_ROW.itemsize, expected)
-        rows = np.frombuffer(data, SAMPLE_ROW)
-        if max(int(rows["offset"].max()), int(rows["length"].max())) <= offset + length:
-            edges = np.stack([rows["offset"], rows["offset"] + rows["length"]], 1).ravel().astype(np.int64)
-            if edges[0] == offset and edges[-1] == offset + length and (np.diff(edges) >= 0).all():
-                return rows
-        raise self._damage()
+        start, stop = (first * SAMPLE_ROW.itemsize for first in self.firsts[block : block + 2])
+        if (rows := rows_of(self.blocks[block], self._read(start, stop - start))) is None:
+            raise self._damage()
+        return rows
 
     def sizes(self) -> NDArray[np.int64]:
         """Each upright image's height and width, or zeros if it cannot be read."""
-        if self.sizes_checksum is None:
-            return _scanned(self.tar, self.entry, lambda index: index.sizes_checksum is not None).sizes()
-        at, length = self.samples * SAMPLE_ROW.itemsize, self.samples * SIZE_ROW.itemsize
-        return np.frombuffer(self._checked(at, length, self.sizes_checksum), SIZE_ROW).astype(np.int64)
+        data = self._read(self.samples * SAMPLE_ROW.itemsize, self.samples * SIZE_ROW.itemsize)
+        if checksum(data) != self.sizes_checksum:
+            raise self._damage()
+        return np.frombuffer(data, SIZE_ROW).astype(np.int64)
 
-    def _checked(self, at: int, length: int, expected: int) -> bytes:
+    def _read(self, at: int, length: int) -> bytes:
         try:
-            data = _read(self.home, self.rows_at + at, length)
+            return _read(self.home, self.rows_at + at, length)
         except MissingFileError:  # The samples are not damaged, so this must not be skipped.
             raise ReplacedError(
                 f"The index of {self.tar.describe()} was removed while in use. Start again."
             ) from None
-        if checksum(data) != expected:
-            raise self._damage()
-        return data
 
     def _damage(self) -> DamageError:
         return DamageError(
@@ -97,7 +95,7 @@ def open_index(tar: Tar, stale: Callable[[str], None] = warn) -> TarIndex:
         stale(
             f"{tar.describe()}{SUFFIX} is not used: {error}. Run `shardkit index` again if the tar is right."
         )
-    return _scanned(tar, entry, _tells_enough)
+    return _scanned(tar, entry)
 
 
 def save_index(tar: Tar) -> TarIndex:
@@ -173,11 +171,9 @@ def _holds_classes(cls: ExtensionStats) -> bool:
 def _tells_enough(index: TarIndex) -> bool:
     """An older index does, if its tar has no dots in its names, further images, arrays or labels but numbers."""
     extensions = index.contents.extensions
-    if index.sizes_checksum is not None or not index.samples:
+    if not index.is_old or not index.samples:
         return True
-    if any(role(x) or ending(x.lower()) in (*IMAGES, "npy") for x in extensions) or "npy" in map(
-        ending, index.strays
-    ):
+    if any(role(x) or is_map(x) for x in extensions) or "npy" in map(ending, index.strays):
         return False
     if "cls" in extensions or "json" not in extensions:
         return _holds_classes(extensions.get("cls", ExtensionStats()))
@@ -197,8 +193,8 @@ def _saved(tar: Tar, entry: Entry) -> TarIndex:
     return replace(index, entry=entry)
 
 
-def _scanned(tar: Tar, entry: Entry, serves: Callable[[TarIndex], bool]) -> TarIndex:
-    """The cached index if it serves, or else a new one."""
+def _scanned(tar: Tar, entry: Entry) -> TarIndex:
+    """The cached index, or else a new one."""
     folder, name = home = _cache_home(tar, entry)
 
     def cached() -> TarIndex | None:
@@ -206,11 +202,10 @@ def _scanned(tar: Tar, entry: Entry, serves: Callable[[TarIndex], bool]) -> TarI
             index = parse(tar, folder.read(name))
             for block in range(len(index.blocks)):
                 index.rows(block)
-            if index.sizes_checksum is not None:
-                index.sizes()
+            index.sizes()  # An older index fails here, and is replaced.
             # An ETag changes with the content, but a local file's time may not, so check its two ends.
             fresh = not isinstance(tar.folder, LocalFolder) or index.probe == _probe(tar, entry.size)
-            return replace(index, home=home) if fresh and index.entry == entry and serves(index) else None
+            return replace(index, home=home) if fresh and index.entry == entry else None
         except ShardkitError:
             return None
 

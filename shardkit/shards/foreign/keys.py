@@ -4,15 +4,14 @@ By WebDataset's convention a key ends at the first dot of a name. In `KEY.depth.
 """
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Container, Sequence
 
-from shardkit.errors import DamageError
+from shardkit.errors import DamageError, ShardkitError
 
 # Where a sample has several, the first of these is its image.
 _USUAL = ("jpg", "jpeg", "jfif", "image", "img")
 IMAGES = (*_USUAL, "png", "webp", "avif", "jp2", "tif", "tiff", "bmp", "gif", "ppm", "pgm", "pbm")
-MOST_FIELDS = 256
 # Where all its images have roles, the first of these is its image.
 INPUTS = ("image", "img", "input", "in", "source", "src", "lr", "lq", "noisy", "rgb", "left", "before")
 _TARGETS = ("target", "output", "gt", "hr", "hq", "clean", "right", "after", "depth", "mask", "seg", "label")
@@ -68,6 +67,20 @@ def image_among(extensions: Collection[str], arrays: Container[str] = ()) -> str
     )
 
 
+def require_one_image(images: Collection[str], further: Collection[str], where: str) -> None:
+    """Refuses tars whose names do not say which member is the image. These are extensions."""
+    roles = sorted({role(x): x for x in sorted(images)}.values())
+    if roles and role(roles[0]) not in ("", *INPUTS):
+        rivals = (x for x in further if ending(x) in IMAGES and not holds_ids(x))
+        roles += (x for x in rivals if role(x) not in (*_TARGETS, role(roles[0])))
+    if len(roles) > 1:
+        raise ShardkitError(
+            f"In {where}, either KEY.{roles[0]} or KEY.{roles[1]} may be a sample's image. Repack it with "
+            "`shardkit write`: --image-column names the image, and --format flat, captions or json makes "
+            "each image a sample."
+        )
+
+
 def _rank(extension: str) -> tuple[int, str]:
     name = role(extension)
     place = INPUTS.index(name) if name in INPUTS else len(INPUTS) + (name in _TARGETS)
@@ -80,21 +93,27 @@ def split_names(names: Sequence[str], stated: Collection[str] = ()) -> list[tupl
     `stated` are roles or extensions that the user has named.
     """
     splits = [split_name(name) or (name, "") for name in names]
-    if not any(map(role, {extension for _, extension in splits})):
-        return splits
     groups: dict[str, list[int]] = defaultdict(list)
     for at, (key, _) in enumerate(splits):
         groups[key].append(at)
-    roles = _roles(splits, len(groups)).union(stated, map(role, stated))
-    for key, places in groups.items():
-        extensions = [splits[at][1] for at in places]
-        if any(role(extension) and is_named(extension, stated) for extension in extensions):
+    holders = Counter(name for _, name in {(key, ending(role(extension))) for key, extension in splits})
+    common = {name for name, keys in holders.items() if 2 * keys > len(groups)}
+    roles = KNOWN_ROLES.union(filter(is_word, common), stated, map(role, stated)) - {""}
+    for places in groups.values():
+        tails = [_key_tail(splits[at][1], roles) for at in places]
+        if not any(tails):
             continue
-        tails = _key_tails(key, extensions, roles, alone=len(groups) == 1)
-        for at, extension, tail in zip(places, extensions, tails):
-            if tail:  # Dots are counted, since the key keeps its case and the extension has lost it.
-                rest = extension[len(tail) + 1 :]
-                splits[at] = names[at].rsplit(".", rest.count(".") + 1)[0], rest
+        rests = [splits[at][1].removeprefix(f"{tail}.") for at, tail in zip(places, tails)]
+        if not _are_samples(tails, rests):
+            continue
+        if len(tails) == len(set(tails)) == 2 and common.issuperset(tails):
+            raise DamageError(
+                f"{names[places[0]]} and {names[places[1]]} may be two samples, or two images of one, since a "
+                "key ends at the first dot of a name. Repack it with `shardkit write`: --format flat takes "
+                f"them as two, and --image-column {min(filter(None, tails))} as one"
+            )
+        for at, rest in zip(places, rests):  # The key keeps its case, which the extension has lost.
+            splits[at] = names[at].rsplit(".", rest.count(".") + 1)[0], rest
     return splits
 
 
@@ -109,67 +128,18 @@ def split_sample(names: Sequence[str], known: Container[str]) -> list[str]:
     return extensions
 
 
-def _roles(splits: list[tuple[str, str]], keys: int) -> frozenset[str]:
-    """The roles that many keys agree on, and the usual ones."""
-    holders: dict[str, set[str]] = defaultdict(set)
-    for key, extension in splits:
-        if name := role(extension):
-            holders[name].add(key)
-            holders[ending(name)].add(key)
-    has_plain = any(extension in IMAGES for _, extension in splits)
-    return KNOWN_ROLES.union(
-        name
-        for name, held in holders.items()
-        if len(held) > 1 and (2 * len(held) > keys or (name.isalpha() and not has_plain))
-    )
-
-
-def _key_tails(key: str, extensions: list[str], roles: frozenset[str], *, alone: bool) -> list[str]:
-    """For members that share a name up to its first dot, how much more of each belongs to its key."""
-    unchanged = [""] * len(extensions)
-    images = [x for x in extensions if ending(x) in IMAGES and ending(role(x)) != "mask"]
-    images = images or [x for x in extensions if ending(x) == "npy"]
-    anchors = {_tail(role(image), roles, many=len(extensions) > MOST_FIELDS) for image in images} - {""}
-    if not anchors:
-        return unchanged
-    tails = [_anchor_of(extension, anchors) for extension in extensions]
-    shapes: dict[str, set[str]] = defaultdict(set)
-    for tail, extension in zip(tails, extensions):
-        shapes[tail].add(extension[len(tail) + 1 :] if tail else extension)
-    complete = all(len(shape) > 1 for shape in shapes.values())  # Each image has members of its own.
-    if "" in shapes:  # Members that the images share make them one sample, unless those are a sample too.
-        alike = complete and len(set(map(frozenset, shapes.values()))) == 1
-        phrases = image_among(shapes[""]) and all(" " in anchor for anchor in anchors)
-        return tails if (alike or phrases) and not anchors <= roles else unchanged
-    if not alone:
-        # Numbered images that every key has, such as KEY.0.jpg and KEY.1.jpg, are a pair.
-        return unchanged if anchors <= roles and not complete and len(anchors) == 2 else tails
-    if len(anchors) == 1:
-        return unchanged if all(map(is_word, anchors)) else tails
-    numbered = len({re.sub(r"\d+", "0", anchor) for anchor in anchors}) == 1
-    if (numbered and len(anchors) > 2) or (complete and (numbered or not all(map(is_word, anchors)))):
-        return tails
-    if any(role(image) in KNOWN_ROLES for image in images):
-        return unchanged
-    raise DamageError(
-        f"{key}.{images[0]} and {key}.{images[1]} may be two samples, or two images of one, since a key ends "
-        "at the first dot of a name. Repack it with `shardkit write`: --format flat takes them as two "
-        f"samples, and --image-column {role(images[0])} as one"
-    )
-
-
-def _tail(middle: str, roles: frozenset[str], *, many: bool) -> str:
-    """The part of an image's name between its first and its last dot, less any role."""
-    head, _, last = middle.rpartition(".")
-    if middle in roles and is_word(middle) and not many:
+def _key_tail(extension: str, roles: frozenset[str]) -> str:
+    """The part of a name between its first and its last dot, less any role."""
+    head, _, last = (middle := role(extension)).rpartition(".")
+    if middle in roles or (last in roles and is_word(head)):
         return ""
-    return head if last in roles and is_word(last) and head else middle
+    return head if last in roles else middle
 
 
-def _anchor_of(extension: str, anchors: set[str]) -> str:
-    """The longest anchor that an extension starts with."""
-    head = extension
-    for _ in range(4):  # No extension has more parts than KEY.depth.npy.gz, and a long name may have many.
-        if (head := head.rpartition(".")[0]) in anchors:
-            return head
-    return ""
+def _are_samples(tails: list[str], rests: list[str]) -> bool:
+    """Whether these longer keys would each have an image, and the same other members."""
+    members: dict[str, set[str]] = defaultdict(set)
+    for tail, rest in zip(tails, rests):
+        members[tail].add(f"{role(rest)}.jpg" if ending(rest) in IMAGES else rest)
+    first, *others = members.values()
+    return any(map(is_map, first)) and all(other == first for other in others)

@@ -7,11 +7,10 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from shardkit.errors import DamageError, OptionError, some
-from shardkit.fields.kinds import NO_CLASS, Kind, free_name
+from shardkit.fields.kinds import Kind, free_name
 from shardkit.fields.legend import Legend
 from shardkit.fields.pairs import Paired
 from shardkit.images import codecs
@@ -48,12 +47,9 @@ class ForeignLayout:
     images: Collection[str] = ()  # the extensions of the samples' images
     fields: dict[str, Kind] = field(default_factory=lambda: {"image": Kind.IMAGE, "filename": Kind.TEXT})
     extensions: dict[str, list[str]] = field(default_factory=dict)  # by field: a pair may be a JPEG or a PNG
-    never_images: Collection[
-        str
-    ] = ()  # the extensions that go with an image, even in a sample that has lost it
+    never_images: Collection[str] = ()  # the extensions that go with an image, even where it is lost
     maps: set[str] = field(default_factory=set)  # the pairs whose values are kept, and never blended
     legend: Legend = Legend()  # noqa: RUF009
-    fills_masks: bool = False  # whether all 255 says "no class" for a sample with no mask
     label_member: str = ""
     label_key: str = ""  # in a .json member
     classes: list[str] = field(default_factory=list)
@@ -83,10 +79,9 @@ class ForeignLayout:
             kind, extension = self.fields[name], next((x for x in extensions if x in bodies), None)
             if extension is not None:
                 values[name] = self._value(name, extension, bodies[extension])
-            elif kind is Kind.MASK and self.fills_masks:
-                values[name] = np.full(codecs.image_size(image, upright=False) or (0, 0), NO_CLASS, np.uint8)
             elif kind in (Kind.INT, Kind.MASK, Kind.PAIR):
-                raise DamageError(f"it has no .{extensions[0]} member, as other samples do")
+                fix = ". A repack with `shardkit write` gives it a mask of no class" * (kind is Kind.MASK)
+                raise DamageError(f"it has no .{extensions[0]} member, as other samples do{fix}")
             else:
                 values[name] = None
         if self.label_member and "label" in wanted:
@@ -113,18 +108,13 @@ class ForeignLayout:
         if body is None:
             raise DamageError(f"it has no .{self.label_member} member, as other samples do")
         if self.label_member == "cls":
-            label, lack = as_label(cls_value(body)), "no class"
+            label = as_label(cls_value(body))
         else:
-            label, lack = (
-                label_in(decoded("json", Kind.VALUE, body), self.label_key),
-                f"no {self.label_key!r}",
-            )
+            label = label_in(decoded("json", Kind.VALUE, body), self.label_key)
         if isinstance(label, int) and (self.counts or label == -1):
             return label
         if label is None or str(label) not in self.numbers:
-            raise DamageError(
-                f"its .{self.label_member} member has {lack} of the kind that other samples have"
-            )
+            raise DamageError(f"its .{self.label_member} member has no label such as other samples have")
         return self.numbers[str(label)]
 
 
@@ -140,6 +130,7 @@ def infer_layout(contents: Contents, samples: int, choices: Choices, labels: Lab
         layout.classes, numbers = Labels.joined([contents.labels[member], labels]).classes()
         layout.numbers = {name: n for n, name in enumerate(layout.classes)} if numbers is None else numbers
         layout.label_member, layout.label_key, layout.counts = member, choices.label_key, numbers is not None
+        layout.fields["label"] = Kind.CLASS
     moved = {
         x: (name, kind) for name, kind, found in _moved(layout, contents, samples, choices) for x in found
     }
@@ -147,7 +138,6 @@ def infer_layout(contents: Contents, samples: int, choices: Choices, labels: Lab
     for extension, stats in sorted(contents.extensions.items()):
         name, kind = moved.get(extension) or (extension, kind_of(extension, stats, samples))
         if extension == member == "cls":
-            layout.fields["label"] = Kind.CLASS
             continue
         if extension in _TEXT and "text" not in layout.extensions:
             name = "text"
@@ -155,8 +145,6 @@ def infer_layout(contents: Contents, samples: int, choices: Choices, labels: Lab
             name = free_name(name, {*layout.fields, *taken, *["text"] * _has_text(contents)})
         layout.extensions.setdefault(name, []).append(extension)
         layout.fields[name] = kind
-    if member:
-        layout.fields["label"] = Kind.CLASS
     return layout
 
 
@@ -190,8 +178,7 @@ def _moved(
             "unfit" in seen and not (is_like_image and (ids or all_roles))
         ):
             continue  # a copy in another format, or something with no place on the image
-        if ids and "mask" not in taken and "other" not in seen and not seen & {"scaled", "unfit"}:
-            layout.fills_masks = "ids" in seen
+        if ids and "mask" not in taken and not seen & {"other", "scaled", "unfit"}:
             taken.add("mask")
             yield "mask", Kind.MASK, found
         elif count < samples or "other" in seen or ("whole" in seen and not ids):

@@ -179,10 +179,7 @@ def _shallow(value: Any) -> Any:
 
 
 def _unzipped(body: bytes | memoryview) -> bytes:
-    pieces, size = [], 0
     with gzip.open(io.BytesIO(body)) as file:
-        while piece := file.read(1 << 16):
-            pieces.append(piece)
-            if (size := size + len(piece)) > _MOST_UNZIPPED:
-                raise ValueError(f"it unzips to more than {_MOST_UNZIPPED >> 20} MiB")
-    return b"".join(pieces)
+        if len(data := file.read(_MOST_UNZIPPED + 1)) > _MOST_UNZIPPED:
+            raise ValueError(f"it unzips to more than {_MOST_UNZIPPED >> 20} MiB")
+    return data

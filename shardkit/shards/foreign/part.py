@@ -1,6 +1,6 @@
 """Presents a set of foreign tars, which another tool wrote, as one `Part`."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import xxhash
@@ -10,19 +10,15 @@ from shardkit.fields.kinds import Kind
 from shardkit.shards.foreign.collection import labels_beside
 from shardkit.shards.foreign.contents import Choices, Contents, Labels
 from shardkit.shards.foreign.index import TarIndex, open_index
-from shardkit.shards.foreign.keys import INPUTS, ending, role
+from shardkit.shards.foreign.keys import require_one_image
 from shardkit.shards.foreign.layout import infer_layout
 from shardkit.shards.foreign.tar import BrokenTarError, Tar, concurrency_of
 from shardkit.shards.format.index import Rows, checksum
 from shardkit.shards.format.manifest import ImageSummary
 from shardkit.shards.format.part import Allocate, FetchBuffer, KeptRows, Members, read_rows
 from shardkit.shards.format.record import Layout
-from shardkit.storage.folder import ReplacedError
+from shardkit.storage.folder import Folder, ReplacedError
 from shardkit.storage.parallel import in_parallel
-
-OtherLabels = Callable[
-    [str], Labels
-]  # those that the rest of a collection has in members with this extension
 
 
 class ForeignPart:
@@ -33,8 +29,9 @@ class ForeignPart:
         self,
         indexes: Sequence[TarIndex],
         choices: Choices | None = None,
-        others: OtherLabels = lambda _: Labels(),
+        others: Callable[[str], Labels] = lambda _: Labels(),
     ) -> None:
+        """`others` gives the labels that the rest of the collection has in members with an extension."""
         self.indexes = indexes
         self.name = some((index.tar.describe() for index in indexes), 1)
         self.counts = np.concatenate([index.blocks["count"] for index in indexes]).astype(np.int64)
@@ -42,6 +39,7 @@ class ForeignPart:
             raise ShardkitError(f"There are no samples in {self.name}. A sample is a member such as KEY.jpg.")
         self.contents = Contents.joined([index.contents for index in indexes if index.samples])
         samples, choices = int(self.counts.sum()), choices or Choices()
+        self.has_class_folders = self.contents.has_class_folders(samples)
         member = self.contents.label_member(samples, choices)
         labels = others(member) if member and self.contents.labels[member].has_names else Labels()
         self.members = infer_layout(self.contents, samples, choices, labels)
@@ -51,11 +49,7 @@ class ForeignPart:
         self.fingerprint = xxhash.xxh3_128_hexdigest(b"".join(index.blocks.tobytes() for index in indexes))
         self.concurrency = concurrency_of([index.tar for index in indexes])
         self._firsts = np.cumsum([0] + [len(index.blocks) for index in indexes])
-        self._rows = KeptRows(self._read_rows)
-
-    def _read_rows(self, block: int) -> Rows:
-        index, inner = self.locate(block)
-        return index.rows(inner)
+        self._rows = KeptRows(lambda block: self.stored(block)[2])
 
     def fetch(self, block: int, members: Members, allocate: Allocate) -> Rows:
         index, _ = self.locate(block)
@@ -74,24 +68,13 @@ class ForeignPart:
         index, inner = self.locate(block)
         return f"{index.tar.describe()}, sample {index.firsts[inner] + member:,}"
 
-    def doubts(self) -> Iterator[str]:
-        """What a user should know of how the members were read."""
-        contents, samples = self.contents, int(self.counts.sum())
-        if Kind.PAIR in self.fields.values() and role(image := contents.images[0]) not in ("", *INPUTS):
-            yield (
-                f"Each key has several images. KEY.{image} is taken for `image`: to choose another, repack with "
-                "`shardkit write --image-column`, or with --format flat if each is a sample of its own"
-            )
-        endings = {*contents.extensions, *contents.images}
-        if rare := [
-            f".{extension}"
-            for extension, stats in contents.extensions.items()
-            if role(extension) and ending(extension) in endings and 2 * stats.members < samples
-        ]:
-            yield (
-                f"Few samples have the members {some(rare)}, which are read as fields of their own. If those "
-                "dots belong to keys, take them out of the names"
-            )
+    def stored(self, block: int) -> tuple[Folder, str, Rows]:
+        index, inner = self.locate(block)
+        return index.tar.folder, index.tar.name, index.rows(inner)
+
+    def require_one_image(self) -> None:
+        images = set(self.contents.images).difference(self.members.never_images) or self.contents.images
+        require_one_image(images, self.contents.extensions, self.name)
 
     def locate(self, block: int) -> tuple[TarIndex, int]:
         """The tar that holds a block, and the block's number in it."""
@@ -118,12 +101,11 @@ def open_tars(tars: Sequence[Tar], *, skip: bool = False) -> ForeignPart:
         causes = "".join(f"\n{error}" for error in broken)
         warn(f"Skipped {len(broken):,} of {counted(len(tars), 'tar')}:{causes}", SkippedWarning)
     if index := next((index for index in indexes if index.strays), None):
-        names = ", ".join(map(repr, index.strays[:3])) + (" and others" if len(index.strays) > 3 else "")
+        names = some(map(repr, index.strays))
         warn(f"{index.tar.describe()} holds members that go with no image, and are left out: {names}.")
     part = ForeignPart(indexes, None, lambda member: labels_beside(tars, member, Choices()))
-    for doubt in part.doubts():
-        warn(f"{part.name}: {doubt}.")
-    if part.contents.has_class_folders(int(part.counts.sum())):
+    part.require_one_image()
+    if part.has_class_folders:
         warn(
             f"{part.name} holds images in several folders. For labels from those, run `shardkit write` on it."
         )

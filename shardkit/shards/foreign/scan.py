@@ -1,6 +1,5 @@
 """One pass over a foreign tar, which groups its members into samples and takes their checksums."""
 
-import contextlib
 import itertools
 from collections import defaultdict
 from typing import NamedTuple
@@ -13,16 +12,14 @@ from shardkit.fields.pairs import multiple_of
 from shardkit.shards.foreign.contents import Choices, Contents, Labels
 from shardkit.shards.foreign.keys import (
     IMAGES,
-    MOST_FIELDS,
     ending,
-    holds_ids,
     image_among,
     is_map,
     is_named,
     split_name,
     split_names,
 )
-from shardkit.shards.foreign.members import ExtensionStats, Glance, decoded_map, glance
+from shardkit.shards.foreign.members import ExtensionStats, Glance, glance
 from shardkit.shards.foreign.tar import Member, walk
 from shardkit.shards.format.index import SAMPLE_ROW, Rows, checksum
 from shardkit.storage import cancel
@@ -31,7 +28,7 @@ from shardkit.storage.folder import Folder
 _READ_BYTES = 8 << 20
 _MOST_HELD = 64 << 20  # A larger sample is read a second time, for its checksum.
 _LARGEST_SAMPLE = 2 << 30
-_MASKS_DECODED = 16
+_MOST_FIELDS = 256
 _LEAST_SIDE = 16  # of a map that has only the image's shape
 SIZE_ROW = np.dtype(("<u4", 2))
 
@@ -141,17 +138,11 @@ class _Scanner:
                 extensions[extension] = seen.stats.merged(extensions[extension])
                 if is_map(extension):
                     maps[extension] |= _map_words(seen, sample[image])
-            if len(extensions) > MOST_FIELDS:
+            if len(extensions) > _MOST_FIELDS:
                 raise DamageError(
-                    f"its members have over {MOST_FIELDS} extensions, such as .{next(reversed(extensions))}. Pack "
+                    f"its members have over {_MOST_FIELDS} extensions, such as .{next(reversed(extensions))}. Pack "
                     "it again with one dot in each name, or repack it with `shardkit write --format flat`"
                 )
-        for extension, words in maps.items():
-            masks = (sample[extension].member for sample, _ in samples if extension in sample)
-            if (holds_ids(extension) or "palette" in words) and any(
-                self._has_ids(extension, mask) for mask in itertools.islice(masks, _MASKS_DECODED)
-            ):
-                words.add("ids")
         return Contents(
             dict(extensions),
             sorted({image for _, image in samples}),
@@ -163,28 +154,15 @@ class _Scanner:
             len({sample[image].member.name.rpartition("/")[0] for sample, image in samples}),
         )
 
-    def _has_ids(self, extension: str, mask: Member) -> bool:
-        """Whether a mask is more than black and white, where 255 would be the object."""
-        self._folder.read_into(self._name, mask.offset, body := memoryview(bytearray(mask.size)))
-        with contextlib.suppress(DamageError):
-            return not np.isin(decoded_map(extension, body), (0, 255)).all()
-        return False
-
     def _no_images(self, first: _Sample) -> str:
         name = next(iter(first.values())).member.name
         if self._choices.image:
             return (
                 f"no member is named KEY.{self._choices.image} (its first is {name!r}). Check --image-column"
             )
-        arrays = any(ending(extension) == "npy" for extension in first)
         return (
-            f"it holds no images (its first member is {name!r}). Each sample needs a member such as KEY.jpg "
-            "or KEY.png; "
-            + (
-                "an image in KEY.npy must be uint8 with 1 or 3 channels, or uint16 with 1"
-                if arrays
-                else "a dataset that shardkit wrote is opened by its folder"
-            )
+            f"it holds no images (its first member is {name!r}). Each sample needs a member such as KEY.jpg; "
+            "an image in KEY.npy must be uint8 with 1 or 3 channels, or uint16 with 1"
         )
 
     def _row(self, first: Member, last: Member) -> tuple[int, int, int]:

@@ -21,6 +21,18 @@ def index_name(shard_name: str) -> str:
     return shard_name.removesuffix(".tar") + ".index"
 
 
+def rows_of(block: np.void, data: bytes | bytearray) -> Rows | None:
+    """A block's sample rows, if they have its checksum and run in order from its start to its end."""
+    _, _, offset, length, expected = block.item()
+    rows = np.frombuffer(data, SAMPLE_ROW)
+    if checksum(data) != expected or max(rows["offset"].max(), rows["length"].max()) > offset + length:
+        return None
+    edges = np.stack([rows["offset"], rows["offset"] + rows["length"]], 1).ravel().astype(np.int64)
+    return (
+        rows if edges[0] == offset and edges[-1] == offset + length and (np.diff(edges) >= 0).all() else None
+    )
+
+
 def cut_blocks(rows: Rows, shard: int) -> Rows:
     """Group one shard's samples into runs of about BLOCK_BYTES."""
     starts, ends = rows["offset"], rows["offset"] + rows["length"]

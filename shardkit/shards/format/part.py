@@ -12,7 +12,15 @@ from numpy.typing import NDArray
 
 from shardkit.errors import DamageError
 from shardkit.fields.kinds import Kind
-from shardkit.shards.format.index import BLOCK_ROW, BLOCKS_NAME, SAMPLE_ROW, Rows, checksum, index_name
+from shardkit.shards.format.index import (
+    BLOCK_ROW,
+    BLOCKS_NAME,
+    SAMPLE_ROW,
+    Rows,
+    checksum,
+    index_name,
+    rows_of,
+)
 from shardkit.shards.format.manifest import MANIFEST_NAME, ImageSummary, Manifest, fingerprint, parse_manifest
 from shardkit.shards.format.record import Layout, NativeLayout, sample_key
 from shardkit.storage.folder import Folder, ReplacedError
@@ -114,22 +122,17 @@ class NativePart:
         shard = self.manifest.shards[self.blocks["shard"][block]]
         return f"{self.folder.describe(shard.url)}, key {sample_key(self._block_firsts[block] + member)}"
 
-    def image_starts(self, block: int, length: int) -> list[memoryview]:
-        """The first bytes of each of a block's images. No checksum covers so little."""
-        rows, buffer = self.rows(block).copy(), FetchBuffer()
-        rows["offset"] += 512
-        rows["length"] = np.minimum(rows["length"] - 512, length)
-        rows = read_rows(self.folder, self.manifest.shards[self.blocks["shard"][block]].url, rows, buffer)
-        return [buffer.sample(at, size) for at, size, _ in rows.tolist()]
+    def stored(self, block: int) -> tuple[Folder, str, Rows]:
+        """The file that holds a block, and its samples' rows."""
+        return self.folder, self.manifest.shards[self.blocks["shard"][block]].url, self.rows(block)
 
     def rows(self, block: int) -> Rows:
-        shard, count, offset, length, expected = self.blocks[block].item()
+        shard, count, *_ = self.blocks[block].item()
         name = index_name(self.manifest.shards[shard].url)
         first = int(self._block_firsts[block] - self._shard_firsts[shard])
         data = bytearray(count * SAMPLE_ROW.itemsize)
         self.folder.read_into(name, first * SAMPLE_ROW.itemsize, memoryview(data))
-        rows = np.frombuffer(data, SAMPLE_ROW)
-        if checksum(data) != expected or not _fills(rows, offset, length):
+        if (rows := rows_of(self.blocks[block], data)) is None:
             raise DamageError(f"{self.folder.describe(name)} is damaged, or is not this shard's index.")
         return rows
 
@@ -159,13 +162,6 @@ def read_rows(folder: Folder, name: str, rows: Rows, allocate: Allocate) -> Rows
     for start, at, stop in zip(starts[firsts].tolist(), bounds, bounds[1:]):
         folder.read_into(name, start, buffer[at:stop])
     return moved
-
-
-def _fills(rows: Rows, start: int, size: int) -> bool:
-    """Whether the rows lie end to end and cover just this range."""
-    offsets, lengths = rows["offset"], rows["length"]
-    # Python's own sum cannot overflow.
-    return sum(lengths.tolist()) == size and bool((offsets + lengths - np.cumsum(lengths) == start).all())
 
 
 def _read_blocks(folder: Folder, manifest: Manifest) -> Rows:

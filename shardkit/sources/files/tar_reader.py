@@ -1,6 +1,7 @@
 """Brings tars to this machine, and lists their samples with the place where each image lies."""
 
 import functools
+import itertools
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
@@ -11,6 +12,7 @@ import numpy as np
 from shardkit.errors import DamageError, OptionError, ShardkitError, counted, some
 from shardkit.fields.kinds import Kind
 from shardkit.fields.move import Frame
+from shardkit.shards.cache import uncached
 from shardkit.shards.catalog import Catalog, check_sample, read_block
 from shardkit.shards.columns import stored_column
 from shardkit.shards.foreign.collection import labels_beside
@@ -21,7 +23,6 @@ from shardkit.shards.foreign.part import ForeignPart
 from shardkit.shards.foreign.scan import ScatteredError
 from shardkit.shards.foreign.tar import BrokenTarError, Tar, concurrency_of
 from shardkit.shards.format.columns import ORIGINS, from_cells
-from shardkit.shards.format.index import Rows
 from shardkit.shards.format.kept import kept_in
 from shardkit.shards.format.part import Members, NativePart
 from shardkit.shards.format.record import Layout, own_members
@@ -39,7 +40,7 @@ _Part = NativePart | ForeignPart
 class TarReader:
     def __init__(self, scratch: Path, choices: Choices) -> None:
         self._scratch, self._choices = scratch, choices
-        self._copies = 0
+        self._copies = itertools.count()
         self._paths: dict[str, Path] = {}  # where each tar is on this machine, by its name in messages
         self.palette = Palette()
         self.roots: list[Path] = []
@@ -64,8 +65,7 @@ class TarReader:
             parts: list[_Part] = [NativePart(folder) for folder in folders]
             self.roots += [folder.path for folder in folders if isinstance(folder, LocalFolder)]
             if indexes[name]:
-                parts.append(part := ForeignPart(indexes[name], self._choices, labels))
-                self.notes += () if self._choices.image else part.doubts()
+                parts.append(ForeignPart(indexes[name], self._choices, labels))
             splits[name] = parts
         return {name: parts for name, parts in splits.items() if parts}
 
@@ -77,7 +77,7 @@ class TarReader:
             )
         top, self.problems = self._scratch / "unpacked", []
         for split, (_, tars) in locations.items():
-            self._each(functools.partial(self._unpack, top / split), tars)
+            self._each(functools.partial(unpack_into, folder=top / split), tars)
         if not top.exists():
             raise ShardkitError(": ".join(self.problems[0]) if self.problems else "The tars hold no files.")
         names = some(tar.describe() for _, tars in locations.values() for tar in tars)
@@ -89,16 +89,6 @@ class TarReader:
         source.description += f", in {names}"
         source.roots, source.problems = self.roots, self.problems + source.problems
         return source
-
-    def adopt(self, part: Any) -> None:
-        """Note where a part that is already open lies on this machine, if it does."""
-        part = getattr(part, "part", part)  # behind a cache
-        if isinstance(part, NativePart) and isinstance(part.folder, LocalFolder):
-            self.roots.append(part.folder.path)
-        for tar in (index.tar for index in getattr(part, "indexes", ())):
-            if isinstance(tar.folder, LocalFolder):
-                self._paths[tar.describe()] = tar.folder.path / tar.name
-                self.roots.append(tar.folder.path / tar.name)
 
     def samples(
         self, catalog: Catalog, problems: list[Problem], chosen: Members | None = None
@@ -122,10 +112,9 @@ class TarReader:
             tar, copy = job
             try:
                 if tar.describe() not in self._paths:
-                    self._paths[tar.describe()] = uncompressed(
-                        tar, on_disk(tar, copy.with_suffix(".copy")), copy
-                    )
-                return step(tar, copy)
+                    local = on_disk(tar, copy.with_suffix(".copy"))
+                    self._paths[tar.describe()] = uncompressed(tar, local, copy)
+                return step(tar, self._paths[tar.describe()])
             except BrokenTarError as error:
                 return Problem(tar.describe(), str(error).removeprefix(f"{tar.describe()}: "))
 
@@ -138,22 +127,17 @@ class TarReader:
         return [result for result in results if not isinstance(result, Problem)]
 
     def _new_path(self) -> Path:
-        self._copies += 1
-        return self._scratch / f"tars-{self._copies}"
+        return self._scratch / f"tars-{next(self._copies)}"
 
-    def _unpack(self, folder: Path, tar: Tar, copy: Path) -> None:
-        unpack_into(tar, self._paths[tar.describe()], folder)
-
-    def _index(self, tar: Tar, copy: Path) -> TarIndex:
+    def _index(self, tar: Tar, path: Path) -> TarIndex:
         def index(path: Path) -> TarIndex:
-            self._paths[tar.describe()] = path
             here = Tar(_CopyFolder(path.parent, tar), path.name)
             return parse(here, build(here, here.folder.stat(here.name), self._choices))
 
         try:
-            return index(path := self._paths[tar.describe()])
+            return index(path)
         except ScatteredError as error:
-            return index(gathered(tar, path, error.members, copy.with_suffix(".sorted")))
+            return index(gathered(tar, path, error.members, self._new_path()))
 
     def _block(
         self, origins: list[Frame | None], job: tuple[Catalog, Members, Path]
@@ -163,7 +147,7 @@ class TarReader:
         members, each = np.unique(numbers - numbers[0] + first, return_inverse=True)
         try:
             found = read_block(part, block, members)
-            path, offsets = self._stored_at(part, block, members, [data for data, _ in found], copy)
+            path, offsets = _stored_at(part, block, members, [data for data, _ in found], copy)
         except DamageError as error:
             return [Problem(catalog.describe(sample), str(error)) for sample in numbers.tolist()]
         results: list[Sample | Problem] = []
@@ -179,22 +163,17 @@ class TarReader:
                 results.append(Problem(catalog.describe(sample, data), str(error)))
         return results
 
-    def _stored_at(
-        self, part: Any, block: int, members: Members, samples: list[memoryview], copy: Path
-    ) -> tuple[str, list[int]]:
-        """The local file that holds a block's samples, and their offsets in it."""
-        rows: Rows
-        if isinstance(part, ForeignPart) and part.locate(block)[0].tar.describe() in self._paths:
-            index, inner = part.locate(block)
-            path, rows = str(self._paths[index.tar.describe()]), index.rows(inner)
-        elif isinstance(part, NativePart) and isinstance(part.folder, LocalFolder):
-            path = str(part.folder.path / part.manifest.shards[part.blocks["shard"][block]].url)
-            rows = part.rows(block)
-        else:
-            with LocalFolder(copy.parent).create(copy.name) as file:
-                file.writelines(samples)
-            return str(copy), np.cumsum([0, *map(len, samples)]).tolist()
-        return path, rows["offset"][members].tolist()
+
+def _stored_at(
+    part: Any, block: int, members: Members, samples: list[memoryview], copy: Path
+) -> tuple[str, list[int]]:
+    """The local file that holds a block's samples, and their offsets in it."""
+    folder, name, rows = uncached(part).stored(block)
+    if isinstance(folder, LocalFolder):
+        return str(folder.path / name), rows["offset"][members].tolist()
+    with LocalFolder(copy.parent).create(copy.name) as file:
+        file.writelines(samples)
+    return str(copy), np.cumsum([0, *map(len, samples)]).tolist()
 
 
 class _CopyFolder(LocalFolder):

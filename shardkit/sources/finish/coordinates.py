@@ -10,6 +10,7 @@ import numpy as np
 from shardkit.errors import OptionError, ShardkitError, some
 from shardkit.fields.kinds import Kind
 from shardkit.nested import leaves
+from shardkit.shards.foreign.keys import IMAGES
 from shardkit.sources.files.listing import image_sizes
 from shardkit.sources.files.naming import plain_key
 from shardkit.sources.files.spool import Spooled
@@ -54,7 +55,8 @@ def _groups(source: Source, samples: list[Sample]) -> Iterator[tuple[list[str], 
             yield list(names), fix
     for name in (name for name, kind in source.fields.items() if kind in _FREE_FORM):
         having = [sample for sample in samples if sample.values.get(name) is not None]
-        if name in source.unmoved or any(_is_map(s, name) for s in having[:: len(having) // 8 + 1]):
+        few = [] if name in IMAGES else having[:: len(having) // 8 + 1]  # A tar's `png` may be only a copy.
+        if name in source.unmoved or any(_is_map(sample, name) for sample in few):
             source.unmoved.add(name)  # The manifest lists it, so that a loader refuses to crop without it.
             yield [name], f"If it is an image of whole numbers, pass --pair {name}={name} to move it. "
         elif any(_holds_coordinates(name, sample.values[name]) for sample in having):

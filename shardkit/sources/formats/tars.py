@@ -8,6 +8,7 @@ from typing import Any
 
 from shardkit.errors import OptionError, ShardkitError
 from shardkit.fields.kinds import Kind
+from shardkit.shards.cache import uncached
 from shardkit.shards.catalog import Catalog
 from shardkit.shards.foreign.contents import Choices
 from shardkit.shards.foreign.part import ForeignPart
@@ -27,6 +28,7 @@ from shardkit.shards.subsets import open_data
 from shardkit.sources.files.tar_reader import TarReader
 from shardkit.sources.options import SourceOptions
 from shardkit.sources.sample import Problem, Sample, Source
+from shardkit.storage.local import LocalFolder
 from shardkit.storage.urls import local_path
 
 
@@ -84,8 +86,11 @@ def read_tars(
     if not (splits := reader.open(locations, alone=options.classes is not None)):
         raise ShardkitError(": ".join(reader.problems[0]))
     parts = [part for own in splits.values() for part in own]
-    if any(map(_has_class_folders, parts)) and all(isinstance(part, ForeignPart) for part in parts):
+    foreign = [part for part in parts if isinstance(part, ForeignPart)]
+    if foreign == parts and any(part.has_class_folders for part in foreign):
         return reader.as_folder(locations, read_folder)
+    for part in foreign if not (choices.image or choices.pairs) else ():
+        part.require_one_image()
     if options.image_column and native:
         raise OptionError("--image-column does not apply to a dataset that shardkit wrote. Leave it out.")
     if options.label_column and "json" not in (getattr(part.layout, "label_member", "") for part in parts):
@@ -119,8 +124,13 @@ def read_dataset(dataset: Any, scratch: Path) -> Source:
     """A `Dataset`, or a Subset or ConcatDataset of those. Its samples keep their bytes."""
     _, catalog, samples, *_ = open_data(dataset)
     reader = TarReader(scratch, Choices())
-    for part in catalog.parts:
-        reader.adopt(part)
+    for part in map(uncached, catalog.parts):
+        places = (
+            [index.tar[:2] for index in part.indexes]
+            if isinstance(part, ForeignPart)
+            else [(part.folder, "")]
+        )
+        reader.roots += [folder.path / name for folder, name in places if isinstance(folder, LocalFolder)]
     return _source("a shardkit Dataset", reader, {"": catalog}, samples)
 
 
@@ -143,10 +153,6 @@ def _source(description: str, reader: TarReader, catalogs: dict[str, Catalog], c
         source.splits[name] = _labelled(samples, name, source) if "label" in catalog.fields else samples
     source.notes += reader.palette.finish()
     return source
-
-
-def _has_class_folders(part: Any) -> bool:
-    return isinstance(part, ForeignPart) and part.contents.has_class_folders(int(part.counts.sum()))
 
 
 def _labelled(samples: list[Sample], split: str, source: Source) -> list[Sample]:

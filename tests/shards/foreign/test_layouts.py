@@ -74,14 +74,16 @@ def test_roles_that_the_keys_share_stay_fields_as_in_webdataset(tmp_path):
     assert [x["cam.json"] for x in loaded(tar).values()] == [x["cam.json"] for x in theirs]
 
 
-def test_a_dot_that_could_be_either_is_named(tmp_path):
+def test_a_dot_that_could_be_either_is_refused(tmp_path):
     pack(
         tmp_path / "a.tar",
         [(f"{n}.{x}", body) for n in range(3) for x, body in (("jpg", picture(n)), ("txt", b""))],
     )
     pack(tmp_path / "b.tar", [("photo.final.jpg", picture(0)), ("photo.final.txt", b"hi")])
-    with pytest.warns(ShardkitWarning, match=r"\.final\.txt"):
+    with pytest.raises(sk.ShardkitError, match=r"KEY\.final\.jpg or KEY\.jpg.*captions"):
         sk.Dataset(tmp_path)
+    sk.write(tmp_path, dest := tmp_path.with_name(f"{tmp_path.name}-out"), format="captions")
+    assert by_name(dest)["photo.final.jpg"]["caption"] == "hi"
 
 
 def test_jpegs_pngs_and_arrays_may_be_mixed(tmp_path):
@@ -193,8 +195,9 @@ def test_a_keys_further_image_gets_the_crop_of_its_first(tmp_path):
 
 def test_the_image_and_the_pairs_can_be_named(tmp_path):
     tar = with_roles(tmp_path, ("small", "large"))
-    with pytest.warns(ShardkitWarning, match=r"KEY\.large\.\w+ is taken.*--image-column"):
-        sk.Dataset(tar)
+    for read in (sk.Dataset, lambda tar: sk.write(tar, tmp_path / "none")):
+        with pytest.raises(sk.ShardkitError, match=r"KEY\.large\.\w+ or KEY\.small\.png.*--image-column"):
+            read(tar)
     sk.write(tar, tmp_path / "out", pairs={"sharp": "large"})
     sample = by_name(tmp_path / "out")["a.small.png"]
     assert torch.equal(sample["sharp"], sample["image"])

@@ -65,11 +65,16 @@ def test_every_map_of_ids_moves(tmp_path):
     check_moves(tar, "instance.png", IDS + 1)
 
 
-def test_a_missing_mask_has_no_class_unless_255_is_the_object(tmp_path):
-    check_moves(tar_of(tmp_path, {"mask.png": saved(IDS)}, {}), "mask", IDS, np.full_like(IDS, 255))
+def test_a_repack_gives_a_missing_mask_no_class_unless_255_is_the_object(tmp_path, dest):
+    tar = tar_of(tmp_path, {"mask.png": saved(IDS)}, {})
+    with pytest.raises(sk.ShardkitError, match=r"no \.mask\.png member.*repack"):
+        sk.Dataset(tar)[1]
+    sk.write(tar, dest)
+    masks = {sample["filename"]: sample["mask"] for sample in sk.Dataset(dest)}
+    assert np.array_equal([masks["0.jpg"], masks["1.jpg"]], [IDS, np.full_like(IDS, 255)])
     white = tar_of(tmp_path / "white", {"mask.png": saved(np.uint8(255) * (IDS > 0))}, {})
-    with pytest.raises(sk.ShardkitError, match=r"no \.mask\.png member"):
-        sk.Dataset(white)[1]
+    with pytest.raises(sk.ShardkitError, match="it has no mask"):
+        sk.write(white, tmp_path / "none")
 
 
 def test_a_repack_numbers_the_colours_of_masks(tmp_path, dest):
