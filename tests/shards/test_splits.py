@@ -48,3 +48,9 @@ def test_a_wildcard_does_not_join_the_folders_of_splits(tmp_path, s3_server, buc
                 sk.ShardkitError, match=r"holds train, val\. Give one of them, such as .*train"
             ):
                 sk.Dataset(f"{root}/{pattern}")
+
+
+def test_every_subfolder_of_tars_is_written(tmp_path, dest):
+    for n in range(26):
+        pack(tmp_path / f"tars/site{n}/0.tar", labelled([n]))
+    assert sk.write(tmp_path / "tars", dest, workers=0).splits == {f"site{n}": 1 for n in range(26)}

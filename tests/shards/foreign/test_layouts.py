@@ -86,6 +86,17 @@ def test_a_dot_that_could_be_either_is_refused(tmp_path):
     assert by_name(dest)["photo.final.jpg"]["caption"] == "hi"
 
 
+@pytest.mark.parametrize("views", [("0", "1"), ("front", "back"), ("0", "1", "2")])
+def test_the_views_of_one_key_need_their_image_named(tmp_path, dest, views):
+    members = {**{f"{view}.jpg": picture(n) for n, view in enumerate(views)}, "cls": b"1"}
+    tar = pack(tmp_path / "a.tar", [(f"{key}.{x}", body) for key in "ab" for x, body in members.items()])
+    with pytest.raises(sk.ShardkitError, match="--image-column"):
+        sk.Dataset(tar)
+    fields = sk.write(tar, dest, image_column=views[1]).fields
+    assert sorted(by_name(dest)) == [f"{key}.{views[1]}.jpg" for key in "ab"]
+    assert {name for name, kind in fields.items() if kind == "pair"} == set(views) - {views[1]}
+
+
 def test_jpegs_pngs_and_arrays_may_be_mixed(tmp_path):
     rgb = np.array(Image.open(io.BytesIO(picture(0, "PNG"))))
     forms = [("png", picture(0, "PNG")), ("npy", npy(rgb)), ("npy", npy(np.asfortranarray(rgb)))]
