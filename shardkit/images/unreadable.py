@@ -29,10 +29,8 @@ def why_unreadable(data: bytes) -> str:
 
 
 def _tiff_fault(data: bytes) -> str:
-    with (
-        contextlib.suppress(Exception),
-        warnings.catch_warnings(action="ignore"),
-    ):  # Damage fails in many ways.
+    # Damage fails in many ways.
+    with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
         tags = TiffImagePlugin.ImageFileDirectory_v2(data[: 16 if data[2] == 43 else 8])
         file = io.BytesIO(data)
         file.seek(tags.next)

@@ -259,9 +259,8 @@ class Annotations:
         if kind is Kind.BOXES:
             return tv_tensors.BoundingBoxes(value, format=work.box_format, canvas_size=size)
         if kind is Kind.KEYPOINTS:
-            if not hasattr(
-                v2, "SanitizeKeyPoints"
-            ):  # Older ones lack KeyPoints, or may clamp them to the image.
+            # Older ones lack KeyPoints, or may clamp them to the image.
+            if not hasattr(v2, "SanitizeKeyPoints"):
                 raise UnfollowedError(
                     "This torchvision is too old to move keypoints in v2's steps. Upgrade it, or use the classic ones."
                 )

@@ -21,8 +21,9 @@ from torchvision.transforms import _functional_pil, functional, v2
 from torchvision.transforms.v2 import functional as F
 
 from shardkit.images.program import Op
-from shardkit.transforms import albumentations, kernels, shortcuts
-from shardkit.transforms import lazy_pillow as pillow
+from shardkit.transforms import albumentations, kernels, known, shortcuts
+from shardkit.transforms import pillow_recorders as pillow
+from shardkit.transforms.lazy_pillow import Memory, array_interface
 from shardkit.transforms.lazy_tensor import LazyTensor
 from shardkit.transforms.recording import Function, active, divert, still
 
@@ -35,14 +36,7 @@ _ENHANCERS = {
     "Sharpness": Op.SHARPNESS,
 }
 _COLOURS = (
-    *(
-        "adjust_brightness",
-        "adjust_contrast",
-        "adjust_saturation",
-        "adjust_sharpness",
-        "adjust_hue",
-        "adjust_gamma",
-    ),
+    *(f"adjust_{name}" for name in ("brightness", "contrast", "saturation", "sharpness", "hue", "gamma")),
     *("rgb_to_grayscale", "grayscale_to_rgb", "autocontrast", "equalize", "invert", "posterize", "solarize"),
     *("permute_channels", "gaussian_blur", "gaussian_noise", "jpeg", "erase"),
 )
@@ -90,8 +84,7 @@ def _converting(real: Function) -> Function:
             and (result := shortcuts.converted(step, inputs[0])) is not None
         ):
             return result
-        if isinstance(dtype := getattr(step, "dtype", torch.float32), dict):
-            dtype = dtype.get(tv_tensors.Image, dtype.get("others"))
+        dtype = known.for_type(getattr(step, "dtype", torch.float32), tv_tensors.Image)
         if dtype is not None and dtype.is_floating_point and id(step) not in run.idle_steps:
             to_tensor = F.to_image if isinstance(step, v2.Transform) else functional.pil_to_tensor
             inputs = tree_map_only(Image.Image, to_tensor, inputs)
@@ -117,7 +110,7 @@ def _unbatched(real: Function) -> Function:
 
 def _pillow_rows() -> Iterator[Row]:
     image = Image.Image
-    yield image, "__array_interface__", pillow.array_interface
+    yield image, "__array_interface__", array_interface
     yield image, "copy", _to(pillow.copy)
     yield image, "convert", _to(pillow.convert, colours=True)
     yield image, "crop", _to(pillow.crop, pillow.crop_moves)
@@ -228,9 +221,8 @@ class _Table:
         self._users -= 1
         while self._undo and not self._users:
             owner, name, own, hook = self._undo.pop()
-            if (owner if type(owner) is dict else vars(owner)).get(
-                name
-            ) is hook:  # Others may patch them too.
+            names = owner if type(owner) is dict else vars(owner)
+            if names.get(name) is hook:  # Others may patch them too.
                 _put(owner, name, own)
 
 
@@ -257,7 +249,7 @@ def diverted(*, trails: bool) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         with _lock:
             if "_im" not in vars(Image.Image):  # This stays, for the images that a step keeps.
-                Image.Image._im = pillow.Memory()  # type: ignore[assignment]
+                Image.Image._im = Memory()  # type: ignore[assignment]
             for table in _RECORDING, _OPTIONAL, *[_TRAILS] * trails:
                 stack.callback(_leave, table)
                 table.enter()

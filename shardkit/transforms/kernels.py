@@ -20,8 +20,8 @@ from shardkit.images.program import Op, Program
 from shardkit.images.source import Original
 from shardkit.images.view import Border, Move, Padding, View
 from shardkit.transforms import lazy_pillow
-from shardkit.transforms.lazy_pillow import is_number
-from shardkit.transforms.lazy_tensor import LazyTensor, converted, lazy_tensor, pointwise, record_of
+from shardkit.transforms.lazy_tensor import LazyTensor, lazy_tensor, pointwise, record_of
+from shardkit.transforms.pillow_recorders import is_number
 from shardkit.transforms.recording import (
     Change,
     Function,
@@ -32,6 +32,7 @@ from shardkit.transforms.recording import (
     trail_of,
     with_trail,
 )
+from shardkit.transforms.tables import converted
 
 _SMALL_GRID = 66  # Up to this many pixels, torch multiplies a warp's grid in a plain loop of its own.
 # torch gives these results in planes, and the others in their input's layout. A later `view` can tell.

@@ -30,15 +30,8 @@ TIMM_CROP = "timm.data.transforms.RandomResizedCropAndInterpolation"
 PRESET = "torchvision.transforms._presets.ImageClassification"  # what `weights.transforms()` gives
 _UNSIZING = (v2.RandomIoUCrop, v2.RandomResize, v2.RandomShortestSize, v2.RandomZoomOut, v2.ScaleJitter)
 _ALBUMENTATIONS_SIZED = (
-    *(
-        "Resize",
-        "CenterCrop",
-        "RandomCrop",
-        "RandomResizedCrop",
-        "RandomSizedCrop",
-        "RandomSizedBBoxSafeCrop",
-    ),
-    "CropNonEmptyMaskIfExists",
+    *("Resize", "CenterCrop", "RandomCrop", "RandomResizedCrop"),
+    *("RandomSizedCrop", "RandomSizedBBoxSafeCrop", "CropNonEmptyMaskIfExists"),
 )
 _ALBUMENTATIONS_UNSIZING = (
     "RandomScale",
@@ -48,18 +41,9 @@ _ALBUMENTATIONS_UNSIZING = (
 )
 _STILL_MODULES = (v2.ColorJitter.__module__, v2.ToImage.__module__)
 _STILL = _both(
-    *(
-        "ColorJitter",
-        "Grayscale",
-        "RandomGrayscale",
-        "GaussianBlur",
-        "GaussianNoise",
-        "JPEG",
-        "Normalize",
-        "Identity",
-    ),
+    *("ColorJitter", "Grayscale", "RandomGrayscale", "GaussianBlur", "GaussianNoise", "JPEG"),
     *("RandomInvert", "RandomPosterize", "RandomSolarize", "RandomAdjustSharpness", "RandomAutocontrast"),
-    *("RandomEqualize", "RandomErasing", "ConvertImageDtype", "ToTensor"),
+    *("RandomEqualize", "RandomErasing", "ConvertImageDtype", "ToTensor", "Normalize", "Identity"),
 )
 
 
@@ -125,6 +109,11 @@ def makes_bytes(step: Any) -> bool:
         type(step) in _both("PILToTensor", "ToImage")
         or origin_of(step) == "timm.data.transforms.MaybePILToTensor"
     )
+
+
+def for_type(setting: Any, kind: type) -> Any:
+    """A v2 step's `fill` or `dtype` for inputs of this type. It may be one for all, or a dict."""
+    return setting.get(kind, setting.get("others")) if isinstance(setting, dict) else setting
 
 
 def takes_annotations(step: Any) -> bool:

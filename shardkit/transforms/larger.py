@@ -10,7 +10,7 @@ from torchvision.transforms.v2 import functional as F
 from shardkit.errors import OptionError
 from shardkit.fields.pairs import multiple_of, size_fault
 from shardkit.images.view import Move, Padding, UpsideDown, View
-from shardkit.transforms.known import is_torchvision
+from shardkit.transforms.known import for_type, is_torchvision
 from shardkit.transforms.recording import size_of
 
 _RESIZES = (v2.Resize, v2.RandomResize, v2.RandomShortestSize, v2.ScaleJitter)
@@ -75,5 +75,4 @@ def moved(name: str, pair: Any, move: Move) -> Any:
 
 
 def _padded(step: Any, pair: Any, sides: Any, times: int) -> Any:
-    fill = step.fill.get(type(pair), step.fill.get("others")) if isinstance(step.fill, dict) else step.fill
-    return F.pad(pair, [times * side for side in sides], fill, step.padding_mode)
+    return F.pad(pair, [times * side for side in sides], for_type(step.fill, type(pair)), step.padding_mode)

@@ -9,27 +9,17 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 from torchvision import tv_tensors
 
-from shardkit.device.levels import as_levels, as_tensor, finished
+from shardkit.device.levels import finished
 from shardkit.images.program import Program
 from shardkit.images.unconverted import Levels, Patch, Unconverted
 from shardkit.images.view import Move, UpsideDown, View
-from shardkit.transforms.recording import (
-    Function,
-    Trail,
-    active,
-    divert,
-    look,
-    running,
-    still,
-    trail_of,
-    with_trail,
-)
+from shardkit.transforms.recording import Function, Trail, active, divert, look, still, trail_of, with_trail
+from shardkit.transforms.tables import converted, key_of
 
 _ARITHMETIC = [
     name
@@ -37,26 +27,13 @@ _ARITHMETIC = [
     for name in (verb, f"{verb}_", f"__{verb}__", f"__i{verb}__", f"__r{verb}__")
 ]
 _CASTS = ("to", "type", "float", "double", "half", "bfloat16", "cpu")
-_KEEP_TYPE = (
-    "clone",
-    "to",
-    "detach",
-    "requires_grad_",
-)  # Other functions make a tv_tensors.Image a plain tensor.
+# Other functions make a tv_tensors.Image a plain tensor.
+_KEEP_TYPE = ("clone", "to", "detach", "requires_grad_")
 _PROPERTIES = ("device", "is_cpu", "is_cuda", "requires_grad", "layout")
 _WITHOUT_PIXELS = {
     *(getattr(Tensor, name).__get__ for name in _PROPERTIES),
-    *(
-        Tensor.dim,
-        Tensor.numel,
-        Tensor.is_floating_point,
-        Tensor.__len__,
-        torch.is_floating_point,
-    ),
+    *(Tensor.dim, Tensor.numel, Tensor.is_floating_point, Tensor.__len__, torch.is_floating_point),
 }
-_PLAIN = (int, float, str, torch.dtype, torch.device)
-_MOST_TABLES = 4096
-_tables: dict[Any, tuple[Levels | None, bool]] = {}
 
 
 class Cell:
@@ -249,46 +226,6 @@ def _with_trail(image: Tensor, trail: Trail | None) -> Tensor:
     cell, begins = image.cell, trail is None or len(trail) == 1
     cell.trail, cell.guard = trail, None if begins or cell.guard is None else cell.looked().detach().clone()
     return image
-
-
-def converted(
-    levels: Levels | None, channels: int, key: Any, convert: Function
-) -> tuple[Levels | None, bool]:
-    """The levels after `convert`, which `key` stands for, and whether it returned the memory that it was given."""
-    if (found := _tables.get(key := (levels, channels, key))) is None:
-        given = as_tensor(levels, channels).clone().view(channels, 16, 16)
-        try:
-            with running(None):
-                result = convert(given)
-        except RuntimeError:  # The call fails on the image too, in its own words.
-            raise ValueError from None
-        if not isinstance(result, Tensor):
-            raise ValueError
-        same = result.data_ptr() == given.data_ptr()
-        stays_bytes = same and levels is None and torch.equal(given.flatten(1), as_tensor(None, channels))
-        if (
-            result.shape != given.shape
-            or not result.is_cpu
-            or not (stays_bytes or result.is_floating_point())
-        ):
-            raise ValueError
-        if len(_tables) >= _MOST_TABLES:
-            _tables.clear()
-        found = _tables[key] = None if stays_bytes else as_levels(result), same
-    return found
-
-
-def key_of(value: Any) -> Any:
-    """Something hashable for an argument that is the same for every pixel of a channel."""
-    if value is None or isinstance(value, _PLAIN):
-        return type(value), value
-    if type(value) in (list, tuple) and len(value) <= 3:
-        return (*value,) if {*map(type, value)} == {float} else tuple(map(key_of, value))
-    if isinstance(value, (np.ndarray, np.generic)) and value.size <= 3:
-        return value.dtype, value.shape, value.tobytes()
-    if type(value) is Tensor and not value.requires_grad and value.numel() <= 3:
-        return key_of(value.numpy())
-    raise TypeError
 
 
 def pointwise(func: Function, kind: Any, image: Any, *args: Any, **kwargs: Any) -> LazyTensor | None:

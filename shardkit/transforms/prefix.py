@@ -172,6 +172,6 @@ def _pad(step: Any, sides: Any, form: type, annotated: bool) -> crops.Pad | None
 
 def _fill(fill: Any, kind: type) -> tuple[int, ...] | None:
     """The levels that this type is padded with, or None if they are not whole bytes."""
-    fill = fill.get(kind, fill.get("others")) if isinstance(fill, dict) else fill
+    fill = known.for_type(fill, kind)
     levels = tuple(fill) if isinstance(fill, list | tuple) else (fill or 0,)
     return tuple(map(int, levels)) if levels and all(level in range(256) for level in levels) else None

@@ -21,11 +21,8 @@ from shardkit.images.view import Move, Warp
 
 Function = Callable[..., Any]
 MovesOf = Callable[..., Sequence[Move] | None]  # takes a call's arguments; None says that they are unknown
-UNRECORDED = (
-    TypeError,
-    ValueError,
-    OverflowError,
-)  # The real function takes more, and has words for the rest.
+# The real function takes more, and has words for the rest.
+UNRECORDED = (TypeError, ValueError, OverflowError)
 
 
 class Change(NamedTuple):
@@ -48,14 +45,11 @@ class SampleRun:
     idle_steps: Collection[int] = ()  # the ids of the `ToDtype` steps that must pass a Pillow image by
     step: str = ""
     given: Any = None  # to that step. Recording may start from its pixels, and from nobody else's image.
-    looks: dict[str, list[float]] = field(
-        default_factory=dict
-    )  # by step: seconds, and whether at the whole image
+    # By step: seconds, and whether at the whole image.
+    looks: dict[str, list[float]] = field(default_factory=dict)
     # These are set while annotations follow a step.
     start: Change | None = None
-    array: tuple[Any, Any, Trail] | None = (
-        None  # an array whose geometry is known, a copy of it, and its trail
-    )
+    array: tuple[Any, Any, Trail] | None = None  # one of known geometry, a copy of it, and its trail
     shown: tuple[Any, Trail] | None = None  # the pixels that NumPy was last given, and their trail
     hand_over: Function | None = None  # runs an Albumentations pipeline on the annotations too
 

@@ -21,8 +21,9 @@ from shardkit.images.program import Op, Program
 from shardkit.images.source import Original
 from shardkit.images.view import View
 from shardkit.transforms.lazy_pillow import lazy_image, program_of, recorded
-from shardkit.transforms.lazy_tensor import key_of, record_of, with_levels
+from shardkit.transforms.lazy_tensor import record_of, with_levels
 from shardkit.transforms.recording import UNRECORDED, Function, SampleRun, active, running
+from shardkit.transforms.tables import key_of
 from shardkit.transforms.torch_draws import TorchDraws
 
 _JITTERS = (Op.BRIGHTNESS, Op.CONTRAST, Op.SATURATION, Op.HUE)
@@ -210,11 +211,8 @@ def _drawing_iou_crops(real: Function) -> Function:
 def _agrees(hook: Function, results: Function, shortcut: Function, real: Function) -> bool:
     """Whether both give the same results, and leave the generator in the same state."""
     if (found := _agree.get(hook)) is None:
-        with (
-            restored(),
-            running(SampleRun()),
-            contextlib.suppress(AttributeError, TypeError),
-        ):  # Private names change.
+        # Private names change.
+        with restored(), running(SampleRun()), contextlib.suppress(AttributeError, TypeError):
             outcomes = []
             for call in shortcut, real:
                 torch.default_generator.manual_seed(0)

@@ -23,17 +23,9 @@ import xxhash
 
 # Their objects' attributes are walked, and their code is not.
 _LIBRARIES = {
-    "torch",
-    "torchvision",
-    "numpy",
-    "PIL",
-    "albumentations",
-    "albucore",
-    "timm",
-    "transformers",
-    "cv2",
+    *("torch", "torchvision", "numpy", "PIL", "albumentations", "albucore", "timm", "transformers", "cv2"),
+    *("shardkit", "pandas", "pyarrow", "scipy", *sys.stdlib_module_names),
 }
-_LIBRARIES |= {"shardkit", "pandas", "pyarrow", "scipy", *sys.stdlib_module_names}
 _ATOMS = (int, float, complex, str, bytes, type(None))
 _PLAIN = {*_ATOMS, bool}
 _LONGEST = 4096  # A larger container holds data, not steps.
@@ -177,9 +169,8 @@ def _named_by(function: types.FunctionType) -> list[Any]:
     if _is_library(function.__globals__.get("__name__")):
         return parts
     names, global_names, imported = _names_in(function.__code__)
-    if (
-        "-packages" in function.__code__.co_filename
-    ):  # Such imports lead through the whole of a large package.
+    # Such imports lead through the whole of a large package.
+    if "-packages" in function.__code__.co_filename:
         imported = []
     parts += [
         function.__code__,
