@@ -64,6 +64,7 @@ def test_the_c_resize_is_in_use_where_it_can_be():
     assert None not in (run.variants[run.PILLOW_RESIZE], run.variants[run.TORCH_RESIZE])
 
 
+@pytest.mark.usefixtures("one_thread")
 @pytest.mark.parametrize("on_pillow", [True, pytest.param(False, marks=needs_uint8_resize)])
 @pytest.mark.parametrize("in_c", [True, False])
 def test_any_view_equals_torchvision(in_c, on_pillow, monkeypatch):

@@ -24,7 +24,7 @@ EVERYTHING = (*OBJECTS, "keypoints", "copy", "depth")
 LARGER = ("double", "double_depth")
 BILINEAR = Image.Resampling.BILINEAR
 
-pytestmark = [pytest.mark.usefixtures("one_thread"), pytest.mark.filterwarnings("error::UserWarning")]
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 
 def scene(number, eyes=True):

@@ -17,8 +17,6 @@ from tests.transforms.oracle import Seed, assert_as_imagefolder, expected, loade
 COUNT = int(os.environ.get("SHARDKIT_TEST_PIPELINES") or 400)
 BILINEAR = T.InterpolationMode.BILINEAR
 
-pytestmark = pytest.mark.usefixtures("one_thread")
-
 
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):

@@ -23,7 +23,6 @@ from tests.extension import needs_uint8_resize
 from tests.pictures import assert_only_ties_differ, pictures
 
 NEAREST, BILINEAR, BICUBIC = (v2.InterpolationMode[name] for name in ("NEAREST", "BILINEAR", "BICUBIC"))
-pytestmark = pytest.mark.usefixtures("one_thread")
 x86 = pytest.mark.skipif(
     not native.has_avx2() or torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"),
     reason="torch's rounding is known only with AVX2",

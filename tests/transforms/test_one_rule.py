@@ -37,8 +37,6 @@ from tools.bench.transforms import TRANSFORMS
 MEAN, STD = [0.49, 0.46, 0.41], [0.27, 0.26, 0.28]
 Mode = T.InterpolationMode
 
-pytestmark = pytest.mark.usefixtures("one_thread")
-
 
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
@@ -331,6 +329,8 @@ from PIL import Image, ImageChops, ImageEnhance, ImageFilter, ImageOps
 from torchvision import transforms as T
 from torchvision.transforms import v2
 
+torch.set_num_threads(1)
+
 def steps():
     yield from (ImageOps.mirror, ImageOps.equalize, ImageOps.autocontrast, ImageOps.invert, ImageChops.invert)
     yield from (lambda x: ImageOps.expand(x, 3, "red"), lambda x: ImageOps.solarize(image=x, threshold=9))
@@ -360,7 +360,7 @@ def results():
     return found
 
 def inside(image):
-    during.append(results())
+    during.append(results() if len(during) == 3 else None)  # at the last image
     return image
 
 during, before = [], results()

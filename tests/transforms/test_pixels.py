@@ -20,7 +20,7 @@ from shardkit.transforms import crops
 from shardkit.transforms.prefix import split
 from tests.loader import internals
 from tests.loader.conftest import COUNT, as_pillow, same
-from tests.transforms.oracle import finished
+from tests.transforms.oracle import assert_identical, finished
 
 SCALE = v2.ToDtype(torch.float32, scale=True)
 
@@ -83,7 +83,7 @@ def check(shards, folder, transform, oracle, batch_size=16, **options):
     ):
         for image, name in zip(batch["image"], batch["filename"], strict=True):
             expected = finished(oracle(as_pillow(folder / name), seen))
-            torch.testing.assert_close(image, expected, atol=0, rtol=0)
+            assert_identical(image, expected.as_subclass(torch.Tensor), name)
             seen += 1
     assert seen == len(sk.Dataset(shards))
 
@@ -107,7 +107,7 @@ def test_a_crop_that_pads_is_exact_in_every_mode(shards, folder, mode):
 
 @pytest.mark.parametrize("encoding", ["keep", "raw"])
 def test_real_photos_are_exact_and_labelled_as_imagefolder_does(shared, tmp_path, encoding):
-    sk.write(shared / "photos", tmp_path / "s", encoding=encoding)
+    sk.write(shared / "photos", tmp_path / "s", encoding=encoding, workers=0)
     for steps in (
         [v2.RandomResizedCrop(224), v2.RandomHorizontalFlip()],
         [v2.Resize(256), v2.CenterCrop(224)],

@@ -20,8 +20,6 @@ from shardkit.nested import leaves, map_leaves
 from tests.loader.conftest import as_pillow
 from tests.pictures import assert_only_ties_differ
 
-pytestmark = pytest.mark.usefixtures("one_thread")
-
 MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 FLOATS = [T.ToTensor(), T.Normalize(MEAN, STD)]
 V2_FLOATS = [v2.ToImage(), v2.ToDtype(torch.float32, scale=True), v2.Normalize(MEAN, STD)]
