@@ -156,6 +156,7 @@ def test_class_numbers_keep_their_meaning(revise, tmp_path, dest, first, then, o
         ("filename,label\na.jpg,2\n", "numbered from 0 to 1"),
         ("filename,label\na.jpg,Cat\n", "Spell them alike"),
         ("filename,species\na.jpg,dog\n", "--label-column species"),
+        ("filename,label,split\na.jpg,dog,test\n", "samples keep their splits"),
         ("filename,label,Age\na.jpg,dog,3\n", "the dataset has 'age'"),
     ],
 )

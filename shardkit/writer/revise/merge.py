@@ -17,6 +17,7 @@ from shardkit.shards.format.names import TIMM_NAME
 from shardkit.shards.format.side_files import splits_written
 from shardkit.shards.locate import names_several, open_splits
 from shardkit.shards.subsets import is_dataset, open_data
+from shardkit.sources.files.naming import family
 from shardkit.sources.files.text import Fault, shown
 from shardkit.sources.finish.coordinates import check_coordinates
 from shardkit.sources.finish.labels import renumber
@@ -89,6 +90,8 @@ class _Merge:
     def source(self) -> Source:
         old, new, classes = self._old, self._new, self._updates.classes
         self._settle_kinds()
+        if self._options.split_by is None and "split" not in self._options.stated_types:
+            self._refuse_other_splits()
         splits, absent = {}, {}
         for split, rows in self._splits.items():
             had = old.fields_of(split).keys() & self._fields.keys()
@@ -112,6 +115,19 @@ class _Merge:
             | old.category_ids,
             is_shuffled=True,
         )
+
+    def _refuse_other_splits(self) -> None:
+        """A sample that is called test must not stay in train."""
+        for split, rows in self._splits.items():
+            for sample, update in rows:
+                named = update.values.get("split") if update else None
+                is_new = isinstance(named, str) and named != sample.values.get("split")
+                if is_new and family(str(named).lower()) != family(split):
+                    raise OptionError(
+                        f"The annotations put {sample.filename} in {shown(named)}, and samples keep their splits. "
+                        "To divide train, or the only split, pass --split-by split. To store the column alone, "
+                        "pass --field split:text."
+                    )
 
     def _keeps(self, name: str) -> bool:
         """Whether any sample's old value of this field is left."""
