@@ -26,7 +26,7 @@ from shardkit import native
 transform = v2.Compose([v2.RandomResizedCrop(64), v2.RandomHorizontalFlip()])
 with warnings.catch_warnings(record=True) as caught:
     warnings.simplefilter("always")
-    loader = sk.WebLoader("shards", 4, shuffle=True, transform=transform, num_workers=int(sys.argv[1]))
+    loader = sk.WebLoader("shards", 4, shuffle=True, seed=0, transform=transform, num_workers=int(sys.argv[1]))
     pixels = [
         [name, hashlib.sha256(image.numpy().tobytes()).hexdigest()]
         for _ in range(2) for batch in loader for name, image in zip(batch["filename"], batch["image"])
@@ -106,18 +106,14 @@ def assert_compiled(result):
     assert (result["write_warnings"], result["warnings"]) == (0, [])
 
 
-def test_a_built_wheel(repository, photos, tmp_path):
-    run(*PIP, "wheel", *OFFLINE, repository, cwd=tmp_path)
+def test_a_wheel_built_from_a_git_url(repository, photos, tmp_path):
+    run(*PIP, "wheel", *OFFLINE, f"git+{repository.as_uri()}", cwd=tmp_path)
     (wheel,) = tmp_path.glob("shardkit-*-cp311-abi3-*.whl")
     with zipfile.ZipFile(wheel) as archive:
         names = archive.namelist()
     assert {"shardkit/py.typed", "shardkit/native/_native.pyi"} <= set(names)
     assert all(name.startswith("shardkit") for name in names)
     assert_compiled(install_and_run(wheel, photos, tmp_path, workers=1))
-
-
-def test_a_git_url(repository, photos, tmp_path):
-    assert_compiled(install_and_run(f"git+{repository.as_uri()}", photos, tmp_path))
 
 
 def test_the_sdist_gives_the_same_pixels_with_and_without_a_compiler(sdist, photos, tmp_path_factory):

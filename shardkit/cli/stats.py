@@ -21,7 +21,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     add("--draft", action="store_true", help="with --resize, decode large JPEGs at a fraction of their size")
     add("--device", help="where to sum the pixels (default: cuda where there is one, else cpu)")
-    add("--workers", type=options.positive, metavar="N", help="processes that decode (default: one a core)")
+    add("--workers", type=int, metavar="N", help="processes that decode (default: one a core)")
     add("--dask", metavar="ADDRESS", help="spread the work over a Dask cluster")
     add("--on-error", choices=("raise", "skip"), default="raise", help="what to do with a damaged image")
 

@@ -156,9 +156,13 @@ def test_a_run_resumes_on_the_other_path(shards, target):
 
 
 def test_auto_moves_to_the_gpu_once_the_loop_has_waited(shards, target):
-    with sk.WebLoader(shards, 2, transform=CROP, fields=("image",), device=target, num_workers=0) as loader:
+    with sk.WebLoader(
+        shards, 2, transform=CROP, fields=("image",), device=target, num_workers=0, seed=0
+    ) as loader:
         got, report = list(loader), loader.report()
-    wanted = list(sk.WebLoader(shards, 2, transform=CROP, fields=("image",), decode="cpu", num_workers=0))
+    wanted = list(
+        sk.WebLoader(shards, 2, transform=CROP, fields=("image",), decode="cpu", num_workers=0, seed=0)
+    )
     torch.testing.assert_close(got, wanted, atol=0, rtol=0, check_device=False)
     assert report.on_gpu > 0
     assert report.off_gpu["the workers kept up"] == 0.5

@@ -174,10 +174,10 @@ def images_of(loader, gpu=None, epochs=1):
 @pytest.mark.parametrize("workers", [0, 2])
 def test_the_gpu_reads_a_batch_where_it_was_made(squares, monkeypatch, workers):
     expected, gpu = (
-        images_of(sk.WebLoader(squares, 4, shuffle=True, num_workers=0), epochs=6),
+        images_of(sk.WebLoader(squares, 4, shuffle=True, num_workers=0, seed=0), epochs=6),
         Gpu(monkeypatch),
     )
-    with sk.WebLoader(squares, 4, shuffle=True, num_workers=workers, device="cuda:0") as loader:
+    with sk.WebLoader(squares, 4, shuffle=True, num_workers=workers, device="cuda:0", seed=0) as loader:
         torch.testing.assert_close(images_of(loader, gpu, 6), expected)
         assert 0 < len(gpu.registrations) == len(set(gpu.registrations)) < 20 and gpu.log == []
     assert (gpu.registered, gpu.events, gpu.faults) == ({}, [], [])
