@@ -81,6 +81,8 @@ class DeviceStage:
         if self._augment and self._augment._flip and flip is None and Kind.KEYPOINTS in fields.values():
             warn(NO_SIDES)
         self._stream: torch.cuda.Stream | None = None
+        changes = self.augments or tail or self._pairs or Kind.MASK in fields.values()
+        self._only_passes_on = self.device.type == "cpu" and not changes and levels is None
 
     def check(self, channels: int | None, size: Sequence[int] | None) -> None:
         """Refuse now what images with these channels and this (height, width) would make fail later."""
@@ -112,6 +114,8 @@ class DeviceStage:
         """`seeds` has one for each sample. Only a stage that `augments` needs them."""
         self.start()
         pending = Pending(dict(batch), 0 if seeds is None else int(np.bitwise_xor.reduce(seeds)))
+        if self._only_passes_on and _is_finished(batch.get("image"), self._memory_format):
+            return pending
         with contextlib.ExitStack() as streams:
             if self._stream is not None:
                 streams.enter_context(torch.cuda.device(self.device))
@@ -263,6 +267,14 @@ class DeviceStage:
             images.ndim == 4 and images.shape[1] <= MOST_CHANNELS
         ) or self._memory_format == torch.contiguous_format
         return images.contiguous(memory_format=self._memory_format) if applies else images
+
+
+def _is_finished(images: Any, memory_format: torch.memory_format) -> bool:
+    return (
+        type(images) is torch.Tensor
+        and images.ndim == 4
+        and images.is_contiguous(memory_format=memory_format)
+    )
 
 
 def _unconverted(value: Any) -> Any:

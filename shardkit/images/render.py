@@ -50,11 +50,12 @@ class Renderer:
     def cut(self, jpeg: Buffer, seek: Buffer, height: int, width: int, view: View) -> Piece:
         """Choose what the view needs."""
         shrink = draft_factor(view) if self._draft else 1
-        if shrink == 1:
-            top, left, bottom, right = region = view.reach()
-            if len(seek) and self._mode == "RGB" and not self._has_coarse_colour(view) and decodes_regions():
-                return Piece(jpeg, top, left, bottom - top, right - left, 1, view, jpeg, seek)
-        else:  # A draft's filter reads other pixels.
+        # Our own decoder has no drafts, and is faster than libjpeg-turbo's at any scale but the smallest.
+        if shrink < 8 and len(seek) and self._mode == "RGB" and decodes_regions():
+            top, left, bottom, right = view.reach()
+            return Piece(jpeg, top, left, bottom - top, right - left, 1, view, jpeg, seek)
+        region = view.reach()
+        if shrink > 1:  # A draft's filter reads other pixels.
             region = (view.top, view.left, view.top + view.height, view.left + view.width)
         return self._spliced(jpeg, seek, (height, width), region, shrink, view)
 

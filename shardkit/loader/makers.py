@@ -67,11 +67,11 @@ class Coordinated:
 
     def is_ready(self, seconds: float = 0) -> bool:
         """Whether `take` would not wait. It waits this long for that."""
-        connection, deadline = self._crew.leader.connection, time.monotonic() + seconds
+        leader, deadline = self._crew.leader, time.monotonic() + seconds
         while self._made is None:
             try:
-                arrived = connection.poll(min(max(deadline - time.monotonic(), 0), _LOOK_SECONDS))
-                message = connection.recv() if arrived else None
+                arrived = leader.has_message(min(max(deadline - time.monotonic(), 0), _LOOK_SECONDS))
+                message = leader.connection.recv() if arrived else None
             except (EOFError, OSError):
                 message = ("ended",)
             if self._closed:
@@ -80,7 +80,7 @@ class Coordinated:
                 self._read(*message)
             elif time.monotonic() >= deadline:
                 return False
-            elif self._crew.leader.has_ended():
+            elif leader.has_ended():
                 self._read("ended")
             else:
                 self._crew.replace_ended()

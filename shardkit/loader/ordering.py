@@ -50,7 +50,8 @@ class PlannedEpoch:
         if not (left := position.batches_left(self._start.selection.size, self.batching)):
             return None
         following = position.after_batch(self.batching, last=left == 1)
-        place, then = (self._start._replace(position=at) for at in (position, following))
+        place = InEpochs(*self._start[:3], position, self.rank, self.batching)
+        then = InEpochs(*self._start[:3], following, self.rank, self.batching)
         return Due(place, then, following, position.epoch, self.rank)
 
 

@@ -15,6 +15,7 @@ import json
 import multiprocessing
 import os
 import pickle
+import select
 import signal
 import socket
 import subprocess
@@ -116,7 +117,15 @@ class Child:
 
     def send(self, *message: Any) -> None:
         with contextlib.suppress(OSError):  # It has died, which the next read shows.
-            self.connection.send(message)
+            self.connection.send_bytes(pickle.dumps(message))
+
+    def has_message(self, seconds: float) -> bool:
+        """As `connection.poll`, which builds a selector each time, for a tenth of what a batch costs the loop."""
+        if sys.platform != "linux":
+            return bool(self.connection.poll(seconds))
+        poller = select.poll()
+        poller.register(self.connection.fileno(), select.POLLIN)
+        return bool(poller.poll(1000 * seconds))
 
     def pass_on(self, other: Any) -> None:
         """Give it a copy of a connection, for `receive_connection`."""

@@ -29,6 +29,12 @@ needs_avx2 = pytest.mark.skipif(
 )
 
 
+@pytest.fixture
+def without_own_decoder(monkeypatch):
+    """Where it runs, it takes the place of most drafts."""
+    monkeypatch.setattr("shardkit.images.render.decodes_regions", lambda: False)
+
+
 def renderer(draft=False):
     return Renderer("RGB", draft=draft, seconds=defaultdict(float))
 
@@ -96,7 +102,7 @@ def test_the_weights_round_as_torchs_do_for_every_usual_size(how):
             assert np.array_equal(out, expected.permute(1, 2, 0).numpy()), view
 
 
-def test_a_draft_is_within_35_db_on_every_photo(shared):
+def test_a_draft_is_within_35_db_on_every_photo(shared, without_own_decoder):
     rng, worst, drafted = random.Random(0), {}, defaultdict(int)
     for path in sorted([*shared.glob("photos/*/*.jpg"), *shared.glob("large/*/*.jpg")]):
         jpeg, (width, height) = path.read_bytes(), Image.open(path).size
@@ -132,7 +138,7 @@ def test_a_piece_has_pillows_pixels_whichever_decoder_takes_it(options):
 
 
 @needs_avx2
-def test_a_draft_gets_a_spliced_jpeg():
+def test_a_draft_gets_a_spliced_jpeg(without_own_decoder):
     jpeg, view = noisy_jpeg(), View.whole(120, 160).cropped(33, 21, 60, 60)
     cut = (jpeg, build_index(jpeg), 120, 160)
     piece = renderer(draft=True).cut(*cut, view.resized(12, 12, False))
