@@ -48,6 +48,12 @@ endif
 	$(INSTALL) "setuptools>=77" --editable .
 	touch $@
 
+# Each install compiles the extension, so one for everything is quicker.
+.venv/has-all: pyproject.toml
+	python3 -m venv .venv
+	$(INSTALL) "setuptools>=77" --editable ".[test,lint]"
+	touch .venv/has-package .venv/has-test .venv/has-lint $@
+
 .venv/has-%: .venv/has-package
 	$(INSTALL) --editable ".[$*]"
 	touch $@
