@@ -82,13 +82,18 @@ class LoaderConfig:
                 "augment cannot find the images in what collate_fn returns. Call it in batch_transform instead."
             )
 
+    @property
+    def in_workers(self) -> tuple[Any, ...]:
+        """The user's code that makes each batch in a worker."""
+        return self.transform, self.sample_transform, self.collate_fn
+
 
 class Setup:
     """A config applied to a dataset: the transform's `plan`, the workers' `spec`, and the device `stage`."""
 
     def __init__(self, catalog: Catalog, config: LoaderConfig) -> None:
         self.catalog, self.config = catalog, config
-        self._fingerprint = fingerprint(config.transform, config.sample_transform, config.collate_fn)
+        self._fingerprint = fingerprint(*config.in_workers)
         self.locks = self._fingerprint.locks
         per_sample, collates = config.sample_transform is not None, config.collate_fn is not None
         self.wanted = wanted = Shape(config.fields, catalog, extensible=per_sample)
@@ -167,10 +172,7 @@ class Setup:
 
     def current(self) -> "Setup":
         """This one, unless something that the user's steps can reach has changed since it was made."""
-        config = self.config
-        unchanged = self._fingerprint == fingerprint(
-            config.transform, config.sample_transform, config.collate_fn
-        )
+        unchanged = self._fingerprint == fingerprint(*self.config.in_workers)
         return self if unchanged else Setup(self.catalog, self.config)
 
     @property

@@ -158,13 +158,12 @@ class SampledEpoch:
             raise self._refusal(
                 f"there were {start.progress[0][0].ranks} rank(s), and there are {batching.ranks}"
             )
-        items, served = iter(sampler.given), sum(old.batch_size * done for old, done in start.progress)
-        skipped: Iterator[Any] = itertools.islice(items, served)
+        items: Iterable[Any] = iter(sampler.given)
+        served = sum(old.batch_size * done for old, done in start.progress)
+        skipped: Iterable[Any] = itertools.islice(items, served)
         if sampler.name == "sampler":
-            skipped, items = (
-                _cut(skipped, 1 << 16, False),
-                _cut(items, batching.batch_size, batching.drop_last),
-            )
+            skipped = BatchSampler(skipped, 1 << 16, False)
+            items = BatchSampler(items, batching.batch_size, batching.drop_last)
         for indices in map(self._checked, skipped):
             self._digest.update(indices.data)
             self._drawn += len(indices)
@@ -194,8 +193,3 @@ class SampledEpoch:
         if len(wrong := indices[(indices < -size) | (indices >= size)]):
             raise OptionError(f"{name} gave the index {wrong[0]}, and data has {size:,} samples.")
         return indices % size
-
-
-def _cut(indices: Iterator[Any], size: int, drop_last: bool) -> Iterator[list[Any]]:
-    while len(batch := list(itertools.islice(indices, size))) >= (size if drop_last else 1):
-        yield batch
