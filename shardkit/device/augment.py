@@ -92,7 +92,11 @@ class Augment:
 
     @property
     def _random(self) -> bool:
-        return bool(self._crop or self._flip or self._colours)
+        return self._moves or self._colours
+
+    @property
+    def _moves(self) -> bool:
+        return bool(self._crop or self._flip)
 
     def _check(self, channels: int | None, size: Sequence[int] | None) -> None:
         if channels is not None:

@@ -158,7 +158,7 @@ class DeviceStage:
         for name in ("image", *self._pairs):  # Augment scales uint8 in its own pass.
             if name in pending.batch:
                 pending.batch[name] = _each(pending.batch[name], _unless_only_scaled, Unconverted)
-        images, moves = _unconverted(pending.batch["image"]), bool(augment._crop or augment._flip)
+        images, moves = _unconverted(pending.batch["image"]), augment._moves
         if _is_plain(images):
             sizes = describe_images("Augment", images)[2]
         else:

@@ -131,9 +131,7 @@ class Setup:
             warn(NO_SIDES)
         user_steps = None
         if transformed:
-            moves_later = isinstance(config.augment, Augment) and bool(
-                config.augment._crop or config.augment._flip
-            )
+            moves_later = isinstance(config.augment, Augment) and config.augment._moves
             user_steps = UserSteps(
                 plan,
                 config.sample_transform,
@@ -286,9 +284,7 @@ def _check_unmoved(names: list[str], plan: Plan, augment: Any) -> None:
     steps = [
         step for step in (*plan.rest, augment) if step is not None and not isinstance(step, keeps_geometry)
     ]
-    moves = (
-        bool(x._crop or x._flip) if isinstance(x, Augment) else not known.moves_nothing(x) for x in steps
-    )
+    moves = (x._moves if isinstance(x, Augment) else not known.moves_nothing(x) for x in steps)
     if names and (plan.decoder or any(moves)):
         raise OptionError(
             f'"{printable(names[0])}" lies on the image and cannot follow the transform, since some samples lack it '
